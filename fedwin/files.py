@@ -1,0 +1,75 @@
+"""Writing files so that a crash loses nothing, and so that users' text stays text."""
+
+import csv
+import hashlib
+import io
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from fedwin.errors import UserError
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def write_atomically(path: Path, content: bytes | str) -> None:
+    """Replace `path` in one step: after a crash or a full disk it is the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        if partial.exists():
+            partial.unlink()
+        raise UserError(f"Cannot write {path}: {error.strerror}. What was there before is intact.") from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def check_format(found: object, supported: int, path: Path | str) -> None:
+    """Refuse a stored file whose format number is missing or newer than this release reads."""
+    if not isinstance(found, int) or found < 1:
+        raise UserError(f"{path} is damaged: it has no format number.")
+    if found > supported:
+        raise UserError(f"{path} has format {found}, and this fedwin reads up to {supported}. Upgrade fedwin.")
+
+
+def safe_name(name: str) -> str:
+    """`name` as one path component. A name that had to change gets a hash, so two never collide."""
+    plain = re.sub(r"[^\w .()+=,-]", "_", name).strip(". ")[:50]
+    if plain and plain == name:
+        return name
+    return f"{plain}-{hashlib.sha256(name.encode(errors='surrogateescape')).hexdigest()[:8]}".lstrip("-")
+
+
+def _is_formula(text: str) -> bool:
+    return text.lstrip("'").startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(text)
+
+
+def csv_cell(value: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{value}" if isinstance(value, str) and _is_formula(value) else value
+
+
+def plain_cell(text: str) -> str:
+    """Undo `csv_cell`."""
+    return text[1:] if text.startswith("'") and _is_formula(text) else text
+
+
+def csv_text(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    """A CSV file's text. `None` is an empty cell."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(csv_cell, header))
+    writer.writerows(map(csv_cell, row) for row in rows)
+    return text.getvalue()

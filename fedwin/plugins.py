@@ -1,0 +1,36 @@
+"""Finding a user's own model, method or reader.
+
+A `_target_` (an import path) is for configuration that the user typed on this machine. Whatever
+came from elsewhere, a server's settings or a bundle, names a plug-in only by an entry point that
+is installed here, in the group `fedwin.models`, `fedwin.methods` or `fedwin.readers`.
+"""
+
+from importlib.metadata import entry_points
+from typing import Any
+
+from fedwin.errors import UserError
+
+
+def installed(kind: str) -> list[str]:
+    """The names of the installed plug-ins of a kind: "model", "method" or "reader"."""
+    return sorted(entry_points(group=f"fedwin.{kind}s").names)
+
+
+def by_name(kind: str, name: str) -> Any:
+    for entry in entry_points(group=f"fedwin.{kind}s", name=name):
+        return entry.load()
+    raise UserError(
+        f"The {kind} {name!r} is not built in or installed. Install a package that declares it as an "
+        f"entry point in the group fedwin.{kind}s, or name it yourself with {kind}._target_=package.Name."
+    )
+
+
+def by_target(key: str, target: str) -> Any:
+    """The object at the import path `target`, which was given as the configuration key `key`."""
+    from hydra.utils import get_object
+
+    try:
+        return get_object(target)
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or error
+        raise UserError(f"{key}={target} cannot be imported: {cause}") from error
