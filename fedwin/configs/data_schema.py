@@ -1,0 +1,133 @@
+"""The typed schema of the `data.*` keys. docs/data.md explains each one."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+# What the federation fixes, and a server may send to its nodes. Every other key is a site's own.
+SHARED_KEYS = (
+    "image_size",
+    "fit",
+    "trim_border",
+    "greyscale",
+    "frame",
+    "augment",
+    "val_fraction",
+    "positive_class",
+    "findings",
+)
+
+FITS = ("stretch", "pad", "crop")
+FRAMES = ("middle", "first", "refuse")
+LAYOUTS = ("auto", "folders", "camelyon17", "pacs", "vlcs", "office_home", "digits_dg", "medmnist")
+COLUMN_ROLES = ("path", "site", "label", "patient", "split", "mask")
+IMAGE_SIZES = (8, 2048)
+MOST_SYNTHETIC_SITES = 100
+
+
+def _outside(key: str, value: float, low: float, high: float) -> Iterator[str]:
+    if not low <= value <= high:
+        yield f"{key}={value} must be from {low} to {high}."
+
+
+def _unknown(key: str, value: str, choices: tuple[str, ...]) -> Iterator[str]:
+    if value not in choices:
+        yield f"{key}={value} must be one of {', '.join(choices)}."
+
+
+@dataclass
+class AugmentConfig:
+    """Random changes to training images, drawn for each image. 0 switches one off; for `crop`, 1 does."""
+
+    crop: float = 0.7  # the smallest share of the area that is kept
+    flip: bool = True
+    vertical_flip: bool = False
+    rotation: float = 15.0  # degrees, either way
+    brightness: float = 0.3
+    contrast: float = 0.3
+    saturation: float = 0.3
+    hue: float = 0.05  # share of the colour circle, either way
+    channel_gain: float = 0.1
+    gamma: float = 0.0  # the largest logarithm of the exponent
+    grey: float = 0.0  # probability
+    blur: float = 0.0  # probability
+
+    def problems(self) -> Iterator[str]:
+        yield from _outside("data.augment.crop", self.crop, 0.01, 1)
+        yield from _outside("data.augment.rotation", self.rotation, 0, 180)
+        yield from _outside("data.augment.hue", self.hue, 0, 0.5)
+        for name in ("brightness", "contrast", "saturation", "channel_gain", "gamma", "grey", "blur"):
+            yield from _outside(f"data.augment.{name}", getattr(self, name), 0, 1)
+
+
+@dataclass
+class SyntheticConfig:
+    """The generated hospitals that stand in when `data.path` is unset."""
+
+    seed: int = 0
+    unseen: int = 2
+    min_images: int = 150
+    max_images: int = 300
+
+    def problems(self) -> Iterator[str]:
+        yield from _outside("data.synthetic.unseen", self.unseen, 0, MOST_SYNTHETIC_SITES)
+        yield from _outside("data.synthetic.min_images", self.min_images, 2, 100_000)
+        yield from _outside("data.synthetic.max_images", self.max_images, 2, 100_000)
+        if self.min_images > self.max_images:
+            yield (
+                f"data.synthetic.min_images={self.min_images} must not exceed "
+                f"data.synthetic.max_images={self.max_images}."
+            )
+
+
+@dataclass
+class DataConfig:
+    """Where the images are, how they are read, and what the model sees of them."""
+
+    path: str | None = None  # a folder or a manifest; unset, the synthetic hospitals
+    sites: list[str] = field(default_factory=list)  # use only these; empty, all
+    layout: str = "auto"
+    reader: str | None = None  # an installed plug-in
+    _target_: str | None = None  # your own reader's import path
+    columns: dict[str, str] = field(default_factory=dict)  # role: the manifest's heading
+    image_root: str | None = None  # where a manifest's paths start; unset, its own folder
+    sheet: str | None = None  # of an xlsx manifest
+    encoding: str | None = None  # of a text manifest; unset, detected
+    label_map: dict[Any, Any] = field(default_factory=dict)  # {label: class} or {site: {label: class}}
+    skip_bad: bool = False
+    cache: str | None = None  # unset, $FEDWIN_CACHE or the user's cache folder
+    decode_threads: int = 0  # 0: one a core, up to 8
+
+    image_size: int = 48
+    fit: str = "stretch"
+    trim_border: bool = False
+    greyscale: bool = False
+    frame: str = "middle"
+
+    val_fraction: float = 0.2
+    positive_class: str | None = None
+    findings: list[str] = field(default_factory=list)
+    augment: AugmentConfig = field(default_factory=AugmentConfig)
+    synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
+
+    def problems(self) -> Iterator[str]:
+        yield from _outside("data.image_size", self.image_size, *IMAGE_SIZES)
+        yield from _outside("data.val_fraction", self.val_fraction, 0, 0.9)
+        yield from _outside("data.decode_threads", self.decode_threads, 0, 256)
+        yield from _unknown("data.fit", self.fit, FITS)
+        yield from _unknown("data.frame", self.frame, FRAMES)
+        yield from _unknown("data.layout", self.layout, LAYOUTS)
+        for role in self.columns:
+            if role not in COLUMN_ROLES:
+                yield f"data.columns.{role} is not a column's role. The roles are {', '.join(COLUMN_ROLES)}."
+        if self.reader and self._target_:
+            yield "data.reader and data._target_ both name a reader. Give one."
+        if self.path is None:
+            if self.layout != "auto" or self.reader or self._target_:
+                yield "data.path is needed with data.layout, data.reader, data._target_ or a public data set."
+            if self.findings:
+                yield "data.findings names a manifest's columns, so data.path must name the manifest."
+        if len({finding.strip().casefold() for finding in self.findings}) < len(self.findings):
+            yield "data.findings names a column twice."
+        yield from self.augment.problems()
+        yield from self.synthetic.problems()
