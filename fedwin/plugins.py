@@ -5,6 +5,8 @@ came from elsewhere, a server's settings or a bundle, names a plug-in only by an
 is installed here, in the group `fedwin.models`, `fedwin.methods` or `fedwin.readers`.
 """
 
+import inspect
+from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -34,3 +36,12 @@ def by_target(key: str, target: str) -> Any:
     except (ImportError, ValueError) as error:
         cause = error.__cause__ or error
         raise UserError(f"{key}={target} cannot be imported: {cause}") from error
+
+
+def call(key: str, factory: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `factory` with the arguments under the configuration key `key`, naming any that it refuses."""
+    try:
+        inspect.signature(factory).bind(*args, **kwargs)
+    except TypeError as error:
+        raise UserError(f"{key}: {getattr(factory, '__name__', factory)} {error}.") from error
+    return factory(*args, **kwargs)

@@ -1,0 +1,34 @@
+"""`fedwin <command>`: the same as `python -m fedwin.<command>`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedwin import __version__
+
+COMMANDS = {
+    "simulate": "train across simulated hospitals and score the unseen ones",
+    "predict": "predict images with a model bundle",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in COMMANDS:
+        # As `python -m` does, so that a `_target_` finds a module in the working folder.
+        sys.path.append(str(Path.cwd()))
+        return importlib.import_module(f"fedwin.{name}").main(rest)
+    if name == "--version":
+        print(__version__)
+        return 0
+    if name in ("--help", "-h"):
+        print("Usage: fedwin <command> [key=value ...]     (fedwin <command> --help lists its keys)\n")
+        print("\n".join(f"  {command:<10} {text}" for command, text in COMMANDS.items()))
+        return 0
+    print(f"Error: {name} is not a command. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)
+    return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

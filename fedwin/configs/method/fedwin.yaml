@@ -1,0 +1,2 @@
+name: fedwin
+keep_last: 1

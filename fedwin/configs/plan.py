@@ -1,0 +1,65 @@
+"""The settings that leave the server: in every request, and in the bundle."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
+from fedwin.configs.schema import TrainingKeys
+from fedwin.configs.typed import flatten, parse
+from fedwin.errors import UserError, raise_problems
+
+PLUG_IN_KINDS = ("model", "method")
+
+
+@dataclass
+class Plan(TrainingKeys):
+    """The training keys and the classes that the hospitals agreed on. As JSON it has no path or `_target_`."""
+
+    classes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, config: TrainingKeys, classes: list[str] | None = None) -> "Plan":
+        keys = {key.name: getattr(config, key.name) for key in dataclasses.fields(TrainingKeys)}
+        return cls(**keys, classes=classes or [])
+
+    def to_dict(self) -> dict[str, Any]:
+        values = dataclasses.asdict(self)
+        values["data"] = {key: values["data"][key] for key in SHARED_KEYS}
+        del values["model"]["pretrained"]
+        for kind in PLUG_IN_KINDS:
+            values[kind]["name"] = values[kind].pop("_target_") or values[kind]["name"]
+        return values
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), sort_keys=True)
+
+    @classmethod
+    def from_dict(cls, values: Any, source: str, targets: dict[str, str] | None = None) -> "Plan":
+        """Check settings that came from `source`. Only `targets`, given on this machine, can name code."""
+        if not isinstance(values, dict):
+            raise UserError(f"The settings from {source} are not a mapping of keys.")
+        raise_problems(f"Refused settings from {source}", _forbidden(values))
+        plan = parse(cls, values, f"Refused settings from {source}")
+        for kind, target in (targets or {}).items():
+            getattr(plan, kind)._target_ = target
+        return plan
+
+    def site_data(self, own: DataConfig) -> DataConfig:
+        """A site's own data keys, with those that the federation fixes."""
+        return dataclasses.replace(own, **{key: getattr(self.data, key) for key in SHARED_KEYS})
+
+
+def targets_of(config: TrainingKeys) -> dict[str, str]:
+    return {kind: target for kind in PLUG_IN_KINDS if (target := getattr(config, kind)._target_)}
+
+
+def _forbidden(values: dict[str, Any]) -> Iterator[str]:
+    if '"_target_"' in json.dumps(values):
+        yield "they hold a _target_, which would name code to run"
+    for key in flatten(values):
+        parts = key.split(".")
+        if key == "model.pretrained" or (parts[0] == "data" and parts[1:] and parts[1] not in SHARED_KEYS):
+            yield f"{key} may only be set on this machine"

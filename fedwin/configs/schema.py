@@ -1,0 +1,221 @@
+"""The typed keys of a training run. `docs/configuration.md` describes each."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedwin.configs.data_schema import DataConfig
+
+TASKS = ("classification",)
+WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
+
+
+def within(key: str, value: float | None, least: float, most: float = math.inf) -> Iterator[str]:
+    if value is not None and not (least <= value <= most and math.isfinite(value)):
+        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
+        yield f"{key}={value} must be {bounds}"
+
+
+def positive(key: str, value: float | None) -> Iterator[str]:
+    if value is not None and not 0 < value < math.inf:
+        yield f"{key}={value} must be above 0"
+
+
+def one_of(key: str, value: str, choices: tuple[str, ...]) -> Iterator[str]:
+    if value not in choices:
+        yield f"{key}={value} must be one of {', '.join(choices)}"
+
+
+def device_problems(device: str) -> Iterator[str]:
+    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
+        yield f"device={device} must be auto, cpu, cuda, cuda:N or mps"
+
+
+@dataclass
+class ModelConfig:
+    name: str = "small"
+    pretrained: bool | str = False
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def weights_source(self) -> str | None:
+        """The timm name or the file of the starting weights."""
+        if isinstance(self.pretrained, str):
+            return self.pretrained
+        return self.name if self.pretrained else None
+
+    @property
+    def weights_file(self) -> bool:
+        source = self.weights_source or ""
+        return source.endswith(WEIGHT_SUFFIXES) or "/" in source.removeprefix("timm/")
+
+    def problems(self) -> Iterator[str]:
+        if self.pretrained is True and self.name == "small":
+            yield "model.pretrained=true: the small net has no published weights; use model=resnet18"
+        if self.name == "small" and "widths" in self.args:
+            widths = self.args["widths"]
+            if not (isinstance(widths, list) and widths and all(type(w) is int and w > 1 for w in widths)):
+                yield f"model.args.widths={widths} must be a list of channel counts above 1"
+
+
+@dataclass
+class WindowConfig:
+    enabled: bool = True
+    region: str = "window"
+    ratio: float = 0.7
+    alpha: float = 0.1
+    mix: bool = True
+
+    def problems(self) -> Iterator[str]:
+        yield from one_of("method.window.region", self.region, ("window", "block"))
+        yield from within("method.window.ratio", self.ratio, 0.05, 1)
+        yield from positive("method.window.alpha", self.alpha)
+
+
+@dataclass
+class ConditioningConfig:
+    standardise: bool = True
+    rescale: bool = True
+    scale_free: bool = True
+    start_weight: float = 0.5
+    early_weight: float = 0.5
+    bank_noise: float = 0.0
+    regression: float = 0.01
+
+    def problems(self) -> Iterator[str]:
+        yield from within("method.dcn.start_weight", self.start_weight, 0.001, 0.999)
+        yield from within("method.dcn.early_weight", self.early_weight, 0.001, 0.999)
+        yield from within("method.dcn.bank_noise", self.bank_noise, 0, 5)
+        yield from within("method.dcn.regression", self.regression, 0)
+
+
+@dataclass
+class EpisodesConfig:
+    every: int = 5
+    steps: int = 30
+    images: int = 32
+    lr: float = 0.001
+    widen: float = 1.0
+
+    def problems(self) -> Iterator[str]:
+        yield from within("method.episodes.every", self.every, 0)
+        yield from within("method.episodes.steps", self.steps, 1)
+        yield from within("method.episodes.images", self.images, 1)
+        yield from positive("method.episodes.lr", self.lr)
+        yield from within("method.episodes.widen", self.widen, 0, 5)
+
+
+@dataclass
+class MethodConfig:
+    name: str = "fedwin"
+    objective: str = "win_win"
+    consistency: float = 1.0
+    detach_plain: bool = False
+    keep_last: int = 0
+    stages: list[int] | None = None
+    bank: str = "pooled"
+    window: WindowConfig = field(default_factory=WindowConfig)
+    dcn: ConditioningConfig = field(default_factory=ConditioningConfig)
+    episodes: EpisodesConfig = field(default_factory=EpisodesConfig)
+    _target_: str | None = None
+    args: dict[str, Any] = field(default_factory=dict)
+
+    def problems(self) -> Iterator[str]:
+        yield from one_of("method.objective", self.objective, ("win", "win_win"))
+        yield from one_of("method.bank", self.bank, ("pooled", "per_site"))
+        yield from within("method.consistency", self.consistency, 0)
+        yield from within("method.keep_last", self.keep_last, 0)
+        for part in (self.window, self.dcn, self.episodes):
+            yield from part.problems()
+
+
+@dataclass
+class TrainConfig:
+    epochs: int = 1
+    batch_size: int = 16
+    optimizer: str = "sgd"
+    lr: float = 0.05
+    momentum: float = 0.9
+    weight_decay: float = 0.0005
+    autoencoder_lr: float = 0.001
+    schedule: str = "cosine"
+    clip: float = 5.0
+    balance: bool = True
+    precision: str = "float32"
+    summary_images: int = 128
+
+    def problems(self) -> Iterator[str]:
+        yield from within("train.epochs", self.epochs, 1)
+        yield from within("train.batch_size", self.batch_size, 1)
+        yield from one_of("train.optimizer", self.optimizer, ("sgd", "adamw"))
+        yield from positive("train.lr", self.lr)
+        yield from within("train.momentum", self.momentum, 0, 0.999)
+        yield from within("train.weight_decay", self.weight_decay, 0)
+        yield from positive("train.autoencoder_lr", self.autoencoder_lr)
+        yield from one_of("train.schedule", self.schedule, ("cosine", "constant"))
+        yield from within("train.clip", self.clip, 0)
+        yield from one_of("train.precision", self.precision, ("float32", "bf16", "fp16"))
+        yield from within("train.summary_images", self.summary_images, 2)
+
+
+@dataclass
+class TrainingKeys:
+    """What hospitals need to know in order to train alike."""
+
+    seed: int = 0
+    rounds: int = 20
+    task: str = "classification"
+    data: DataConfig = field(default_factory=DataConfig)
+    model: ModelConfig = field(default_factory=ModelConfig)
+    method: MethodConfig = field(default_factory=MethodConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+    def problems(self) -> Iterator[str]:
+        yield from within("seed", self.seed, 0)
+        yield from within("rounds", self.rounds, 1)
+        yield from one_of("task", self.task, TASKS)
+        for part in (self.data, self.model, self.method, self.train):
+            yield from part.problems()
+
+
+@dataclass
+class RuntimeConfig:
+    name: str = "local"
+
+    def problems(self) -> Iterator[str]:
+        yield from one_of("runtime.name", self.name, ("local",))
+
+
+@dataclass
+class RunConfig(TrainingKeys):
+    num_clients: int | None = None
+    held_out: list[str] = field(default_factory=list)
+    pooled: bool = False
+    weighting: str = "images"
+    select: str = "best"
+    min_images: int = 10
+    min_contributors: int = 1
+    min_sites: int = 1
+    deadline: float | None = None
+    device: str = "auto"
+    threads: int = 1
+    workers: int | str = "auto"
+    runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    out: str | None = None
+    resume: str | None = None
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        yield from within("num_clients", self.num_clients, 1)
+        yield from one_of("weighting", self.weighting, ("images", "equal"))
+        yield from one_of("select", self.select, ("best", "last"))
+        for key in ("min_images", "min_contributors", "min_sites", "threads"):
+            yield from within(key, getattr(self, key), 1)
+        yield from positive("deadline", self.deadline)
+        yield from device_problems(self.device)
+        if self.workers != "auto" and not (isinstance(self.workers, int) and self.workers >= 1):
+            yield f"workers={self.workers} must be auto or at least 1"
+        yield from self.runtime.problems()

@@ -1,0 +1,1 @@
+"""What commands and the Python API both call."""
