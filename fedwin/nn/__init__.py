@@ -1,0 +1,60 @@
+"""WIN, DSBN, DCN and the two-view FedWIN layer, for any network with batch norm. Needs no Flower."""
+
+from fedwin.nn.autoencoders import Rescaler, Standardiser
+from fedwin.nn.conditioned import Conditioned, DomainConditionedNorm2d
+from fedwin.nn.control import (
+    autoencoder_parameters,
+    conditioned_layers,
+    private_names,
+    record_conditioning,
+    seed_layers,
+    set_bank,
+    set_domain,
+    set_mixing,
+    set_view,
+)
+from fedwin.nn.conversion import convert
+from fedwin.nn.dsbn import DomainBatchNorm2d
+from fedwin.nn.kernels import use_reference
+from fedwin.nn.losses import symmetric_kl, win_win_loss
+from fedwin.nn.settings import Conditioning, Window
+from fedwin.nn.stages import find_stages
+from fedwin.nn.statistics import draw_shift, rescaling_error, standardisation_error, summary_row, widen
+from fedwin.nn.summaries import calibrate, summarise
+from fedwin.nn.two_view import FedWinNorm2d
+from fedwin.nn.views import forward_views
+from fedwin.nn.window import WindowNorm2d
+
+__all__ = [
+    "Conditioned",
+    "Conditioning",
+    "DomainBatchNorm2d",
+    "DomainConditionedNorm2d",
+    "FedWinNorm2d",
+    "Rescaler",
+    "Standardiser",
+    "Window",
+    "WindowNorm2d",
+    "autoencoder_parameters",
+    "calibrate",
+    "conditioned_layers",
+    "convert",
+    "draw_shift",
+    "find_stages",
+    "forward_views",
+    "private_names",
+    "record_conditioning",
+    "rescaling_error",
+    "seed_layers",
+    "set_bank",
+    "set_domain",
+    "set_mixing",
+    "set_view",
+    "standardisation_error",
+    "summarise",
+    "summary_row",
+    "symmetric_kl",
+    "use_reference",
+    "widen",
+    "win_win_loss",
+]

@@ -1,0 +1,112 @@
+"""Domain-conditioned normalisation (DCN)."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedwin.errors import UserError
+from fedwin.nn import kernels
+from fedwin.nn.autoencoders import Rescaler, Standardiser
+from fedwin.nn.base import Norm2d
+from fedwin.nn.draws import Draws, Mix
+from fedwin.nn.dsbn import DomainValues
+from fedwin.nn.settings import DEFAULT_CONDITIONING, Conditioning
+from fedwin.nn.statistics import EPS, rescaling_error, standardisation_error, widen
+
+
+class Conditioned(NamedTuple):
+    """What a layer made of each image, all [N, C]: its own moments, and w and Eq. 8 averaged over rows."""
+
+    mean: Tensor
+    var: Tensor
+    weight: Tensor
+    distance: Tensor
+
+
+class DomainConditionedNorm2d(Norm2d):
+    """Normalises each image by statistics inferred from its own moments and a bank (DCN Eq. 5-11).
+
+    The bank is [rows, 2, C] (mean, variance), and then this layer's shared scale and shift are rescaled;
+    or [rows, 4, C] (mean, variance, scale, shift), the paper's form. Without one it is instance norm.
+    """
+
+    bank: Tensor | None
+
+    def __init__(
+        self, channels: int, *, conditioning: Conditioning = DEFAULT_CONDITIONING, eps: float = EPS
+    ) -> None:
+        super().__init__(channels, eps)
+        self.conditioning = conditioning
+        self.weight = nn.Parameter(torch.ones(channels))
+        self.bias = nn.Parameter(torch.zeros(channels))
+        self.standardiser = Standardiser(channels, conditioning, eps)
+        self.rescaler = Rescaler(channels, conditioning, eps)
+        self.draws = Draws()
+        self.recorder: Callable[[Conditioned], None] | None = None
+        self.register_buffer("bank", None, persistent=False)
+
+    def check_bank(self, bank: Tensor, name: str = "DomainConditionedNorm2d") -> None:
+        """Refuse a bank of the wrong shape."""
+        channels = self.num_features
+        if bank.shape[1:] not in ((2, channels), (4, channels)) or not bank.shape[0]:
+            raise UserError(
+                f"The bank of {name} must be [rows, 2 or 4, {channels}] with at least one row, "
+                f"not {list(bank.shape)}."
+            )
+
+    def draw_noise(self, images: int, x: Tensor) -> Tensor | None:
+        """This step's shift of the bank, [2, N, C], if there is one."""
+        if self.training and self.conditioning.bank_noise and self.bank is not None:
+            return self.draws.shift(self.conditioning.bank_noise, images, x)
+        return None
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.check(x)
+        return self.finish(self.normalise(x, None, self.draw_noise(x.shape[0], x), None)[0])
+
+    def normalise(
+        self, x: Tensor, mix: Mix | None, noise: Tensor | None, target: DomainValues | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The normalised map and, given a target and a bank, Eq. 9 + Eq. 12 towards that target."""
+        mean, var = kernels.moments(x, mix)
+        if self.bank is None:
+            if self.recorder is not None:
+                ones = torch.ones_like(mean)
+                self.recorder(Conditioned(mean.detach(), var.detach(), ones, torch.zeros_like(mean)))
+            return kernels.normalise(x, mean, var, self.weight, self.bias, self.eps), None
+        with _without_autocast(x.device.type):
+            mean, var, scale, shift, error = self._infer(mean, var, self.bank.to(mean.dtype), noise, target)
+        return kernels.normalise(x, mean, var, scale, shift, self.eps), error
+
+    def _infer(
+        self, mean: Tensor, var: Tensor, bank: Tensor, noise: Tensor | None, target: DomainValues | None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+        bank_mean, bank_var = bank[:, 0], bank[:, 1]
+        if noise is not None:
+            noise = noise.to(mean.dtype)
+            bank_mean, bank_var = widen(bank_mean, bank_var, noise[:, :, None], bank[:, 1].mean(0))
+        distance = self.standardiser.distance(mean, var, bank_mean, bank_var)
+        weight, blend = self.standardiser.weigh(distance), self.standardiser.blend
+        sources = (bank[:, 2], bank[:, 3]) if bank.shape[1] == 4 else (self.weight[None], self.bias[None])
+        scale, shift = self.rescaler(mean, var, bank_mean, bank_var, *sources)
+        if self.recorder is not None:
+            self.recorder(Conditioned(mean.detach(), var.detach(), weight.detach().mean(1), distance.mean(1)))
+        error = None
+        if target is not None:
+            goal = target.running_mean.clone(), target.running_var.clone()
+            if noise is not None:
+                goal = widen(*goal, noise, bank[:, 1].mean(0))
+            # Eq. 9 fits the auto-encoder; it does not pull the features towards the target.
+            fitted = blend(weight, mean.detach(), bank_mean), blend(weight, var.detach(), bank_var)
+            error = standardisation_error(*fitted, *goal, self.conditioning.scale_free, self.eps)
+            error = error + rescaling_error(scale, shift, target.weight.detach(), target.bias.detach())
+        return blend(weight, mean, bank_mean), blend(weight, var, bank_var), scale, shift, error
+
+
+def _without_autocast(device: str) -> AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return nullcontext()

@@ -1,0 +1,129 @@
+"""Finds a model's layers by type, and switches all of them at once."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from fedwin.errors import UserError, raise_problems
+from fedwin.nn.autoencoders import Rescaler, Standardiser
+from fedwin.nn.base import Norm2d
+from fedwin.nn.conditioned import Conditioned, DomainConditionedNorm2d
+from fedwin.nn.dsbn import DomainBatchNorm2d
+from fedwin.nn.two_view import FedWinNorm2d, View
+from fedwin.nn.window import WindowNorm2d
+from fedwin.seeding import derive_seed
+
+Layer = TypeVar("Layer", bound=Norm2d)
+
+
+def find_layers(model: nn.Module, kind: type[Layer]) -> dict[str, Layer]:
+    """The outermost layers of a type, by name. Steps call this, so it does not look inside a layer."""
+    found: dict[Layer, str] = {}
+
+    def visit(module: nn.Module, name: str) -> None:
+        if isinstance(module, kind):
+            found.setdefault(module, name)
+        elif not isinstance(module, Norm2d):
+            for key, child in module._modules.items():
+                if child is not None:
+                    visit(child, f"{name}.{key}" if name else key)
+
+    visit(model, "")
+    return {name: layer for layer, name in found.items()}
+
+
+def _parts(model: nn.Module, kind: type[Layer], view: View) -> dict[str, Layer]:
+    """Layers of a type that stand alone or are a FedWIN layer's `view`, under the outer layer's name."""
+    parts = {
+        name: getattr(layer, view) if isinstance(layer, FedWinNorm2d) else layer
+        for name, layer in find_layers(model, Norm2d).items()
+    }
+    return {name: part for name, part in parts.items() if isinstance(part, kind)}
+
+
+def conditioned_layers(model: nn.Module) -> dict[str, FedWinNorm2d]:
+    """The two-view layers, under the names that banks and summaries use."""
+    return find_layers(model, FedWinNorm2d)
+
+
+def set_view(model: nn.Module, view: View) -> None:
+    """Choose the view that a plain call of the model computes."""
+    if view not in ("site", "unseen"):
+        raise UserError(f"The view {view!r} is unknown: use 'site' or 'unseen'.")
+    for layer in conditioned_layers(model).values():
+        layer.view = view
+
+
+def set_domain(model: nn.Module, index: int) -> None:
+    """Choose whose values every DSBN uses."""
+    layers = _parts(model, DomainBatchNorm2d, "site")
+    for name, layer in layers.items():
+        if not 0 <= index < len(layer.domains):
+            raise UserError(f"{name} has domains 0 to {len(layer.domains) - 1}, not {index}.")
+    for layer in layers.values():
+        layer.domain = index
+
+
+def set_mixing(model: nn.Module, on: bool) -> None:
+    """Switch window mixing in training mode, as WIN-WIN's second pass needs."""
+    for layer in find_layers(model, Norm2d).values():
+        if isinstance(layer, WindowNorm2d | FedWinNorm2d):
+            layer.mixing = on
+
+
+def set_bank(model: nn.Module, bank: Mapping[str, Tensor] | None) -> None:
+    """Give each DCN layer its rows, [rows, 2 or 4, C], or with None take them away."""
+    layers = _parts(model, DomainConditionedNorm2d, "unseen")
+    if bank is not None:
+        missing = [f"it has no rows for {name}" for name in layers if name not in bank]
+        unknown = [f"the model has no DCN layer {name}" for name in bank if name not in layers]
+        raise_problems("The bank is not this model's", missing + unknown)
+        for name, layer in layers.items():
+            layer.check_bank(bank[name], name)
+    for name, layer in layers.items():
+        layer.bank = None if bank is None else bank[name].detach().to(layer.weight).contiguous()
+
+
+def private_names(model: nn.Module) -> set[str]:
+    """The `state_dict` keys of every DSBN's scales, shifts and running values."""
+    return {
+        key
+        for name, module in model.named_modules(remove_duplicate=False)
+        if isinstance(module, DomainBatchNorm2d)
+        for key in module.domains.state_dict(prefix=f"{name}.domains." if name else "domains.")
+    }
+
+
+def autoencoder_parameters(model: nn.Module) -> list[nn.Parameter]:
+    """The parameters of DCN's auto-encoders, which usually get an optimiser of their own."""
+    return [
+        parameter
+        for module in model.modules()
+        if isinstance(module, Standardiser | Rescaler)
+        for parameter in module.parameters()
+    ]
+
+
+def seed_layers(model: nn.Module, seed: int) -> None:
+    """Give each layer its own stream of windows, lambdas and noise, keyed by `seed` and its name."""
+    for name, module in model.named_modules():
+        if isinstance(module, WindowNorm2d | FedWinNorm2d | DomainConditionedNorm2d):
+            module.draws.seed(derive_seed(seed, name))
+
+
+@contextmanager
+def record_conditioning(model: nn.Module) -> Iterator[dict[str, Conditioned]]:
+    """Yield a dict that holds, by layer, what the latest pass in the unseen view made of each image."""
+    seen: dict[str, Conditioned] = {}
+    layers = _parts(model, DomainConditionedNorm2d, "unseen")
+    earlier = [layer.recorder for layer in layers.values()]
+    for name, layer in layers.items():
+        layer.recorder = partial(seen.__setitem__, name)
+    try:
+        yield seen
+    finally:
+        for layer, recorder in zip(layers.values(), earlier, strict=True):
+            layer.recorder = recorder

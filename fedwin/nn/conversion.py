@@ -1,0 +1,127 @@
+"""Replaces a network's batch norms."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from fedwin.errors import UserError
+from fedwin.nn.base import Norm2d
+from fedwin.nn.conditioned import DomainConditionedNorm2d
+from fedwin.nn.dsbn import DomainBatchNorm2d, DomainValues
+from fedwin.nn.stages import DEFAULT_IMAGE_SIZE, ImageSize, Placement, blank_images, place_layers
+from fedwin.nn.two_view import FedWinNorm2d
+from fedwin.nn.window import WindowNorm2d
+
+Model = TypeVar("Model", bound=nn.Module)
+Factory = Callable[[nn.BatchNorm2d, int], nn.Module]
+
+# A kind's layer, and how many stages of the lowest resolution keep their batch norm by default.
+KINDS: dict[str, tuple[Callable[..., nn.Module], int]] = {
+    "win": (WindowNorm2d, 0),
+    "dsbn": (DomainBatchNorm2d, 0),
+    "dcn": (partial(FedWinNorm2d, window=None), 1),
+    "fedwin": (FedWinNorm2d, 1),
+}
+
+
+def convert(
+    model: Model,
+    kind: str | Factory,
+    *,
+    stages: Iterable[int] | None = None,
+    keep_last: int | None = None,
+    image_size: ImageSize = DEFAULT_IMAGE_SIZE,
+    **layer_options: Any,
+) -> Model:
+    """Replace `BatchNorm2d` layers in place, keeping their values, and return the model.
+
+    Args:
+        kind: "win", "dsbn", "dcn", "fedwin", or a function from a batch norm and its stage to the module
+            that replaces it. A function that returns the batch norm itself leaves it.
+        stages: the stages to convert, as `find_stages` numbers them. It overrides `keep_last`.
+        keep_last: how many stages of the lowest resolution keep their batch norm.
+        image_size: the size of the images to come, at which the model is probed.
+        layer_options: passed to each new layer, such as `window=`, `conditioning=` or `domains=`.
+    """
+    factory, default_keep = _factory(kind, layer_options)
+    placements = place_layers(model, image_size)
+    if not placements:
+        raise UserError("This model has no BatchNorm2d on a feature map, so there is nothing to convert.")
+    chosen = _choose(placements, stages, default_keep if keep_last is None else keep_last)
+    like = blank_images(model, 1)
+    replacements: dict[nn.Module, nn.Module] = {}
+    too_small: dict[str, tuple[int, int]] = {}
+    for name, placement in placements.items():
+        bn = cast(nn.BatchNorm2d, model.get_submodule(name))
+        if placement.stage not in chosen or (layer := factory(bn, placement.stage)) is bn:
+            continue
+        if placement.needs and any(isinstance(part, Norm2d) and part.per_image for part in layer.modules()):
+            too_small[name] = placement.needs
+        replacements[bn] = _inherit(layer, bn, like)
+    if too_small:
+        height, width = max(too_small.values())
+        raise UserError(
+            f"At image size {image_size}, {next(iter(too_small))} gets a 1 x 1 map, which has no variance. "
+            f"Use images of {height} x {width}, or keep batch norm in that stage."
+        )
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if module in replacements:
+            if not name:
+                raise UserError("convert works in place: put a lone BatchNorm2d in an nn.Sequential.")
+            model.set_submodule(name, replacements[module])
+    return model
+
+
+def _factory(kind: str | Factory, options: dict[str, Any]) -> tuple[Factory, int]:
+    if callable(kind):
+        if options:
+            raise UserError(f"convert cannot pass {', '.join(options)} to a function: set them inside it.")
+        return kind, 0
+    if kind not in KINDS:
+        raise UserError(f"The kind {kind!r} is unknown: use one of {', '.join(KINDS)}, or a function.")
+    layer, keep_last = KINDS[kind]
+    return lambda bn, _: layer(bn.num_features, **{"eps": bn.eps, **options}), keep_last
+
+
+def _choose(placements: dict[str, Placement], stages: Iterable[int] | None, keep_last: int) -> set[int]:
+    count = 1 + max(placement.stage for placement in placements.values())
+    if stages is None:
+        if not 0 <= keep_last < count:
+            raise UserError(
+                f"keep_last must be from 0 to {count - 1}, as this model has {count} stages, not {keep_last}."
+            )
+        return set(range(count - keep_last))
+    chosen = set(stages)
+    if unknown := sorted(chosen - set(range(count))):
+        raise UserError(f"This model has stages 0 to {count - 1}, not {unknown}.")
+    return chosen
+
+
+def _inherit(layer: nn.Module, bn: nn.BatchNorm2d, like: Tensor) -> nn.Module:
+    """Give `layer` the batch norm's device, type, values and mode, and timm's dropout and activation."""
+    like = next((tensor for tensor in (bn.weight, bn.running_mean) if tensor is not None), like)
+    layer.to(like.device, like.dtype)
+    for part in layer.modules():
+        if part is layer or isinstance(part, WindowNorm2d | DomainConditionedNorm2d | DomainValues):
+            _copy_values(part, bn)
+        if isinstance(part, DomainBatchNorm2d) and bn.momentum is not None:
+            part.momentum = bn.momentum
+    inside = (getattr(bn, "drop", None), getattr(bn, "act", None))
+    after = [part for part in inside if isinstance(part, nn.Module) and not isinstance(part, nn.Identity)]
+    if after and bn not in layer.modules():
+        if isinstance(layer, Norm2d):
+            layer.after = nn.Sequential(*after)
+        else:
+            layer = nn.Sequential(layer, *after)
+    return layer.train(bn.training)
+
+
+@torch.no_grad()
+def _copy_values(layer: nn.Module, bn: nn.BatchNorm2d) -> None:
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        source, destination = getattr(bn, name), getattr(layer, name, None)
+        if source is not None and isinstance(destination, Tensor) and destination.shape == source.shape:
+            destination.copy_(source).requires_grad_(source.requires_grad)

@@ -1,0 +1,32 @@
+"""The WIN-WIN objective."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+
+def symmetric_kl(logits_a: Tensor, logits_b: Tensor) -> Tensor:
+    """WIN Eq. 9: half the sum of both KL divergences. Classes are dimension 1; the rest is averaged."""
+    log_a, log_b = _log_probabilities(logits_a), _log_probabilities(logits_b)
+    return ((log_a.exp() - log_b.exp()) * (log_a - log_b)).sum(1).mean() / 2
+
+
+def _log_probabilities(logits: Tensor) -> Tensor:
+    return (logits.float() if logits.element_size() < 4 else logits).log_softmax(1)
+
+
+def win_win_loss(
+    mixed_logits: Tensor,
+    plain_logits: Tensor,
+    criterion: Callable[[Tensor], Tensor],
+    weight: float = 1.0,
+    detach_plain: bool = False,
+) -> Tensor:
+    """The mean of both passes' task losses (WIN Eq. 10) plus `weight` times their divergence (Eq. 9).
+
+    With `detach_plain`, no gradient flows through the plain pass.
+    """
+    if detach_plain:
+        plain_logits = plain_logits.detach()
+    task = (criterion(mixed_logits) + criterion(plain_logits)) / 2
+    return task + weight * symmetric_kl(mixed_logits, plain_logits)

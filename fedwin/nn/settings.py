@@ -1,0 +1,63 @@
+"""The settings of WIN and DCN."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from fedwin.errors import UserError
+
+REGIONS = ("window", "block")
+
+
+@dataclass(frozen=True)
+class Window:
+    """How WIN perturbs an image's moments in training.
+
+    Attributes:
+        region: one rectangle (WIN Eq. 6), or cells of a 7 x 7 grid (Eq. 7).
+        ratio: the least share of the map that a window covers, or the share of cells taken.
+        alpha: lambda is drawn from Beta(alpha, alpha) per image and channel (Eq. 8).
+        mix: False fixes lambda at 1, which leaves the region's moments alone.
+    """
+
+    region: Literal["window", "block"] = "window"
+    ratio: float = 0.7
+    alpha: float = 0.1
+    mix: bool = True
+
+    def __post_init__(self) -> None:
+        if self.region not in REGIONS:
+            raise UserError(f"Window region {self.region!r} is unknown: use {' or '.join(REGIONS)}.")
+        if not 0 < self.ratio <= 1:
+            raise UserError(f"Window ratio must be above 0 and at most 1, not {self.ratio}.")
+        if not self.alpha > 0:
+            raise UserError(f"Window alpha must be above 0, not {self.alpha}.")
+
+
+@dataclass(frozen=True)
+class Conditioning:
+    """How DCN infers a domain's statistics from one image and a bank.
+
+    Attributes:
+        standardise: False takes the bank's mean and variance as they are (w = 0).
+        rescale: False leaves out the rescaling auto-encoder.
+        scale_free: feed the auto-encoders, and measure their errors, in deviations and log-variances
+            clamped to +-3. False is the paper's raw form.
+        start_weight: w, the weight of an image's own moments, before any training.
+        bank_noise: in training, widen the bank that each image sees by this multiple of `draw_shift`.
+    """
+
+    standardise: bool = True
+    rescale: bool = True
+    scale_free: bool = True
+    start_weight: float = 0.5
+    bank_noise: float = 0.0
+
+    def __post_init__(self) -> None:
+        if not 0 < self.start_weight < 1:
+            raise UserError(f"Conditioning start_weight must lie between 0 and 1, not {self.start_weight}.")
+        if not self.bank_noise >= 0:
+            raise UserError(f"Conditioning bank_noise must be 0 or more, not {self.bank_noise}.")
+
+
+DEFAULT_WINDOW = Window()
+DEFAULT_CONDITIONING = Conditioning()

@@ -1,0 +1,57 @@
+"""Runs both views of a FedWIN model in one pass."""
+
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from fedwin.errors import UserError
+from fedwin.nn.base import evaluating
+from fedwin.nn.control import conditioned_layers
+from fedwin.nn.two_view import FedWinNorm2d, JointPass
+
+_stem_is_shared: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
+
+
+def forward_views(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The site view's logits, the unseen view's, and DCN Eq. 9 + Eq. 12 averaged over layers.
+
+    The views run as one batch of 2N, so an ordinary BN sees both and updates once. What comes before
+    the first two-view layer runs once, unless some path goes round that layer.
+    """
+    layers = list(conditioned_layers(model).values())
+    if not layers:
+        raise UserError("This model has no two-view layer: call convert(model, 'fedwin') first.")
+    if model not in _stem_is_shared:
+        _stem_is_shared[model] = _can_share_stem(model, layers, images)
+    logits, errors = _joint_pass(model, layers, images, _stem_is_shared[model])
+    site, unseen = logits.chunk(2)
+    return site, unseen, torch.stack(errors).mean() if errors else images.new_zeros(())
+
+
+def _joint_pass(
+    model: nn.Module, layers: list[FedWinNorm2d], images: Tensor, share_stem: bool
+) -> tuple[Tensor, list[Tensor]]:
+    joint = JointPass(len(images) if share_stem else None)
+    for layer in layers:
+        layer.joint = joint
+    try:
+        return model(images if share_stem else torch.cat([images, images])), joint.errors
+    finally:
+        for layer in layers:
+            layer.joint = None
+
+
+def _can_share_stem(model: nn.Module, layers: list[FedWinNorm2d], images: Tensor) -> bool:
+    """Try it on two images of noise: a path round the first layer fails, or changes the result."""
+    generator = torch.Generator().manual_seed(0)
+    probe = torch.randn(2, *images.shape[1:], generator=generator).to(images)
+    with evaluating(model), torch.no_grad():
+        expected, _ = _joint_pass(model, layers, probe, share_stem=False)
+        try:
+            shared, _ = _joint_pass(model, layers, probe, share_stem=True)
+        except (RuntimeError, ValueError, AssertionError, IndexError):
+            return False
+    if shared.shape != expected.shape:
+        return False
+    return bool((shared - expected).abs().max() <= 0.01 * expected.abs().max())
