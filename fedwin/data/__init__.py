@@ -1,0 +1,30 @@
+"""Sites and their images: readers, splits, augmentation and the synthetic hospitals."""
+
+from fedwin.data.checks import quick_problems
+from fedwin.data.federation import Federation, open_federation, open_site, site_names
+from fedwin.data.images import instance_uid, read_image
+from fedwin.data.labels import default_positive, match_classes, merge_classes
+from fedwin.data.preprocessing import Preprocessing
+from fedwin.data.site import Site
+from fedwin.data.splits import split_site
+from fedwin.data.tensors import augment, to_tensor
+from fedwin.data.walk import find_images
+
+__all__ = [
+    "Federation",
+    "Preprocessing",
+    "Site",
+    "augment",
+    "default_positive",
+    "find_images",
+    "instance_uid",
+    "match_classes",
+    "merge_classes",
+    "open_federation",
+    "open_site",
+    "quick_problems",
+    "read_image",
+    "site_names",
+    "split_site",
+    "to_tensor",
+]

@@ -1,0 +1,165 @@
+"""Decoded images, kept in memory-mapped files outside the data folder."""
+
+import hashlib
+import json
+import math
+import os
+import sys
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from filelock import FileLock
+
+from fedwin.data.walk import absolute
+from fedwin.errors import UserError
+
+_CHUNK_BYTES = 1 << 20
+_BAR_FROM = 500  # images; fewer are done before a bar could be read
+
+Decode = Callable[[int], np.ndarray]  # a row's pixels, or a UserError
+
+
+def cache_folder(chosen: str | None) -> Path:
+    if chosen := chosen or os.environ.get("FEDWIN_CACHE"):
+        return absolute(chosen)
+    base = os.environ.get("XDG_CACHE_HOME") or os.environ.get("LOCALAPPDATA")
+    return absolute(base or ("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")) / "fedwin"
+
+
+def digest(parts: Iterable[object]) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(ascii(part).encode() + b"\n")
+    return hashed.hexdigest()
+
+
+@dataclass
+class Decoded:
+    pixels: np.ndarray  # of the rows that could be decoded, read-only
+    failures: dict[int, str]  # the other rows, with the cause
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: str | None = None
+    threads: int = 0
+
+    def get(
+        self, slot: str, state: str, rows: int, shape: tuple[int, ...], decode: Decode, title: str
+    ) -> Decoded:
+        """The pixels in `slot`, decoded now unless they were stored for this `state` of their files.
+
+        The index is renamed into place last, so an entry that has one is whole whatever killed its writer.
+        """
+        folder = cache_folder(self.folder)
+        base = folder / slot[:32]
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(base.with_suffix(".lock"), mode=0o600), warnings.catch_warnings(action="ignore"):
+                stored = _load(base, state, rows, shape)
+                if stored and not any(_decodes(decode, row) for row in stored.failures):
+                    return stored
+                failures = self._write(base, state, rows, shape, decode, title)
+                return Decoded(_mapped(base, rows - len(failures), shape), failures)
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the image cache in {folder}: {error.strerror}. "
+                f"It needs {rows * math.prod(shape) / 1e6:,.0f} MB. Choose another folder with data.cache."
+            ) from error
+
+    def _write(
+        self, base: Path, state: str, rows: int, shape: tuple[int, ...], decode: Decode, title: str
+    ) -> dict[int, str]:
+        failures: dict[int, str] = {}
+        base.with_suffix(".json").unlink(missing_ok=True)
+        with _private(base.with_suffix(".u8")) as file, _progress(title, rows) as advance:
+            for row, result in enumerate(self._in_parallel(decode, rows, math.prod(shape))):
+                if isinstance(result, str):
+                    failures[row] = result
+                else:
+                    file.write(result.tobytes())
+                advance()
+        with _private(base.with_suffix(".json")) as file:
+            file.write(json.dumps({"state": state, "failures": failures}).encode())
+        return failures
+
+    def _in_parallel(self, decode: Decode, rows: int, row_bytes: int) -> Iterator[np.ndarray | str]:
+        """Results in order, with only a few chunks in memory. Decoders release the interpreter's lock."""
+        threads = self.threads or min(8, os.cpu_count() or 1)
+        step = max(1, min(64, _CHUNK_BYTES // row_bytes, rows // threads))
+
+        def chunk(start: int) -> list[np.ndarray | str]:
+            return [_attempt(decode, row) for row in range(start, min(start + step, rows))]
+
+        with ThreadPoolExecutor(threads) as pool:
+            pending: deque[Future[list[np.ndarray | str]]] = deque()
+            for start in range(0, rows, step):
+                pending.append(pool.submit(chunk, start))
+                if len(pending) > threads:
+                    yield from pending.popleft().result()
+            for future in pending:
+                yield from future.result()
+
+
+def _attempt(decode: Decode, row: int) -> np.ndarray | str:
+    try:
+        return decode(row)
+    except UserError as error:
+        return str(error)
+
+
+def _decodes(decode: Decode, row: int) -> bool:
+    """A file that failed may read now, for instance once its decoder is installed."""
+    return not isinstance(_attempt(decode, row), str)
+
+
+def _mapped(base: Path, rows: int, shape: tuple[int, ...]) -> np.ndarray:
+    if not rows:
+        return np.empty((0, *shape), np.uint8)
+    return np.memmap(base.with_suffix(".u8"), np.uint8, "r", shape=(rows, *shape))
+
+
+def _load(base: Path, state: str, rows: int, shape: tuple[int, ...]) -> Decoded | None:
+    try:
+        index = json.loads(base.with_suffix(".json").read_bytes())
+        if index["state"] != state:
+            return None
+        failures = {int(row): cause for row, cause in index["failures"].items()}
+        return Decoded(_mapped(base, rows - len(failures), shape), failures)
+    except (OSError, ValueError, KeyError, TypeError):  # absent or damaged: it is made again
+        return None
+
+
+@contextmanager
+def _private(path: Path) -> Iterator[BinaryIO]:
+    """A file that only its owner can read, which replaces `path` once it is whole."""
+    partial = path.with_suffix(".partial")
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    if total < _BAR_FROM or not sys.stderr.isatty():
+        yield lambda: None
+        return
+    from rich.console import Console
+    from rich.markup import escape
+    from rich.progress import Progress
+
+    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task(escape(title), total=total)
+        yield lambda: progress.advance(task)

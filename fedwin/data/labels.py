@@ -1,0 +1,90 @@
+"""When two spellings are one label, site or split."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
+from functools import lru_cache
+
+import numpy as np
+
+_WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
+_DIGITS = re.compile(r"[0-9]{1,18}")
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+_NEGATIVE = re.compile(
+    r"0|n|-|false|neg|negative|normal|benign|healthy|controls?|none|absent|uninfected|unaffected|nrg"
+    r"|no|(no|not|non|without)[ -].*|.*[ -](negative|free)"
+)
+_SPLITS = {
+    **dict.fromkeys(("train", "training", "trn"), "train"),
+    **dict.fromkeys(("val", "valid", "validate", "validation", "crossval", "dev"), "val"),
+    **dict.fromkeys(("test", "testing", "tst"), "test"),
+}
+_UNKNOWN = frozenset({"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "unknown"})
+_NOBODY = _UNKNOWN | {"none", "anon", "anonymous", "anonymized", "anonymised"}
+
+
+def tidy(text: str) -> str:
+    """Without stray spaces, and with a whole number's `.0` taken off."""
+    text = " ".join(unicodedata.normalize("NFC", text.translate(_INVISIBLE)).split())
+    whole = _WHOLE.fullmatch(text)
+    return (whole[1] or whole[2]) if whole else text
+
+
+@lru_cache(maxsize=4096)
+def name_key(text: str) -> str:
+    """Equal for two spellings of one name: case, spacing, underscores and leading zeros do not count."""
+    key = tidy(text.replace("_", " ")).casefold() or text.strip()
+    return str(int(key)) if _DIGITS.fullmatch(key) else key
+
+
+def spellings(names: Iterable[str]) -> dict[str, str]:
+    """For each name as it was written, the commonest way to write it."""
+    counts = Counter(names)
+    best: dict[str, str] = {}
+    for name in sorted(counts, key=lambda name: (-counts[name], tidy(name))):
+        best.setdefault(name_key(name), tidy(name))
+    return {name: best[name_key(name)] for name in counts}
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Numbers by value, then words whatever their case."""
+
+    def place(name: str) -> tuple[bool, int, str]:
+        key = name_key(name)
+        return (False, int(key), name) if _DIGITS.fullmatch(key) else (True, 0, key)
+
+    return sorted(names, key=place)
+
+
+def merge_classes(lists: Iterable[list[str]]) -> list[str]:
+    """The federation's classes, from the training sites' own lists in any order."""
+    return in_order(set(spellings(label for labels in lists for label in labels).values()))
+
+
+def match_classes(labels: Iterable[str], classes: list[str]) -> np.ndarray:
+    """Each label's index in `classes`, or -1."""
+    index = {name_key(name): place for place, name in enumerate(classes)}
+    return np.array([index.get(name_key(str(label)), -1) for label in labels], dtype=np.int64)
+
+
+def default_positive(classes: list[str]) -> str:
+    """Of two classes, the one whose name is not evidently negative; otherwise the last."""
+    others = [name for name in classes if not _NEGATIVE.fullmatch(name_key(name))]
+    return others[0] if len(classes) == 2 and len(others) == 1 else classes[-1]
+
+
+def split_named(text: str) -> str | None:
+    """ "train", "val" or "test"; "" for no split; None for a word that is none of these."""
+    key = name_key(text)
+    return "" if key in _UNKNOWN else _SPLITS.get(re.sub(r"[ -]?(set|data|images)$", "", key))
+
+
+def patient_named(text: str) -> str:
+    """An id as text, or "" for a placeholder that would make strangers one patient."""
+    text = tidy(text)
+    return "" if text.casefold() in _NOBODY else text
+
+
+def reads_as_unknown(label: str) -> bool:
+    return name_key(label) in _UNKNOWN

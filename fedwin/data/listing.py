@@ -1,0 +1,74 @@
+"""What a reader finds, before labels are mapped and rows are checked against each other."""
+
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from fedwin.errors import UserError
+
+CORE_COLUMNS = ("path", "label", "patient", "split")
+
+
+class OneSiteError(UserError):
+    """A federation was asked for, and the data are one site's."""
+
+
+class Store:
+    """Where a site's pixels are. This one has a file for each image."""
+
+    def fetch(self, path: str) -> str | np.ndarray:
+        """What `read_image` takes."""
+        return path
+
+    def stamp(self, path: str) -> tuple[int, ...]:
+        """The image's size in bytes, then whatever else changes when the image does."""
+        try:
+            status = os.stat(path)  # noqa: PTH116  (a Path for every image is measurably slow)
+        except OSError:
+            return (-1,)
+        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@dataclass
+class Listing:
+    """One site's rows. With an `origin`, they are a manifest's, and the index holds their row numbers."""
+
+    table: pd.DataFrame
+    origin: str = ""
+    problems: list[str] = field(default_factory=list)  # one for each row that is not in the table
+    notes: list[str] = field(default_factory=list)
+    store: Store = field(default_factory=Store)
+
+    def where(self, *rows: int) -> str:
+        if not self.origin:
+            return str(self.table.at[rows[0], "path"])
+        return f"{self.origin}, row{'s' * (len(rows) > 1)} {some(map(str, rows), 20)}"
+
+
+@dataclass
+class Catalogue:
+    """Every site under one path, with the problems and notes that belong to none of them."""
+
+    sites: dict[str, Listing]
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def text_table(columns: Mapping[str, Sequence[str]], index: Sequence[int] | None = None) -> pd.DataFrame:
+    """The core columns, blank where not given, then the rest. Any file name fits a Python string."""
+    blank = [""] * len(columns["path"])
+    return pd.DataFrame(dict.fromkeys(CORE_COLUMNS, blank) | dict(columns), index=index, dtype=object)
+
+
+def some(names: Iterable[str], most: int = 5) -> str:
+    """The first few names, and how many more there are."""
+    found = list(names)
+    return ", ".join(found[:most]) + (f" and {len(found) - most} more" if len(found) > most else "")
+
+
+def passed_over(passed: Counter[str]) -> list[str]:
+    return [f"passed over {what}: {count}." for what, count in sorted(passed.items())]

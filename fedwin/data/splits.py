@@ -1,0 +1,117 @@
+"""Dividing a site's rows, always with a patient on one side."""
+
+import heapq
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+
+from fedwin.data.labels import name_key
+from fedwin.data.site import Site
+from fedwin.errors import UserError
+from fedwin.seeding import derive_seed
+
+
+def _shuffled_patients(table: pd.DataFrame, seed: int) -> list[list[int]]:
+    """Each patient's rows. An image of no known patient stands alone."""
+    groups: dict[str | int, list[int]] = {}
+    for row, patient in zip(table.index.tolist(), table["patient"], strict=True):
+        groups.setdefault(patient.casefold() or row, []).append(row)
+    found = list(groups.values())
+    return [found[place] for place in np.random.default_rng(seed).permutation(len(found))]
+
+
+def _strata(site: Site) -> list[str]:
+    """A row's class or, with findings, the rarest one that it shows."""
+    if not site.findings:
+        return [name_key(label) for label in site.table["label"]]
+    positive = site.table[site.findings].to_numpy() == 1
+    rarity = np.where(positive, positive.sum(axis=0), len(site) + 1)
+    return np.where(positive.any(axis=1), rarity.argmin(axis=1), -1).astype(str).tolist()
+
+
+def _validation_rows(groups: list[list[int]], strata: list[str], fraction: float) -> list[int]:
+    """Take each patient who brings the classes nearer to their shares, and never a class's last image."""
+    total = Counter(strata[row] for group in groups for row in group)
+    target = {name: min(max(1, round(fraction * count)), count - 1) for name, count in total.items()}
+    taken: Counter[str] = Counter()
+    chosen: list[int] = []
+
+    def cost(group: list[int]) -> float:
+        """The change in squared distance from the targets."""
+        change = 0.0
+        for name, count in Counter(strata[row] for row in group).items():
+            if taken[name] + count == total[name]:
+                return np.inf
+            change += count * (count + 2 * (taken[name] - target[name])) / total[name]
+        return change
+
+    def take(group: list[int]) -> None:
+        chosen.extend(group)
+        taken.update(strata[row] for row in group)
+
+    left = []
+    for group in groups:
+        if cost(group) < 0:
+            take(group)
+        else:
+            left.append(group)
+    for name in sorted(total):  # a class whose patients are all too large still gets its smallest
+        holders = [] if taken[name] else [g for g in left if any(strata[row] == name for row in g)]
+        if holders and cost(best := min(holders, key=cost)) < np.inf:
+            take(best)
+            left.remove(best)
+    return chosen
+
+
+def split_site(site: Site, *, val_fraction: float, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows to train on and to validate on, each in order. A tiny site may have none of the second.
+
+    A given split is kept, and `test` rows are in neither. Where it has no `val`, that is drawn from the rest.
+    """
+    table = site.table
+    split, patients = table["split"].to_numpy().copy(), table["patient"]
+    for side in ("test", "val"):  # a row with no split follows its patient
+        split[(split == "") & patients.isin(set(patients[split == side]) - {""}).to_numpy()] = side
+    train, val = np.flatnonzero((split == "train") | (split == "")), np.flatnonzero(split == "val")
+    if not len(train):
+        raise UserError(f"Site {site.name} has no training images. Hold it out, or change its split.")
+    if len(val) or val_fraction <= 0:
+        return train, val
+    groups = _shuffled_patients(table.iloc[train], derive_seed(seed, site.name, "split"))
+    val = np.array(sorted(_validation_rows(groups, _strata(site), val_fraction)), dtype=np.int64)
+    return np.setdiff1d(train, val), val
+
+
+def divide_sites(sites: dict[str, Site], clients: int, seed: int) -> dict[str, Site]:
+    """`clients` sites in all: each further one goes to the site whose parts are largest."""
+    groups = {
+        name: _shuffled_patients(site.listing.table, derive_seed(seed, name, "clients"))
+        for name, site in sites.items()
+    }
+    if clients > (most := sum(map(len, groups.values()))):
+        raise UserError(f"num_clients={clients} is more than the {most} patients of the training sites.")
+    shares = dict.fromkeys(sites, 1)
+    for _ in range(clients - len(sites)):
+        divisible = (name for name in sites if shares[name] < len(groups[name]))
+        shares[max(divisible, key=lambda name: len(sites[name].listing.table) / shares[name])] += 1
+    divided: dict[str, Site] = {}
+    for name, site in sites.items():
+        if shares[name] == 1:
+            divided[name] = site
+            continue
+        for number, rows in enumerate(_dealt(groups[name], site.listing.table, shares[name]), 1):
+            part = f"{name}.{number:0{len(str(shares[name]))}d}"
+            divided[part] = site.part(part, rows, first=number == 1)
+    return divided
+
+
+def _dealt(groups: list[list[int]], table: pd.DataFrame, count: int) -> list[np.ndarray]:
+    """Large patients first, class by class, each to the smallest part, so the parts come out alike."""
+    kinds = list(zip(table["split"], map(name_key, table["label"]), strict=True))
+    parts: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(count)]
+    for group in sorted(groups, key=lambda group: (-len(group), kinds[group[0]])):
+        size, number, rows = parts[0]
+        rows += group
+        heapq.heapreplace(parts, (size + len(group), number, rows))
+    return [np.sort(rows) for _, _, rows in sorted(parts, key=lambda part: part[1])]

@@ -1,0 +1,125 @@
+"""Finding the images in a folder, among whatever else lies there."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedwin.data.dicom import HEAD_BYTES, starts_as_dicom
+from fedwin.errors import UserError
+
+PICTURE_SUFFIXES = frozenset(
+    {
+        "jpg",
+        "jpeg",
+        "jpe",
+        "jfif",
+        "png",
+        "tif",
+        "tiff",
+        "bmp",
+        "ppm",
+        "pgm",
+        "pbm",
+        "pnm",
+        "webp",
+        "gif",
+        "jp2",
+    }
+)
+IMAGE_SUFFIXES = PICTURE_SUFFIXES | {"dcm", "dicom", "ima"}
+
+_NOTE_SUFFIXES = frozenset(
+    {"txt", "md", "rtf", "doc", "docx", "pdf", "csv", "tsv", "xls", "xlsx", "json", "xml", "yaml", "html"}
+    | {"ini", "log", "db", "lnk", "bak", "tmp", "part", "py", "ipynb"}
+)
+_JUNK = frozenset({"__macosx", "dicomdir", "@eadir", "$recycle.bin", "system volume information", "icon\r"})
+_SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*")
+_MASK_FOLDER = re.compile(r"(.*[_ -])?masks|mask|attention[_ -]maps?|ground[_ -]?truths?", re.IGNORECASE)
+_MASK = re.compile(r".*[_ .-]mask([_ -]?\d+)?|mask([_ -].*|\d*)", re.IGNORECASE)
+_MASK_OF = re.compile(r"(.+)[_ .-](seg|segmentation|gt)([_ -]?\d+)?", re.IGNORECASE)
+
+
+def suffix_of(name: str) -> str:
+    _, dot, suffix = name.rpartition(".")
+    return suffix.lower() if dot else ""
+
+
+def stem_of(name: str) -> str:
+    """Without its image extensions, doubled ones too."""
+    while suffix_of(name) in IMAGE_SUFFIXES:
+        name = name.rpartition(".")[0]
+    return name
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Links are kept, so that a folder keeps the name that the user gave it."""
+    return Path(os.path.normpath(Path.cwd() / os.path.expanduser(path)))  # noqa: PTH111
+
+
+def entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """A folder's files and folders by name, without hidden ones and what operating systems leave."""
+    try:
+        with os.scandir(folder) as found:
+            kept = [e for e in found if not e.name.startswith((".", "~$")) and e.name.lower() not in _JUNK]
+    except OSError as error:
+        raise UserError(f"The folder {folder} cannot be read: {error.strerror}.") from error
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # a link to itself
+        return False
+
+
+def _starts_as_image(path: str) -> bool:
+    try:
+        with Path(path).open("rb") as file:
+            head = file.read(HEAD_BYTES)
+    except OSError:
+        return False
+    return head.startswith(_SIGNATURES) or starts_as_dicom(head)
+
+
+def _is_mask(stem: str, stems: set[str]) -> bool:
+    other = _MASK_OF.fullmatch(stem)
+    return bool(_MASK.fullmatch(stem) or (other and other[1] in stems))
+
+
+def walk(folder: Path, passed: Counter[str], above: tuple[Path, ...] = ()) -> Iterator[str]:
+    """The paths of the images under `folder`, following links. `passed` counts what else was seen."""
+    real = folder.resolve()
+    if any(earlier.is_relative_to(real) for earlier in above):
+        passed["links to a folder above"] += 1
+        return
+    found = entries(folder)
+    stems = {stem_of(entry.name) for entry in found}
+    for entry in found:
+        suffix = suffix_of(entry.name)
+        if is_folder(entry):
+            if _MASK_FOLDER.fullmatch(entry.name):
+                passed["folders of masks"] += 1
+            else:
+                yield from walk(Path(entry.path), passed, (*above, real))
+        elif suffix in _NOTE_SUFFIXES or entry.name.endswith("~"):
+            continue
+        elif suffix in IMAGE_SUFFIXES or (Path(entry.path).is_file() and _starts_as_image(entry.path)):
+            if _is_mask(stem_of(entry.name), stems):
+                passed["masks"] += 1
+            else:
+                yield entry.path
+        elif not Path(entry.path).exists():
+            passed["broken links"] += 1
+        elif suffix:
+            passed[f"files of no readable image format (.{suffix})"] += 1
+
+
+def find_images(file_or_dir: str | os.PathLike[str]) -> Iterator[Path]:
+    """A file itself, or the images under a folder in order of name, without junk and masks."""
+    path = Path(os.path.expanduser(file_or_dir))  # noqa: PTH111  (Path.expanduser raises on "~name")
+    if not path.exists():
+        raise UserError(f"{path} does not exist.")
+    return map(Path, walk(path, Counter())) if path.is_dir() else iter([path])
