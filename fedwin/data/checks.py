@@ -57,7 +57,7 @@ def _classes(federation: Federation) -> Iterator[str]:
     for name, site in federation.unseen.items():
         places = match_classes(site.classes, classes)
         if new := [label for label, place in zip(site.classes, places, strict=True) if place < 0]:
-            yield f"{name}: no training site has the class {some(new)}. data.label_map renames or drops labels."
+            yield f"{name}: no training site has the class {some(new)}. data.label_map renames or drops it."
 
 
 def _shared(sites: dict[str, Site], column: str) -> Iterator[str]:

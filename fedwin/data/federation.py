@@ -43,7 +43,7 @@ def open_federation(
         train = divide_sites(train, num_clients, seed)
         if len(train) < num_clients or train.keys() & unseen:
             raise UserError(
-                f"num_clients={num_clients} names a site's parts <site>.1 and so on, as other sites are."
+                "num_clients names a site's parts <site>.1, <site>.2, ..., but a site has such a name."
             )
     notes = catalogue.notes + [f"data.skip_bad left out {problem}" for problem in catalogue.problems]
     return Federation(train, {name: sites[name] for name in unseen}, notes + unused_entries(data, catalogue))

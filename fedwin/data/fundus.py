@@ -38,7 +38,7 @@ class Camera:
     @classmethod
     def draw(cls, rng: np.random.Generator) -> Self:
         return cls(
-            gains=tuple(np.exp(rng.normal(0, [0.08, 0.14, 0.28])).tolist()),
+            gains=tuple(np.exp(rng.uniform([-0.05, -0.3, -0.5], [0.1, 0.12, 0.4])).tolist()),
             exposure=rng.uniform(0.65, 1.05),
             gamma=float(np.exp(rng.uniform(-0.35, 0.35))),
             haze=rng.uniform(0, 0.25),

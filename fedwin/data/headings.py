@@ -17,7 +17,8 @@ _OTHER_NAMES = {
         "id",
     ),
     "site": (
-        "hospital center centre domain institution clinic sitename siteid hospitalname hospitalid centerid centreid",
+        "hospital center centre domain institution clinic "
+        "sitename siteid hospitalname hospitalid centerid centreid",
     ),
     "label": ("class diagnosis labels classname classlabel dx", "category target grade"),
     "patient": ("patientid patientnumber patientno subject subjectid mrn", "pid caseid case"),

@@ -129,9 +129,7 @@ def _check_cells(cells: _Cells, sites: list[str], locator: Locator, data: DataCo
     splits = {text: split_named(text) for text in set(columns.get("split", []))}
     for place, text in enumerate(columns.get("split", [])):
         if splits[text] is None:
-            cells.fault(
-                place, f"the split {text!r} is not train, val or test. +data.columns.split='' ignores it."
-            )
+            cells.fault(place, f"the split {text!r} is not train, val or test (data.columns can ignore it).")
         columns["split"][place] = splits[text] or ""
     if "patient" in columns:
         patients = {text: patient_named(text) for text in set(columns["patient"])}

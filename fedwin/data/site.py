@@ -114,7 +114,7 @@ class Site:
     @cached_property
     def _folder(self) -> str:
         """What every path starts with, up to a separator."""
-        start = os.path.commonprefix(self.listing.table["path"].tolist())
+        start = os.path.commonprefix(self.listing.table["path"].tolist())  # noqa: RUF071
         return start[: start.rfind(os.sep) + 1]
 
     def fingerprint(self) -> str:

@@ -100,7 +100,7 @@ def _blurred(planes: Tensor, chosen: Tensor) -> Tensor:
 
 
 def _colour(draws: Tensor, config: AugmentConfig) -> tuple[Tensor, Tensor]:
-    """Two [N, 3, 3] matrices: a new colour is the first times the old, plus the second times the mean colour."""
+    """Two [N, 3, 3] matrices, for a pixel's colour and the image's mean colour. The products are added."""
     signed = (2 * draws - 1)[:, :, None, None]
     brightness = 1 + config.brightness * signed[:, 0]
     contrast = 1 + config.contrast * signed[:, 1]
