@@ -71,6 +71,12 @@ class DomainConditionedNorm2d(Norm2d):
         self, x: Tensor, mix: Mix | None, noise: Tensor | None, target: DomainValues | None
     ) -> tuple[Tensor, Tensor | None]:
         """The normalised map and, given a target and a bank, Eq. 9 + Eq. 12 towards that target."""
+        if self.bank is None and self.recorder is None:
+            return kernels.window_norm(x, self.weight, self.bias, mix, self.eps), None
+        if self.bank is not None and kernels.on_numba(x, self.weight):
+            from fedwin.nn.kernels.cpu import layers
+
+            return layers.unseen_view(self, self.bank, x, mix, noise, target)
         mean, var = kernels.moments(x, mix)
         if self.bank is None:
             if self.recorder is not None:

@@ -6,9 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fedwin.errors import UserError
+from fedwin.nn import kernels
 from fedwin.nn.base import Norm2d
 from fedwin.nn.conditioned import DomainConditionedNorm2d
-from fedwin.nn.draws import Draws
+from fedwin.nn.draws import Draws, Mix
 from fedwin.nn.dsbn import DomainBatchNorm2d
 from fedwin.nn.settings import DEFAULT_CONDITIONING, DEFAULT_WINDOW, Conditioning, Window
 from fedwin.nn.statistics import EPS
@@ -65,12 +67,25 @@ class FedWinNorm2d(Norm2d):
         noise = self.unseen.draw_noise(images, x)
         if joint is None:
             return self.finish(self.unseen.normalise(x, mix, noise, None)[0])
-        for_site, for_unseen = (x, x) if shared else x.chunk(2)
-        site = self.site(for_site)
-        unseen, error = self.unseen.normalise(for_unseen, mix, noise, self.site.current)
+        if not shared and x.shape[0] % 2:
+            raise UserError(f"A two-view layer got {x.shape[0]} maps, which do not split into two views.")
+        y, error = self._both_views(x, images, mix, noise)
         if error is not None:
             joint.errors.append(error)
-        return self.finish(torch.cat([site, unseen]))
+        return self.finish(y)
+
+    def _both_views(
+        self, x: Tensor, images: int, mix: Mix | None, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        site, unseen = self.site, self.unseen
+        if site.training and unseen.recorder is None and kernels.on_numba(x, unseen.weight):
+            from fedwin.nn.kernels.cpu import layers
+
+            return layers.both_views(site, unseen, x, images, mix, noise)
+        for_site, for_unseen = (x, x) if len(x) == images else x.chunk(2)
+        y_site = site(for_site)
+        y_unseen, error = unseen.normalise(for_unseen, mix, noise, site.current)
+        return torch.cat([y_site, y_unseen]), error
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, window={self.window}"

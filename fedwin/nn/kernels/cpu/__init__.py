@@ -1,0 +1,1 @@
+"""Numba kernels for float32 maps in channels-last order."""

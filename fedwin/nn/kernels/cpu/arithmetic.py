@@ -1,0 +1,166 @@
+"""The N x C arithmetic of DSBN and DCN between the sweeps, and its derivatives.
+
+`moments` and `used` are as in `sweeps`. DCN works on pairs of an image and a row of the bank:
+
+    sources [N * rows, 4, C]   the row's mean and variance as that image sees them, its scale and shift
+    weights [N * rows, C]      w
+    factors [2, N * rows, C]   the rescaler's output after its tanh, for the scale and for the shift
+"""
+
+import math
+
+import numpy as np
+from numpy import ndarray
+
+from fedwin.nn.kernels.cpu.lanes import kernel
+from fedwin.nn.statistics import LIMIT
+
+
+@kernel
+def pool_batch(
+    moments: ndarray,
+    weight: ndarray,
+    bias: ndarray,
+    pixels: int,
+    momentum: float,
+    running_mean: ndarray,
+    running_var: ndarray,
+    used: ndarray,
+) -> None:
+    """DCN Eq. 4 from per-image moments; it also updates the running values."""
+    images, _, channels = moments.shape
+    for c in range(channels):
+        mean = var = 0.0
+        for n in range(images):
+            mean += moments[n, 0, c]
+        mean /= images
+        for n in range(images):
+            var += moments[n, 1, c] + (moments[n, 0, c] - mean) * (moments[n, 0, c] - mean)
+        var /= images
+        for n in range(images):
+            used[n, 0, c], used[n, 1, c], used[n, 2, c], used[n, 3, c] = mean, var, weight[c], bias[c]
+        running_mean[c] += momentum * (mean - running_mean[c])
+        running_var[c] += momentum * (var * images * pixels / (images * pixels - 1) - running_var[c])
+
+
+@kernel
+def differentiate_batch(moments: ndarray, used: ndarray, d_used: ndarray, d_affine: ndarray) -> None:
+    """Turn `d_used[:, :2]` into the gradient of per-image moments, and fill `d_affine` [2, C]."""
+    images, _, channels = moments.shape
+    for c in range(channels):
+        d_mean = d_var = d_scale = d_shift = 0.0
+        for n in range(images):
+            d_mean += d_used[n, 0, c]
+            d_var += d_used[n, 1, c]
+            d_scale += d_used[n, 2, c]
+            d_shift += d_used[n, 3, c]
+        d_affine[0, c], d_affine[1, c] = d_scale, d_shift
+        d_mean, d_var = d_mean / images, d_var / images
+        for n in range(images):
+            d_used[n, 0, c] = d_mean + 2 * d_var * (moments[n, 0, c] - used[n, 0, c])
+            d_used[n, 1, c] = d_var
+
+
+@kernel
+def _clamp(value: float) -> float:
+    return -LIMIT if value < -LIMIT else (LIMIT if value > LIMIT else value)
+
+
+@kernel
+def encoder_inputs(
+    moments: ndarray, sources: ndarray, eps: float, scale_free: bool, distances: ndarray, features: ndarray
+) -> None:
+    """Eq. 8 in `distances` [1, pairs, C + 1], and the rescaler's `features` [2, pairs, 2C + 1].
+
+    The last column is ones, for the bias.
+    """
+    pairs, _, channels = sources.shape
+    for pair in range(pairs):
+        n = pair // (pairs // len(moments))
+        for c in range(channels):
+            mean, var, bank_mean = moments[n, 0, c], moments[n, 1, c], sources[pair, 0, c]
+            inverse = 1 / math.sqrt(sources[pair, 1, c] + eps)
+            distance = abs(bank_mean * inverse - mean / math.sqrt(var + eps))
+            if scale_free:
+                distance, mean = _clamp(distance), _clamp((mean - bank_mean) * inverse)
+                var = _clamp(np.float64(math.log(np.float32((var + eps) * inverse * inverse))))
+            distances[0, pair, c] = distance
+            features[0, pair, c], features[0, pair, channels + c] = var, sources[pair, 2, c]
+            features[1, pair, c], features[1, pair, channels + c] = mean, sources[pair, 3, c]
+        distances[0, pair, channels] = features[0, pair, 2 * channels] = features[1, pair, 2 * channels] = 1
+
+
+@kernel
+def infer(moments: ndarray, sources: ndarray, weights: ndarray, factors: ndarray, used: ndarray) -> None:
+    """Eq. 6, 7, 10 and 11."""
+    images, _, channels = moments.shape
+    rows = len(sources) // images
+    per_row = 1 / rows
+    for n in range(images):
+        for k in range(2):
+            for c in range(channels):
+                used[n, k, c] = used[n, k + 2, c] = 0
+            for pair in range(n * rows, (n + 1) * rows):
+                for c in range(channels):
+                    w = weights[pair, c]
+                    used[n, k, c] += per_row * (w * moments[n, k, c] + (1 - w) * sources[pair, k, c])
+                    used[n, k + 2, c] += per_row * (1 + factors[k, pair, c]) * sources[pair, k + 2, c]
+
+
+@kernel
+def regress(used: ndarray, goal: ndarray, eps: float, scale_free: bool, d_error: ndarray) -> float:
+    """Eq. 9 + Eq. 12 towards `goal` [N or 1, 4, C]; it fills `d_error` with the gradient of `used`."""
+    images, _, channels = used.shape
+    total, per_value = 0.0, 1 / (images * channels)
+    for n in range(images):
+        g = n % len(goal)
+        for k in range(4):
+            for c in range(channels):
+                error, slope = used[n, k, c] - goal[g, k, c], 1.0
+                if scale_free and k < 2:
+                    if k == 0:
+                        slope = 1 / math.sqrt(goal[g, 1, c] + eps)
+                        error *= slope
+                    else:
+                        slope = 1 / (used[n, 1, c] + eps)
+                        error = -math.log(np.float32((goal[g, 1, c] + eps) * slope))
+                    if abs(error) > LIMIT:
+                        error, slope = LIMIT, 0.0
+                total += error * error
+                d_error[n, k, c] = 2 * per_value * error * slope
+    return total * per_value
+
+
+@kernel
+def differentiate_inference(
+    moments: ndarray,
+    sources: ndarray,
+    weights: ndarray,
+    factors: ndarray,
+    d_error: ndarray,
+    error_weight: float,
+    d_used: ndarray,
+    d_outputs: ndarray,
+    d_affine: ndarray,
+) -> None:
+    """Turn `d_used[:, :2]` into the gradient of the own moments, which the regression does not reach.
+
+    It adds to `d_affine` [2, C] for the sources' scale and shift, and to `d_outputs` [3, pairs, C] for the
+    three decoders' outputs before their sigmoid or tanh.
+    """
+    images, _, channels = moments.shape
+    rows = len(sources) // images
+    per_row = 1 / rows
+    for n in range(images):
+        for k in range(2):
+            for c in range(channels):
+                d_moment = per_row * (d_used[n, k, c] + error_weight * d_error[n, k, c])
+                d_value = per_row * (d_used[n, k + 2, c] + error_weight * d_error[n, k + 2, c])
+                own_weight = 0.0
+                for pair in range(n * rows, (n + 1) * rows):
+                    w, factor = weights[pair, c], factors[k, pair, c]
+                    own_weight += w
+                    d_outputs[0, pair, c] += d_moment * (moments[n, k, c] - sources[pair, k, c]) * w * (1 - w)
+                    d_outputs[k + 1, pair, c] = d_value * sources[pair, k + 2, c] * (1 - factor * factor)
+                    d_affine[k, c] += d_value * (1 + factor)
+                d_used[n, k, c] *= per_row * own_weight

@@ -1,0 +1,145 @@
+"""The kernels as autograd functions: one node a layer."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy import ndarray
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fedwin.nn.draws import Mix
+from fedwin.nn.kernels.cpu import per_image, sweeps
+from fedwin.nn.kernels.cpu.rules import Rule, array
+from fedwin.nn.kernels.cpu.threads import over_images
+
+_LAST = torch.channels_last
+
+
+def _pixels(x: Tensor) -> ndarray:
+    """[N, C, H, W] as [N, pixels, C]: a view if `x` is channels last, else a copy."""
+    values = array(x.contiguous(memory_format=_LAST))
+    return values.transpose(0, 2, 3, 1).reshape(len(values), -1, values.shape[1])
+
+
+def _empty(images: int, like: Tensor) -> Tensor:
+    return torch.empty((images, *like.shape[1:]), dtype=like.dtype, device=like.device, memory_format=_LAST)
+
+
+@lru_cache(maxsize=64)
+def _unmixed(pixels: int, channels: int) -> tuple[ndarray, int, ndarray]:
+    return np.zeros(pixels, np.float32), pixels, np.empty((0, channels), np.float32)
+
+
+def _mixing(mix: Mix | None, x: ndarray) -> tuple[ndarray, int, ndarray]:
+    if mix is None:
+        return _unmixed(*x.shape[1:])
+    return mix.region.astype(np.float32).reshape(-1), mix.area, array(mix.share)
+
+
+class _PerImage(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mix: Mix | None, eps: float, relu: bool
+    ) -> Tensor:
+        values = _pixels(x)
+        images, _, channels = values.shape
+        y = _empty(images, x)
+        ctx.state = *_mixing(mix, values), *np.empty((2, images, 4, channels)), eps, relu
+        affine = array(weight), array(bias)
+        over_images(per_image.forward, images, values.size, values, *ctx.state, *affine, _pixels(y))
+        ctx.save_for_backward(x)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
+        values = _pixels(x)
+        images, _, channels = values.shape
+        dx, d_used = _empty(images, x), np.empty((images, 4, channels))
+        over_images(
+            per_image.backward, images, values.size, values, *ctx.state, _pixels(dy), d_used, _pixels(dx)
+        )
+        d_weight, d_bias = map(torch.from_numpy, d_used[:, 2:].sum(0).astype(np.float32))
+        return dx, d_weight, d_bias, None, None, None
+
+
+class _Views(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        rules: Sequence[Rule],
+        moments: ndarray,
+        mix: Mix | None,
+        eps: float,
+        relu: bool,
+        *parameters: Tensor,
+    ) -> tuple[Tensor, Tensor]:
+        values, used = _pixels(x), np.empty(moments.shape)
+        mixing = _mixing(mix, values)
+        images = len(rules) * moments.shape[1]
+        y, size = _empty(images, x), images * values[0].size
+        all_moments, all_used = moments.reshape(images, 4, -1), used.reshape(images, 4, -1)
+        over_images(sweeps.measure, images, size, values, *mixing, all_moments)
+        for view, rule in enumerate(rules):
+            rule.forward(moments[view], used[view])
+        over_images(sweeps.apply, images, size, values, all_used, eps, relu, _pixels(y))
+        ctx.save_for_backward(x, *parameters)
+        ctx.state = rules, moments, used, mixing, eps, relu
+        return y, x.new_full((), rules[-1].error)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor, d_error: Tensor) -> tuple[Tensor | None, ...]:
+        x = ctx.saved_tensors[0]
+        rules, moments, used, mixing, eps, relu = ctx.state
+        values, grads, d_used = _pixels(x), _pixels(dy), np.empty(used.shape)
+        flat = len(grads), 4, -1
+        common = used.reshape(flat), eps, relu, grads, d_used.reshape(flat)
+        over_images(sweeps.differentiate_statistics, len(grads), grads.size, values, *common)
+        gradients = [
+            torch.from_numpy(gradient)
+            for view, rule in enumerate(rules)
+            for gradient in rule.backward(moments[view], used[view], d_used[view], d_error.item())
+        ]
+        dx = _empty(len(values), x)
+        arguments = values, *mixing, moments.reshape(flat), *common, _pixels(dx)
+        over_images(sweeps.differentiate_input, len(values), grads.size, *arguments)
+        return dx, None, None, None, None, None, *gradients
+
+
+def _in_layout(y: Tensor, of: Tensor) -> Tensor:
+    """Keep a model that is not channels last as it is: it may `view` its maps."""
+    return y if of.stride(1) == 1 else y.contiguous()
+
+
+def moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Each map's mean and variance, without a gradient."""
+    values = _pixels(x)
+    found = np.empty((len(values), 4, values.shape[2]))
+    over_images(sweeps.measure, len(values), values.size, values, *_mixing(None, values), found)
+    return torch.from_numpy(found[:, 0].astype(np.float32)), torch.from_numpy(found[:, 1].astype(np.float32))
+
+
+def window_norm(x: Tensor, weight: Tensor, bias: Tensor, mix: Mix | None, eps: float, relu: bool) -> Tensor:
+    """WIN, or without `mix` instance norm."""
+    y = _PerImage.apply(x.contiguous(memory_format=_LAST), weight, bias, mix, float(eps), relu)
+    return _in_layout(y, x)
+
+
+def normalise_views(
+    x: Tensor, images: int, rules: Sequence[Rule], mix: Mix | None, eps: float, relu: bool
+) -> tuple[Tensor, Tensor, ndarray]:
+    """Normalise `images` maps by each rule in turn; `x` holds them all, or one set that the rules share.
+
+    Returns the maps, and the regression error and moments of the last rule, which is the one that is mixed.
+    """
+    found = np.empty((len(rules), images, 4, x.shape[1]))
+    parameters = [parameter for rule in rules for parameter in rule.parameters]
+    last = x.contiguous(memory_format=_LAST)
+    y, error = _Views.apply(last, rules, found, mix, float(eps), relu, *parameters)
+    return _in_layout(y, x), error, found[-1]
