@@ -16,8 +16,11 @@ _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def write_atomically(path: Path, content: bytes | str) -> None:
-    """Replace `path` in one step: after a crash or a full disk it is the old file or the new one."""
+def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None = None) -> None:
+    """Replace `path` in one step: after a crash or a full disk it is the old file or the new one.
+
+    With `keep_old_as`, the old file moves there first, once the new one is safely on disk.
+    """
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -25,6 +28,8 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
+        if keep_old_as and path.exists():
+            path.replace(keep_old_as)
         partial.replace(path)
     except OSError as error:
         if partial.exists():
@@ -41,7 +46,9 @@ def check_format(found: object, supported: int, path: Path | str) -> None:
     if not isinstance(found, int) or found < 1:
         raise UserError(f"{path} is damaged: it has no format number.")
     if found > supported:
-        raise UserError(f"{path} has format {found}, and this fedwin reads up to {supported}. Upgrade fedwin.")
+        raise UserError(
+            f"{path} has format {found}, and this fedwin reads up to {supported}. Upgrade fedwin."
+        )
 
 
 def safe_name(name: str) -> str:

@@ -27,3 +27,35 @@ def real_data():
         return SHARED_DATA / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Arguments for a synthetic run of about a second: three small training hospitals and one unseen."""
+    return [
+        "num_clients=3",
+        "rounds=2",
+        "workers=1",
+        "device=cpu",
+        "data.image_size=32",
+        "data.val_fraction=0.4",
+        "data.synthetic.unseen=1",
+        "data.synthetic.min_images=30",
+        "data.synthetic.max_images=36",
+        "model.args.widths=[4,6,8]",
+        "method.episodes.every=2",
+        "method.episodes.steps=2",
+    ]
+
+
+@pytest.fixture(scope="session")
+def simulate(tiny):
+    """`simulate(out, "key=value", ...)` does a tiny run in this process and returns its `RunFolder`."""
+    from fedwin.configs.compose import compose
+    from fedwin.configs.schema import RunConfig
+    from fedwin.workflows.run import run_simulation
+
+    def run(out, *arguments):
+        return run_simulation(compose(RunConfig, [*tiny, *arguments, f"out={out}"]), plots=False)
+
+    return run

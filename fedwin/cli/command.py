@@ -44,7 +44,9 @@ def _help(schema: type, usage: str) -> str:
     parts = [usage.strip()]
     if groups := groups_of(schema):
         lines = (f"{group}= {', '.join(group_options(group))}" for group in groups)
-        wrapped = (textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="      ") for line in lines)
+        wrapped = (
+            textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="      ") for line in lines
+        )
         parts.append("Groups of settings:\n" + "\n".join(wrapped))
     parts.append("Keys and their defaults (set one as a.b=value; --cfg prints the result without running):")
     defaults = compose_values(schema, {}) if groups else schema()

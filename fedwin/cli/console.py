@@ -23,7 +23,9 @@ class _Handler(logging.Handler):
         text = record.getMessage()
         progress = getattr(record, "progress", None)
         if progress and self.bar.console.is_terminal:
-            self.bar.update(self.task, description=text, completed=progress[0], total=progress[1], visible=True)
+            self.bar.update(
+                self.task, description=text, completed=progress[0], total=progress[1], visible=True
+            )
         elif record.levelno >= logging.WARNING:
             self.bar.console.print(f"Warning: {text}", style="yellow")
         else:
@@ -34,7 +36,12 @@ class _Handler(logging.Handler):
 def show_progress() -> Iterator[None]:
     """Show the package's log and progress on standard error."""
     errors = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    columns = BarColumn(24), MofNCompleteColumn(), TimeRemainingColumn(), TextColumn("{task.description}", markup=False)
+    columns = (
+        BarColumn(24),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
     logger = logging.getLogger("fedwin")
     level = logger.level
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:

@@ -65,7 +65,9 @@ def compose_values(schema: type[T], values: dict[str, Any]) -> T:
     file, folder = values.pop("config", None), values.pop("config_dir", None)
     chosen = {group: values.pop(group) for group in groups_of(schema) if isinstance(values.get(group), str)}
     known = flatten(dataclasses.asdict(schema()))  # type: ignore[call-overload]
-    raise_problems("Invalid configuration", (unknown_key(k, known) for k in values if _hint(schema, k) is None))
+    raise_problems(
+        "Invalid configuration", (unknown_key(k, known) for k in values if _hint(schema, k) is None)
+    )
 
     tree = _from_groups({group: chosen.get(group, GROUPS[group]) for group in groups_of(schema)}, folder)
     tree = {key: value for key, value in tree.items() if key in field_types(schema)}
@@ -111,7 +113,9 @@ def _from_groups(choices: dict[str, str], folder: str | None) -> dict[str, Any]:
     GlobalHydra.instance().clear()
     try:
         with initialize_config_module("fedwin.configs", version_base="1.3"):
-            return typing.cast(dict[str, Any], OmegaConf.to_container(hydra_compose("fedwin_command"), resolve=True))
+            return typing.cast(
+                dict[str, Any], OmegaConf.to_container(hydra_compose("fedwin_command"), resolve=True)
+            )
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(f"Cannot compose the configuration: {' '.join(str(error).split())}") from error
     finally:

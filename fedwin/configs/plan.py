@@ -16,7 +16,7 @@ PLUG_IN_KINDS = ("model", "method")
 
 @dataclass
 class Plan(TrainingKeys):
-    """The training keys and the classes that the hospitals agreed on. As JSON it has no path or `_target_`."""
+    """The training keys and the agreed classes. As JSON it has no path or `_target_`."""
 
     classes: list[str] = field(default_factory=list)
 

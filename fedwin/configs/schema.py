@@ -197,7 +197,7 @@ class RunConfig(TrainingKeys):
     weighting: str = "images"
     select: str = "best"
     min_images: int = 10
-    min_contributors: int = 1
+    min_contributors: int = 2
     min_sites: int = 1
     deadline: float | None = None
     device: str = "auto"
@@ -212,8 +212,9 @@ class RunConfig(TrainingKeys):
         yield from within("num_clients", self.num_clients, 1)
         yield from one_of("weighting", self.weighting, ("images", "equal"))
         yield from one_of("select", self.select, ("best", "last"))
-        for key in ("min_images", "min_contributors", "min_sites", "threads"):
+        for key in ("min_images", "min_sites", "threads"):
             yield from within(key, getattr(self, key), 1)
+        yield from within("min_contributors", self.min_contributors, 2)
         yield from positive("deadline", self.deadline)
         yield from device_problems(self.device)
         if self.workers != "auto" and not (isinstance(self.workers, int) and self.workers >= 1):

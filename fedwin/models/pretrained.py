@@ -42,7 +42,14 @@ def _from_file(path: Path) -> dict[str, Tensor]:
         return {name.removeprefix("module."): tensor for name, tensor in weights.items()}
     except FileNotFoundError as error:
         raise UserError(f"model.pretrained: there is no file {path}.") from error
-    except (OSError, SafetensorError, pickle.UnpicklingError, RuntimeError, AttributeError, EOFError) as error:
+    except (
+        OSError,
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        AttributeError,
+        EOFError,
+    ) as error:
         raise UserError(f"model.pretrained: {path} is not a safetensors file or a state dict.") from error
 
 
@@ -52,7 +59,8 @@ def _from_hub(name: str) -> dict[str, Tensor]:
     try:
         return timm.create_model(name, pretrained=True).state_dict()
     except Exception as error:  # timm and the hub's client raise many kinds
+        cause = str(error).partition("\n")[0]
         raise UserError(
-            f"model.pretrained: timm could not fetch weights for {name} ({str(error).partition(chr(10))[0]}). "
+            f"model.pretrained: timm could not fetch weights for {name} ({cause}). "
             "Give a name such as resnet18.a1_in1k, or without internet a .safetensors or .pth file."
         ) from error

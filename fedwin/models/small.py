@@ -16,7 +16,9 @@ class Block(nn.Module):
         self.act2 = nn.ReLU(inplace=True)
         self.shortcut: nn.Module = nn.Identity()
         if stride != 1 or inputs != width:
-            self.shortcut = nn.Sequential(nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width))
+            self.shortcut = nn.Sequential(
+                nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width)
+            )
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.act1(self.bn1(self.conv1(x)))
@@ -32,7 +34,9 @@ class SmallNet(nn.Module):
             nn.Conv2d(3, widths[0], 3, 2, 1, bias=False), nn.BatchNorm2d(widths[0]), nn.ReLU(inplace=True)
         )
         inputs = [widths[0], *widths]
-        self.stages = nn.Sequential(*(Block(inputs[i], width, 2 if i else 1) for i, width in enumerate(widths)))
+        self.stages = nn.Sequential(
+            *(Block(inputs[i], width, 2 if i else 1) for i, width in enumerate(widths))
+        )
         self.head = nn.Linear(widths[-1], outputs)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""A hospital: the ClientApp, its data, its training, its private state and its one exit."""

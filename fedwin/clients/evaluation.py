@@ -1,0 +1,133 @@
+"""Scoring a model at a hospital. Per-image scores stay in its folder; only aggregates are returned.
+
+A training hospital scores its validation images in both views. An unseen one scores all its images
+in the unseen view, as the bundle would.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from fedwin.clients.job import Job
+from fedwin.clients.sources import Source
+from fedwin.clients.state import SiteState
+from fedwin.errors import UserError
+from fedwin.models.running import logits_of
+from fedwin.nn import record_conditioning
+from fedwin.protocol import Evaluation, Packet, SiteEvaluation
+from fedwin.results.image_scores import image_scores_text, scores_name
+from fedwin.tasks import Decision, Scores
+
+SITE_MODEL = "site_state.safetensors"  # the site's own tensors for the round that the run kept
+
+
+@dataclass
+class _Outputs:
+    source: Source
+    rows: np.ndarray
+    unseen: np.ndarray
+    site: np.ndarray | None = None
+
+
+def validate(job: Job) -> Packet[Evaluation]:
+    return _reply(job, {out.source.name: _both_views(job, out, None) for out in _outputs(job)})
+
+
+def tune(job: Job) -> Packet[Evaluation]:
+    task, sites = job.learner.task, {}
+    for out in _outputs(job):
+        enough = len(out.rows) >= job.setup.min_images
+        tuning = task.tuning(out.unseen, out.source.targets(task)[out.rows]) if enough else None
+        sites[out.source.name] = SiteEvaluation(tuning=tuning)
+    return _reply(job, sites)
+
+
+def score(job: Job) -> Packet[Evaluation]:
+    learner, request, sites = job.learner, job.request, {}
+    decision = request.decision or Decision()
+    own_weights = _own_weights(job)
+    for out in _outputs(job):
+        name = out.source.name
+        probabilities = learner.task.probabilities(out.unseen if out.site is None else out.site, decision)
+        text = image_scores_text(out.source.site, out.rows, learner.task, probabilities, decision)
+        job.store.write(scores_name(job.setup.name, name), text.encode(errors="surrogateescape"))
+        unknown = int((~learner.task.known(out.source.targets(learner.task))[out.rows]).sum())
+        more = {"unknown_images": unknown, "own_weight": own_weights.get(name, {})}
+        sites[name] = _both_views(job, out, decision).model_copy(update=more)
+    if learner.kept and not request.unseen:
+        job.store.write(SITE_MODEL, SiteState(request.run, request.round, learner.own()).dump())
+    return _reply(job, sites)
+
+
+def _rows(job: Job, source: Source) -> np.ndarray:
+    return np.arange(len(source.images)) if job.request.unseen else source.validation
+
+
+def _turns(job: Job) -> Iterator[tuple[Source, np.ndarray]]:
+    """Turn the model to each of the client's sites, and give the rows to score there."""
+    for domain, source in enumerate(job.sources):
+        job.learner.turn_to(domain, job.learner.split_bank(job.banks.get(source.name)))
+        yield source, _rows(job, source)
+
+
+def _outputs(job: Job) -> list[_Outputs]:
+    learner, method = job.learner, job.learner.method
+
+    def logits(source: Source, rows: np.ndarray, unseen: bool) -> np.ndarray:
+        if not len(rows):
+            return np.zeros((0, len(job.plan.classes)), np.float32)
+        batches = job.batches(source, rows)
+        model = method.unseen_view(learner.model, batches) if unseen else method.site_view(learner.model)
+        found = logits_of(model, batches())
+        if not np.isfinite(found).all():
+            raise UserError("The model's outputs are not finite: training diverged. Lower train.lr.")
+        return found
+
+    learner.load(job.weights)
+    outputs = [_Outputs(source, rows, logits(source, rows, True)) for source, rows in _turns(job)]
+    if not job.request.unseen:
+        views_differ = bool(learner.kept) or not method.single_image
+        if learner.kept:
+            job.load_site()
+        for out, (source, rows) in zip(outputs, _turns(job), strict=True):
+            out.site = logits(source, rows, False) if views_differ else out.unseen
+    return outputs
+
+
+def _both_views(job: Job, out: _Outputs, decision: Decision | None) -> SiteEvaluation:
+    task = job.learner.task
+    targets = out.source.targets(task)[out.rows]
+    known = task.known(targets)
+
+    def scores(logits: np.ndarray) -> Scores:
+        if known.sum() < job.setup.min_images:
+            return Scores(images=int(known.sum()), reason="too few images")
+        return task.score(logits[known], targets[known], decision)
+
+    return SiteEvaluation(unseen=scores(out.unseen), site=None if out.site is None else scores(out.site))
+
+
+@torch.no_grad()
+def _own_weights(job: Job) -> dict[str, dict[str, float]]:
+    """DCN's weight on the image's own moments, by site and layer (the DCN paper's Fig. 4)."""
+    learner, weights = job.learner, {}
+    learner.load(job.weights)
+    for source, rows in _turns(job):
+        if source.name in job.banks and len(rows) >= job.setup.min_images:
+            count = max(job.plan.train.summary_images, job.setup.min_images)
+            sample = rows[:: max(len(rows) // count, 1)]
+            batches, totals = job.batches(source, sample), dict.fromkeys(learner.widths, 0.0)
+            model = learner.method.unseen_view(learner.model, batches)
+            for batch in batches():
+                with record_conditioning(model) as seen:
+                    model(batch)
+                for name in totals:
+                    totals[name] += seen[name].weight.mean(1).sum().item() / len(sample)
+            weights[source.name] = totals
+    return weights
+
+
+def _reply(job: Job, sites: dict[str, SiteEvaluation]) -> Packet[Evaluation]:
+    return Packet(Evaluation(nonce=job.request.nonce, sites=sites))

@@ -1,0 +1,44 @@
+"""What a client is told on its own machine. None of it comes from the server."""
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass, field
+
+from flwr.app import Context
+
+from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.typed import parse
+
+
+@dataclass
+class Simulated:
+    """How to find a simulated client's sites among all the sites of `data`."""
+
+    sites: list[str] = field(default_factory=list)
+    num_clients: int | None = None
+    held_out: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Setup:
+    name: str = ""
+    folder: str | None = None  # for the client's private files; unset, they travel in `Context.state`
+    data: DataConfig = field(default_factory=DataConfig)
+    simulated: Simulated | None = None
+    device: str = "auto"
+    threads: int = 1
+    min_images: int = 10
+    targets: dict[str, str] = field(default_factory=dict)  # plug-ins by import path
+
+    def node_config(self) -> dict[str, bool | int | float | str]:
+        return {"setup": json.dumps(dataclasses.asdict(self))}
+
+    @staticmethod
+    def of(context: Context) -> "Setup":
+        return _parse(str(context.node_config["setup"]))
+
+
+@functools.lru_cache(maxsize=256)
+def _parse(text: str) -> Setup:
+    return parse(Setup, json.loads(text))

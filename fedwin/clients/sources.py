@@ -1,0 +1,82 @@
+"""A client's images, split and encoded. They stay loaded from one request to the next."""
+
+import dataclasses
+import functools
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedwin.clients.setup import Setup
+from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.plan import Plan
+from fedwin.configs.typed import parse
+from fedwin.data import Preprocessing, Site, open_federation, open_site, split_site
+from fedwin.errors import UserError
+from fedwin.tasks import Task
+
+
+@dataclass(frozen=True)
+class Source:
+    """One site's data. `train` and `validation` are rows of `site.table`, `images` and `targets`."""
+
+    site: Site
+    images: np.ndarray
+    train: np.ndarray
+    validation: np.ndarray
+
+    @property
+    def name(self) -> str:
+        return self.site.name
+
+    @functools.cached_property
+    def _targets(self) -> dict[tuple[str, ...], np.ndarray]:
+        return {}
+
+    def targets(self, task: Task) -> np.ndarray:
+        key = (type(task).__name__, *task.classes)
+        if key not in self._targets:
+            self._targets[key] = task.targets(self.site)
+        return self._targets[key]
+
+
+class _Sites:
+    """The sites that one request's data keys open, each loaded on first use."""
+
+    def __init__(self, sites: dict[str, Site], data: DataConfig, seed: int) -> None:
+        self.sites, self.data, self.seed = sites, data, seed
+        self.loaded: dict[str, Source] = {}
+
+    def source(self, name: str) -> Source:
+        if name not in self.sites:
+            raise UserError(f"The site {name} is not in {self.data.path} on this machine.")
+        if name not in self.loaded:
+            site = self.sites[name]
+            images = site.images(Preprocessing.of(self.data))
+            split = split_site(site, val_fraction=self.data.val_fraction, seed=self.seed)
+            self.loaded[name] = Source(site, images, *split)
+        return self.loaded[name]
+
+
+def open_sources(setup: Setup, plan: Plan, run: str) -> list[Source]:
+    """The client's sites: one, unless it trains on several pooled. Each run reads the disk afresh."""
+    data = json.dumps(dataclasses.asdict(plan.site_data(setup.data)))
+    if (simulated := setup.simulated) is None:
+        return [_own_site(run, data, plan.seed, setup.name).source(setup.name)]
+    sites = _all_sites(run, data, plan.seed, simulated.num_clients, tuple(simulated.held_out))
+    return [sites.source(name) for name in simulated.sites]
+
+
+@functools.lru_cache(maxsize=1)
+def _own_site(run: str, data_keys: str, seed: int, name: str) -> _Sites:
+    data = parse(DataConfig, json.loads(data_keys))
+    return _Sites({name: open_site(data, name)}, data, seed)
+
+
+@functools.lru_cache(maxsize=1)
+def _all_sites(
+    run: str, data_keys: str, seed: int, num_clients: int | None, held_out: tuple[str, ...]
+) -> _Sites:
+    data = parse(DataConfig, json.loads(data_keys))
+    federation = open_federation(data, seed=seed, num_clients=num_clients, held_out=list(held_out))
+    return _Sites(federation.train | federation.unseen, data, seed)

@@ -1,0 +1,41 @@
+"""The configuration of a resumed run: the stored one, on whatever hardware is here now."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, TypeVar
+
+from fedwin.configs.compose import compose_values, read_yaml
+from fedwin.configs.schema import RunConfig
+from fedwin.configs.typed import field_types, flatten
+from fedwin.errors import UserError, raise_problems
+
+T = TypeVar("T", bound=RunConfig)
+
+# They change where a run is computed, or how long it waits, and not what it learns from the same replies.
+FREE_KEYS = ("resume", "device", "workers", "runtime", "deadline", "min_sites", "data.path", "data.cache")
+
+
+def compose_run(schema: type[T], values: dict[str, Any]) -> T:
+    """As `compose_values`; with `resume`, keys that are not free must agree with the stored ones."""
+    if not values.get("resume"):
+        return compose_values(schema, values)
+    folder = Path(values["resume"]).expanduser()
+    if not (folder / "run.json").is_file():
+        raise UserError(f"resume={folder} holds no run: it has no run.json. Start one with out={folder}.")
+    if values.get("out") and Path(values["out"]).expanduser().resolve() != folder.resolve():
+        raise UserError("A resumed run stays in its folder. Give resume= without out=.")
+    config = compose_values(schema, {**values, "config": folder / "config.yaml", "out": None})
+    stored = flatten(read_yaml(folder / "config.yaml"))
+    given = flatten(
+        {key: value for key, value in dataclasses.asdict(config).items() if key in field_types(RunConfig)}
+    )
+    changed = (
+        f"{key} was {stored[key]}, and cannot become {value}"
+        for key, value in given.items()
+        if key in stored
+        and value != stored[key]
+        and key not in FREE_KEYS
+        and key.split(".")[0] not in FREE_KEYS
+    )
+    raise_problems(f"Cannot resume {folder} with other settings", changed)
+    return config

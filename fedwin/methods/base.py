@@ -1,0 +1,75 @@
+"""What a method can change. The defaults are FedAvg's."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedwin.configs.schema import MethodConfig
+from fedwin.nn import Window, convert
+from fedwin.tasks import Criterion
+
+# Each call starts a new pass over a site's unaugmented images.
+Batches = Callable[[], Iterable[Tensor]]
+
+
+class Method:
+    """Subclass it and override what differs. `method.args` become the constructor's keywords."""
+
+    single_image = True  # False if an unseen site needs many images before it can predict
+    conditioned = False  # True if sites send summaries and get a bank
+    needs_bank = False  # True if it cannot run without another site to draw on
+    weighs_by_gap = False  # True if `shares` needs each site's generalisation gap
+
+    def __init__(self, settings: MethodConfig) -> None:
+        self.settings = settings
+
+    def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
+        """Change the network's layers. `domains` is the number of sites in this client: 1 unless pooled."""
+        return network
+
+    def private(self, model: nn.Module) -> set[str]:
+        """The names of the tensors that never leave a site."""
+        return set()
+
+    def kept(self, model: nn.Module) -> set[str]:
+        """The names of the tensors of which a site keeps its own values from round to round."""
+        return self.private(model)
+
+    def prepare_site(self, model: nn.Module, batches: Batches) -> None:
+        """Set a site's private tensors up, once, before it first trains."""
+
+    def start_round(self, model: nn.Module) -> None:
+        """Called when the model holds the server's weights and is about to train."""
+
+    def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
+        return criterion(model(images))
+
+    def site_view(self, model: nn.Module) -> nn.Module:
+        """The model with which a training site predicts."""
+        return model.eval()
+
+    def unseen_view(self, model: nn.Module, batches: Batches) -> nn.Module:
+        """The model with which an unseen site predicts. A method that adapts must return a copy."""
+        return model.eval()
+
+    def shares(self, last: dict[str, float], gaps: dict[str, float], progress: float) -> dict[str, float]:
+        """If `weighs_by_gap`: each site's share of the average, from its last share and its gap."""
+        return last
+
+    def replace_norms(
+        self, network: nn.Module, image_size: int, build: Callable[[Any, int], nn.Module]
+    ) -> nn.Module:
+        """Put `build(bn, stage)` in the place of each batch norm in the configured stages."""
+        if self.settings.stages is not None:
+            return convert(network, build, image_size=image_size, stages=self.settings.stages)
+        return convert(network, build, image_size=image_size, keep_last=self.settings.keep_last)
+
+    @property
+    def window(self) -> Window | None:
+        keys = self.settings.window
+        return (
+            Window(region=keys.region, ratio=keys.ratio, alpha=keys.alpha, mix=keys.mix)
+            if keys.enabled
+            else None
+        )

@@ -1,0 +1,5 @@
+"""FedAvg (McMahan et al., 2017): ordinary batch norm, averaged like every other tensor."""
+
+from fedwin.methods.base import Method
+
+METHOD = Method

@@ -1,0 +1,69 @@
+"""FedWIN: a private DSBN view for the site, and a window-mixed DCN view for unseen sites."""
+
+from torch import Tensor, nn
+
+from fedwin.methods.base import Batches, Method
+from fedwin.nn import (
+    Conditioning,
+    FedWinNorm2d,
+    calibrate,
+    conditioned_layers,
+    find_stages,
+    forward_views,
+    private_names,
+    set_view,
+)
+from fedwin.tasks import Criterion
+
+LATE_STAGES = 3  # the stages before these start from `method.dcn.early_weight`
+
+
+class FedWin(Method):
+    conditioned = True
+
+    def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
+        keys = self.settings.dcn
+        first_late = max(find_stages(network, image_size).values(), default=0) + 1 - LATE_STAGES
+
+        def build(bn: nn.BatchNorm2d, stage: int) -> nn.Module:
+            conditioning = Conditioning(
+                standardise=keys.standardise,
+                rescale=keys.rescale,
+                scale_free=keys.scale_free,
+                start_weight=keys.early_weight if stage < first_late else keys.start_weight,
+                bank_noise=keys.bank_noise,
+            )
+            return FedWinNorm2d(
+                bn.num_features, window=self.window, conditioning=conditioning, domains=domains, eps=bn.eps
+            )
+
+        return self.replace_norms(network, image_size, build)
+
+    def private(self, model: nn.Module) -> set[str]:
+        return private_names(model)
+
+    def prepare_site(self, model: nn.Module, batches: Batches) -> None:
+        """Start DSBN from the shared scale and shift, maybe pretrained, and the site's statistics."""
+        for layer in conditioned_layers(model).values():
+            layer.site.current.weight.data.copy_(layer.unseen.weight)
+            layer.site.current.bias.data.copy_(layer.unseen.bias)
+        calibrate(model, batches())
+
+    def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
+        site, unseen, regression = forward_views(model, images)
+        loss = (criterion(site) + criterion(unseen)) / 2 + self.settings.dcn.regression * regression
+        if self.settings.objective == "win_win":
+            target = site.detach() if self.settings.detach_plain else site
+            loss = loss + self.settings.consistency * criterion.consistency(unseen, target)
+        return loss
+
+    def site_view(self, model: nn.Module) -> nn.Module:
+        set_view(model, "site")
+        return model.eval()
+
+    def unseen_view(self, model: nn.Module, batches: Batches) -> nn.Module:
+        set_view(model, "unseen")
+        return model.eval()
+
+
+METHOD = FedWin

@@ -1,0 +1,37 @@
+"""Running a network: on which device, and over images in batches."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedwin.data import to_tensor
+from fedwin.errors import UserError
+
+
+def pick_device(name: str) -> torch.device:
+    """`auto` is CUDA where there is one, and otherwise the CPU."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise UserError(
+            f"device={name}: PyTorch sees {torch.cuda.device_count()} CUDA devices. Use device=auto."
+        )
+    if device.type == "mps" and not torch.backends.mps.is_available():
+        raise UserError("device=mps: PyTorch sees no such device. Use device=auto.")
+    return device
+
+
+def batches_of(
+    images: np.ndarray, rows: np.ndarray, device: torch.device, size: int = 64
+) -> Iterator[Tensor]:
+    """The unaugmented `images[rows]`, in batches of near-equal size."""
+    for part in np.array_split(rows, -(-len(rows) // size)) if len(rows) else []:
+        yield to_tensor(images[part], device)
+
+
+@torch.no_grad()
+def logits_of(model: nn.Module, batches: Iterable[Tensor]) -> np.ndarray:
+    return torch.cat([model(batch).float() for batch in batches]).cpu().numpy()

@@ -1,0 +1,125 @@
+"""A run's folder: what is in it, and who may write to it."""
+
+import dataclasses
+import json
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedwin.configs.compose import read_yaml, to_yaml
+from fedwin.configs.schema import RunConfig
+from fedwin.configs.typed import field_types, parse
+from fedwin.errors import UserError
+from fedwin.files import check_format, safe_name, write_atomically, write_json
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Who takes part in a run. It is fixed when the run starts."""
+
+    clients: dict[str, list[str]]  # each training client's sites: itself, unless pooled
+    unseen: list[str]
+    simulated: bool
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of each simulated site's data
+    run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def unused(cls, out: str | None) -> "RunFolder":
+        """The folder for a new run: `out`, which must be absent or empty, or else a new one under `runs/`."""
+        if out is None:
+            return cls(Path("runs") / f"{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
+        folder = cls(Path(out).expanduser())
+        folder._require_unused()
+        return folder
+
+    def start(self, config: RunConfig, roster: Roster) -> None:
+        """Write what a resume needs. `run.json` comes last: a folder with it holds a run."""
+        self._require_unused()
+        self.store_config(config)
+        write_json(self.path / "run.json", {"format": FORMAT, **dataclasses.asdict(roster)})
+
+    def store_config(self, config: RunConfig) -> None:
+        keys = {key: getattr(config, key) for key in field_types(RunConfig)} | {"out": None, "resume": None}
+        write_atomically(self.path / "config.yaml", to_yaml(RunConfig(**keys)))
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Keep a second process out for as long as this one lives."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            held = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout as error:
+            raise UserError(
+                f"Another process is working in {self.path}. Let it finish, or stop it."
+            ) from error
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        with held:
+            yield
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / "summary.json").is_file()
+
+    @property
+    def bundle(self) -> Path:
+        return self.path / "model"
+
+    def site(self, name: str) -> Path:
+        """Where a simulated site keeps its private files."""
+        return self.path / "sites" / safe_name(name)
+
+    def config(self) -> RunConfig:
+        if not self.started:
+            raise UserError(f"{self.path} holds no run: it has no run.json. Start one with out={self.path}.")
+        path = self.path / "config.yaml"
+        return parse(RunConfig, read_yaml(path), f"Invalid {path}")
+
+    def roster(self) -> Roster:
+        values = self._read("run.json")
+        del values["format"]
+        return Roster(**values)
+
+    def summary(self) -> dict[str, Any]:
+        return self._read("summary.json")
+
+    def _read(self, name: str) -> dict[str, Any]:
+        path = self.path / name
+        try:
+            values = json.loads(path.read_text(encoding="utf-8"))
+        except OSError as error:
+            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        except ValueError as error:
+            raise UserError(f"{path} is damaged: it is not JSON.") from error
+        check_format(values.get("format"), FORMAT, path)
+        return values
+
+    def _require_unused(self) -> None:
+        if self.started:
+            raise UserError(
+                f"{self.path} already holds a run. Continue it with resume={self.path}, or change out=."
+            )
+        if self.path.exists() and not self.path.is_dir():
+            raise UserError(f"out={self.path} is a file. Name a new folder.")
+        # A start that was cut short leaves its lock, and may leave its configuration.
+        ours = {".lock", ".config.yaml.partial", ".run.json.partial", "config.yaml"}
+        found = {entry.name for entry in self.path.glob("*")}
+        if found and not (".lock" in found and found <= ours):
+            raise UserError(f"out={self.path} is not empty, and nothing is overwritten. Name a new folder.")

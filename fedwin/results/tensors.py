@@ -1,0 +1,57 @@
+"""Files of named tensors with a JSON header, in the safetensors format. Nothing is pickled."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fedwin.errors import UserError
+from fedwin.files import check_format
+
+Tensors = dict[str, Tensor]
+
+
+def dump(header: dict[str, Any], tensors: Tensors) -> bytes:
+    return safetensors.torch.save(tensors, {"fedwin": json.dumps(header, allow_nan=False)})
+
+
+def load(content: bytes, supported: int, source: Path | str) -> tuple[dict[str, Any], Tensors]:
+    """The header, less its format number, and the tensors."""
+    try:
+        tensors = safetensors.torch.load(content)
+        length = int.from_bytes(content[:8], "little")
+        header = json.loads(json.loads(content[8 : 8 + length])["__metadata__"]["fedwin"])
+    except (SafetensorError, ValueError, KeyError) as error:
+        raise UserError(f"{source} is damaged or cut short.") from error
+    check_format(header.pop("format", None), supported, source)
+    return header, tensors
+
+
+def prefixed(prefix: str, tensors: Tensors) -> Tensors:
+    return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> Tensors:
+    """Undo `prefixed`, leaving out tensors with another prefix."""
+    start = f"{prefix}/"
+    return {name.removeprefix(start): tensor for name, tensor in tensors.items() if name.startswith(start)}
+
+
+def mismatch(found: Tensors, expected: Tensors) -> str | None:
+    """Why `found` cannot stand in for `expected`, or None if it can."""
+    for kind, names in (("missing", expected.keys() - found), ("unexpected", found.keys() - expected)):
+        if names:
+            return f"{len(names)} {kind} tensor{'s' * (len(names) > 1)}, such as {min(names)!r:.80}"
+    for name, tensor in expected.items():
+        if found[name].shape != tensor.shape:
+            return f"{name} has the shape {list(found[name].shape)}, not {list(tensor.shape)}"
+        if found[name].dtype != tensor.dtype:
+            return f"{name} has the type {found[name].dtype}, not {tensor.dtype}"
+        if not found[name].isfinite().all():
+            return f"{name} holds NaN or infinity"
+        if name.endswith("running_var") and (found[name] < 0).any():
+            return f"{name} holds a negative variance"
+    return None

@@ -1,0 +1,1 @@
+"""How messages travel. The only code that touches Flower's internals."""

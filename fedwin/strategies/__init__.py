@@ -1,0 +1,1 @@
+"""The server: the ServerApp, its round loop, aggregation, the bank and meta-episodes."""

@@ -1,0 +1,59 @@
+"""Checking what sites send, and averaging their weights."""
+
+import torch
+
+from fedwin.protocol import Evaluation
+from fedwin.results.tensors import Tensors
+from fedwin.tasks.base import MARGINS, TEMPERATURES
+from fedwin.tasks.metrics import LABELS
+
+LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32
+
+
+def average(weights: dict[str, Tensors], shares: dict[str, float]) -> Tensors:
+    """The weighted mean, summed in float64 in the order of site names. Counters take their maximum."""
+    names = sorted(weights)
+    total = sum(shares[name] for name in names)
+    fractions = [shares[name] / total if total else 1 / len(names) for name in names]
+    result = {}
+    for key, first in weights[names[0]].items():
+        if first.is_floating_point():
+            mean = torch.zeros_like(first, dtype=torch.float64)
+            for name, fraction in zip(names, fractions, strict=True):
+                mean.add_(weights[name][key], alpha=fraction)
+            result[key] = mean.to(first.dtype)
+        else:
+            result[key] = torch.stack([weights[name][key] for name in names]).amax(0)
+    return result
+
+
+def summaries_problem(summaries: Tensors, sites: list[str], shape: tuple[int, int]) -> str | None:
+    for site, summary in summaries.items():
+        if site not in sites:
+            return "it sent a summary for a site that is not its own"
+        if summary.shape != shape or summary.dtype != torch.float32:
+            return f"its summary is {summary.dtype} {list(summary.shape)}, not float32 {list(shape)}"
+        variance = (summary[2] + summary[3] ** 2 / 2).exp() + summary[1] ** 2
+        if not (summary.abs().max() < LARGEST_STATISTIC and variance.max() < LARGEST_STATISTIC):
+            return "its summary holds NaN or infinity"
+        if (summary[[1, 3]] < 0).any():
+            return "its summary holds a negative deviation"
+    return None
+
+
+def evaluation_problem(evaluation: Evaluation, sites: list[str]) -> str | None:
+    if sorted(evaluation.sites) != sorted(sites):
+        return "it sent scores for a site that is not its own"
+    for site in evaluation.sites.values():
+        for scores in filter(None, (site.site, site.unseen)):
+            values = [scores.score, *scores.metrics.values()]
+            if not all(value is None or 0 <= value <= 1 for value in values) or scores.images < 0:
+                return "it sent a score outside 0 to 1"
+            if any(name.partition("/")[0] not in LABELS for name in scores.metrics):
+                return "it sent an unknown metric"
+        if site.tuning and (
+            len(site.tuning.loss) != len(TEMPERATURES)
+            or len(site.tuning.balanced_accuracy) not in (0, len(MARGINS))
+        ):
+            return "it scored other thresholds than those asked for"
+    return None

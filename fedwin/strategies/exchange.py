@@ -1,0 +1,103 @@
+"""Sending requests to named clients, and telling whose each reply is."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Generic
+
+from flwr.app import ArrayRecord, Message
+from flwr.serverapp import Grid
+
+from fedwin.protocol import Failure, H, Packet, ProtocolError, Request, decode, encode
+from fedwin.results.tensors import Tensors
+
+_FAILURES = {
+    Failure.FAILED: "it failed (its site.log says why)",
+    Failure.REFUSED: "its policy refuses the request",
+}
+
+
+@dataclass(frozen=True)
+class Replies(Generic[H]):
+    """Accepted packets, and why each other client's reply is absent: both in the order of client names."""
+
+    accepted: dict[str, Packet[H]]
+    rejected: dict[str, str]
+
+
+class Exchange:
+    """A reply is known by the message that it answers and its nonce, never by the sender that it claims."""
+
+    def __init__(self) -> None:
+        self._asked: list[tuple[str, str, Message]] = []
+        self._offline: list[str] = []
+        self._nodes: dict[str, int] = {}
+
+    def open(self, grid: Grid) -> None:
+        """Begin an exchange. Replies to any earlier one no longer count."""
+        self._asked, self._offline = [], []
+        self._nodes = {node.name: node.node_id for node in grid.get_nodes()}
+
+    def ask(
+        self, client: str, kind: str, weights: ArrayRecord | None, banks: Tensors, **header: Any
+    ) -> list[Message]:
+        """The request for a client: one message, or none if the client is not connected."""
+        if client not in self._nodes:
+            self._offline.append(client)
+            return []
+        nonce = secrets.token_hex(16)
+        message = Message(encode(Request(nonce=nonce, **header), weights, banks), self._nodes[client], kind)
+        self._asked.append((client, nonce, message))
+        return [message]
+
+    def sort(
+        self, replies: Iterable[Message], kind: type[H], check: Callable[[str, Packet[H]], str | None]
+    ) -> Replies[H]:
+        """`check` gives the reason to reject a client's packet, or None."""
+        answers = {reply.metadata.reply_to_message_id: reply for reply in replies}
+        accepted, rejected = {}, dict.fromkeys(self._offline, "it is not connected")
+        for client, nonce, message in sorted(self._asked, key=lambda asked: asked[0]):
+            try:
+                packet = _open(answers.pop(message.metadata.message_id, None), nonce, kind)
+                if problem := check(client, packet):
+                    raise ProtocolError(problem)
+                accepted[client] = packet
+            except ProtocolError as error:
+                rejected[client] = str(error)
+        self._asked = []
+        return Replies(accepted, dict(sorted(rejected.items())))
+
+
+def send(grid: Grid, messages: Iterable[Message], deadline: float | None) -> list[Message]:
+    """The replies that arrive within `deadline` seconds. Flower's own loop would sleep 3 s between looks."""
+    requests = list(messages)
+    waiting = set(grid.push_messages(requests)) if requests else set()
+    replies: list[Message] = []
+    start, pause = time.monotonic(), 0.01
+    while waiting:
+        arrived = [
+            reply for reply in grid.pull_messages(waiting) if reply.metadata.reply_to_message_id in waiting
+        ]
+        replies += arrived
+        waiting -= {reply.metadata.reply_to_message_id for reply in arrived}
+        if deadline is not None and time.monotonic() - start > deadline:
+            break
+        if waiting and not arrived:
+            time.sleep(pause)
+            pause = min(pause * 1.5, 0.25)
+    return replies
+
+
+def _open(reply: Message | None, nonce: str, kind: type[H]) -> Packet[H]:
+    if reply is None:
+        raise ProtocolError("it did not reply before the deadline")
+    if reply.has_error():
+        code = reply.error.code
+        raise ProtocolError(
+            _FAILURES[Failure(code)] if code in _FAILURES else f"it was lost (Flower's code {code})"
+        )
+    packet = decode(reply.content, kind)
+    if not secrets.compare_digest(packet.header.nonce.encode(), nonce.encode()):
+        raise ProtocolError("its reply does not echo the request's nonce")
+    return packet

@@ -1,0 +1,133 @@
+"""A run from the server's side: agree on classes, calibrate, train round by round, and score."""
+
+import logging
+from dataclasses import asdict
+
+import torch
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from fedwin import protocol
+from fedwin.configs.plan import Plan
+from fedwin.configs.schema import RunConfig
+from fedwin.data import merge_classes
+from fedwin.errors import raise_problems
+from fedwin.methods import build_method, build_model, shared_weights
+from fedwin.protocol import Description, Packet, SiteEvaluation, pack
+from fedwin.results.bundle import save_bundle
+from fedwin.results.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
+from fedwin.results.run_folder import Roster, RunFolder
+from fedwin.results.summary import site_entry, write_metrics, write_summary
+from fedwin.strategies.exchange import Exchange, send
+from fedwin.strategies.fedwin import FedWinStrategy
+from fedwin.tasks import decide
+from fedwin.tasks.metrics import LABELS
+
+logger = logging.getLogger(__name__)
+
+SAFE_CONTRIBUTORS = 3
+
+
+def run_rounds(grid: Grid, folder: RunFolder) -> None:
+    """Take the run in `folder` from its last checkpoint to its summary."""
+    config, roster = folder.config(), folder.roster()
+    torch.set_num_threads(config.threads)
+    saved = load_checkpoint(folder.path)
+    strategy = FedWinStrategy(config, roster, saved or _first_state(grid, config, roster))
+    strategy.summary()
+    arrays = pack(strategy.state.latest.weights)
+    if saved is None:
+        strategy.aggregate_calibrate(send(grid, strategy.configure_calibrate(arrays, grid), config.deadline))
+        if 0 < len(strategy.state.latest.summaries) < SAFE_CONTRIBUTORS:
+            strategy.note(
+                "Only two sites fill the bank, so the bank that each receives is the other's own row."
+            )
+        save_checkpoint(folder.path, strategy.state)
+
+    done = strategy.state.latest.round
+    logger.info(
+        f"Starting round {done + 1}" if done < config.rounds else "Scoring",
+        extra={"progress": (done, config.rounds)},
+    )
+    for number in range(done + 1, config.rounds + 1):
+        requests = strategy.configure_train(number, arrays, ConfigRecord(), grid)
+        arrays, trained = strategy.aggregate_train(number, send(grid, requests, config.deadline))
+        requests = strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
+        validated = strategy.aggregate_evaluate(number, send(grid, requests, config.deadline))
+        save_checkpoint(folder.path, strategy.state)
+        write_metrics(folder, strategy.state)
+        figures = {
+            "loss": trained.get("train_loss"),
+            f"validation {LABELS[strategy.metric]}": validated.get("score"),
+        }
+        text = "".join(f", {name} {value:.3f}" for name, value in figures.items() if value is not None)
+        logger.info(f"Round {number}/{config.rounds}{text}", extra={"progress": (number, config.rounds)})
+    _finish(grid, folder, strategy)
+
+
+def _first_state(grid: Grid, config: RunConfig, roster: Roster) -> ServerState:
+    """Ask the training sites, and only those, what they hold; then make the first weights."""
+    exchange, plan = Exchange(), Plan.of(config).to_json()
+    exchange.open(grid)
+    requests = [
+        message
+        for client in roster.clients
+        for message in exchange.ask(
+            client, protocol.DESCRIBE, None, {}, run=roster.run_id, round=0, plan=plan
+        )
+    ]
+
+    def check(client: str, packet: Packet[Description]) -> str | None:
+        return (
+            None
+            if sorted(packet.header.sites) == sorted(roster.clients[client])
+            else "it describes another site"
+        )
+
+    found = exchange.sort(send(grid, requests, config.deadline), Description, check)
+    raise_problems(
+        "The run cannot start", (f"{client}: {reason}" for client, reason in found.rejected.items())
+    )
+    sites = {name: facts for packet in found.accepted.values() for name, facts in packet.header.sites.items()}
+    classes = merge_classes([sites[name].classes for name in sorted(sites)])
+    method = build_method(config.method)
+    start = Snapshot(
+        0, shared_weights(build_model(Plan.of(config, classes), method, start=config.model), method)
+    )
+    return ServerState(classes, {name: facts.model_dump() for name, facts in sites.items()}, start, start)
+
+
+def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy) -> None:
+    """Fix the model from the training sites alone. Only then does an unseen site hear of it."""
+    best, deadline, roster = strategy.state.best, strategy.config.deadline, strategy.roster
+    arrays = pack(best.weights)
+    requests = strategy.requests(grid, protocol.TUNE, best.round, best, arrays)
+    tuned = strategy.evaluations("Choosing the threshold", send(grid, requests, deadline))
+    decision = decide([site.tuning for site in tuned.values() if site.tuning])
+    save_bundle(folder.bundle, strategy.plan, best.weights, strategy.bank(best).without(None), decision)
+
+    requests = strategy.requests(
+        grid, protocol.SCORE, best.round, best, arrays, unseen=True, decision=decision
+    )
+    scored = strategy.evaluations("Scoring", send(grid, requests, deadline))
+    sites = {}
+    for name, facts in strategy.state.sites.items():
+        site = scored.get(name, SiteEvaluation())
+        unseen_view = asdict(site.unseen) if site.unseen else None
+        more = {
+            "train_images": facts["train_images"],
+            "unseen_view": unseen_view,
+            "own_weight": site.own_weight,
+        }
+        sites[name] = site_entry("train", site.site, **more)
+    for name in roster.unseen:
+        site = scored.get(name, SiteEvaluation())
+        sites[name] = site_entry(
+            "unseen", site.unseen, unknown_images=site.unknown_images, own_weight=site.own_weight
+        )
+        if site.unknown_images:
+            strategy.note(
+                f"{name} has {site.unknown_images} images of a class that no training site has: not scored."
+            )
+    write_metrics(folder, strategy.state)
+    write_summary(folder, strategy.plan, strategy.state, decision, sites)

@@ -1,0 +1,109 @@
+"""One class an image."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from scipy.special import log_softmax, softmax
+from torch import Tensor
+from torch.nn import functional
+
+from fedwin.data import Site, default_positive, match_classes
+from fedwin.errors import UserError
+from fedwin.nn import symmetric_kl
+from fedwin.tasks import metrics
+from fedwin.tasks.base import MARGINS, TEMPERATURES, Decision, Scores, Task, Tuning
+
+
+class Classification(Task):
+    """The headline metric is AUC for two classes, and balanced accuracy for more."""
+
+    def __init__(self, classes: list[str], positive_class: str | None = None) -> None:
+        super().__init__(classes)
+        if len(classes) < 2:
+            raise UserError(f"Classification needs two classes, and the training sites have only {classes}.")
+        self.metric = "auc" if len(classes) == 2 else "balanced_accuracy"
+        self.positive: int | None = None
+        if positive_class is not None and match_classes([positive_class], classes)[0] < 0:
+            raise UserError(f"data.positive_class={positive_class} is not one of the classes {classes}.")
+        if len(classes) == 2:
+            self.positive = int(match_classes([positive_class or default_positive(classes)], classes)[0])
+
+    def targets(self, site: Site) -> np.ndarray:
+        return match_classes(site.table["label"], self.classes).astype(np.int64)
+
+    def known(self, targets: np.ndarray) -> np.ndarray:
+        return targets >= 0
+
+    def loss(self, targets: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
+        """Cross-entropy. To balance, the site's log class prior is added to the logits.
+
+        The prior then explains the site's own mix of classes, and the shared weights need not.
+        """
+        if not balance:
+            return functional.cross_entropy
+        counts = torch.bincount(targets, minlength=len(self.classes)) + 0.5
+        prior = (counts / counts.sum()).log()
+        return lambda logits, batch_targets: functional.cross_entropy(logits + prior, batch_targets)
+
+    def consistency(self, logits: Tensor, other: Tensor) -> Tensor:
+        return symmetric_kl(logits.float(), other.float())
+
+    def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray:
+        return softmax(logits.astype(np.float64) / decision.temperature, axis=1)
+
+    def predicted(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
+        """The index of each image's predicted class."""
+        if self.positive is None:
+            return probabilities.argmax(axis=1)
+        return np.where(
+            probabilities[:, self.positive] >= decision.threshold, self.positive, 1 - self.positive
+        )
+
+    def predictions(self, probabilities: np.ndarray, decision: Decision) -> list[str]:
+        return [self.classes[index] for index in self.predicted(probabilities, decision)]
+
+    def score(self, logits: np.ndarray, targets: np.ndarray, decision: Decision | None = None) -> Scores:
+        probabilities = self.probabilities(logits, decision or Decision())
+        predicted = self.predicted(probabilities, decision or Decision())
+        if self.positive is None:
+            score = metrics.balanced_accuracy(targets, predicted)
+        else:
+            score = metrics.auc(targets == self.positive, probabilities[:, self.positive])
+        return Scores(
+            images=len(targets),
+            score=score,
+            reason="one class only" if score is None else None,
+            loss=_cross_entropy(logits, targets),
+            metrics=self.measure(probabilities, predicted, targets) if decision else {},
+        )
+
+    def measure(
+        self, probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray
+    ) -> dict[str, float | None]:
+        """Every metric. Sensitivity and specificity exist for two classes only."""
+        values: dict[str, float | None] = {
+            "accuracy": float((predicted == targets).mean()),
+            "balanced_accuracy": metrics.balanced_accuracy(targets, predicted),
+            "calibration_error": metrics.calibration_error(targets, probabilities),
+        }
+        if self.positive is None:
+            return {"auc": metrics.mean_auc(targets, probabilities), **values}
+        return {
+            "auc": metrics.auc(targets == self.positive, probabilities[:, self.positive]),
+            **values,
+            "sensitivity": metrics.recall(targets, predicted, self.positive),
+            "specificity": metrics.recall(targets, predicted, 1 - self.positive),
+        }
+
+    def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning:
+        loss = [_cross_entropy(logits / temperature, targets) for temperature in TEMPERATURES]
+        if self.positive is None or len(np.unique(targets)) < 2:
+            return Tuning(loss)
+        margins = logits[:, self.positive] - logits[:, 1 - self.positive]
+        truth = targets == self.positive
+        return Tuning(loss, [metrics.balanced_accuracy(truth, margins >= cut) or 0.0 for cut in MARGINS])
+
+
+def _cross_entropy(logits: np.ndarray, targets: np.ndarray) -> float:
+    return float(-log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(targets)), targets].mean())

@@ -1,0 +1,133 @@
+"""A simulated run, new or resumed."""
+
+import dataclasses
+import logging
+from pathlib import Path
+
+import torch
+
+from fedwin.clients.gate import LOG
+from fedwin.clients.setup import Setup, Simulated
+from fedwin.configs.plan import Plan, targets_of
+from fedwin.configs.schema import RunConfig
+from fedwin.data import Federation, Preprocessing, merge_classes, open_federation, quick_problems
+from fedwin.errors import UserError, raise_problems
+from fedwin.methods import build_method, build_model
+from fedwin.models.running import pick_device
+from fedwin.results.curves import write_curves
+from fedwin.results.run_folder import Roster, RunFolder
+from fedwin.runtime.simulation import simulate
+from fedwin.tasks import build_task
+
+logger = logging.getLogger(__name__)
+
+POOLED = "pooled"  # the one client of `pooled=true`
+
+
+def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
+    """Train and score. Whatever can be checked is checked before the folder is made."""
+    folder = RunFolder(Path(config.resume).expanduser()) if config.resume else RunFolder.unused(config.out)
+    if not folder.finished:
+        config = _with_absolute_paths(config)
+        pick_device(config.device)
+        federation = _open(config)
+        roster = _roster(config, federation)
+        if not config.resume:
+            check_model(config, merge_classes([site.classes for site in federation.train.values()]))
+        with folder.lock():
+            if config.resume:
+                _require_same_data(folder, roster)
+                folder.store_config(config)
+            else:
+                folder.start(config, roster)
+            logger.info(f"Run folder: {folder.path}")
+            _simulate(config, folder, roster)
+    if plots:
+        write_curves(folder)
+    return folder
+
+
+def check_model(config: RunConfig, classes: list[str]) -> None:
+    """Raise now what building the task, the method or the model would raise later."""
+    plan = Plan.of(config, classes)
+    build_task(plan)
+    build_model(plan, build_method(config.method), start=config.model)
+
+
+def _with_absolute_paths(config: RunConfig) -> RunConfig:
+    """So that a resume, or a worker, finds the same files from any folder."""
+    paths = {key: getattr(config.data, key) for key in ("path", "image_root", "cache")}
+    absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+    model = config.model
+    if model.weights_file:
+        model = dataclasses.replace(
+            model, pretrained=str(Path(str(model.pretrained)).expanduser().absolute())
+        )
+    return dataclasses.replace(config, data=dataclasses.replace(config.data, **absolute), model=model)  # type: ignore[arg-type]
+
+
+def _open(config: RunConfig) -> Federation:
+    """Read every site once, here, where an error can name its file."""
+    federation = open_federation(
+        config.data, seed=config.seed, num_clients=config.num_clients, held_out=config.held_out
+    )
+    if len(federation.train) < 2 and build_method(config.method).needs_bank:
+        raise UserError(f"method={config.method.name} needs two training sites or more. Use method=fedwin.")
+    if config.min_sites > (clients := 1 if config.pooled else len(federation.train)):
+        raise UserError(f"min_sites={config.min_sites} is more than the {clients} that train.")
+    for problem in quick_problems(federation):
+        logger.warning(problem)
+    for site in (*federation.train.values(), *federation.unseen.values()):
+        site.images(Preprocessing.of(config.data))
+    return federation
+
+
+def _roster(config: RunConfig, federation: Federation) -> Roster:
+    names = sorted(federation.train)
+    if config.pooled and POOLED in federation.unseen:
+        raise UserError(f"With pooled=true, no held-out site can be called {POOLED}. Rename it.")
+    return Roster(
+        clients={POOLED: names} if config.pooled else {name: [name] for name in names},
+        unseen=sorted(federation.unseen),
+        simulated=True,
+        fingerprints={
+            name: site.fingerprint() for name, site in (federation.train | federation.unseen).items()
+        },
+    )
+
+
+def _require_same_data(folder: RunFolder, now: Roster) -> None:
+    then = folder.roster()
+    if not then.simulated:
+        raise UserError(f"{folder.path} is a deployed run. Resume it with fedwin.serve.")
+    names = sorted(then.fingerprints.keys() | now.fingerprints.keys())
+    changed = (name for name in names if then.fingerprints.get(name) != now.fingerprints.get(name))
+    raise_problems(f"Cannot resume {folder.path}, as these sites' images or labels have changed", changed)
+
+
+def _simulate(config: RunConfig, folder: RunFolder, roster: Roster) -> None:
+    setups = [
+        Setup(
+            name=client,
+            folder=str(folder.site(client).absolute()),
+            data=config.data,
+            simulated=Simulated(sites, config.num_clients, config.held_out),
+            device=config.device,
+            threads=config.threads,
+            min_images=config.min_images,
+            targets=targets_of(config),
+        )
+        for client, sites in (roster.clients | {name: [name] for name in roster.unseen}).items()
+    ]
+    threads = torch.get_num_threads()
+    try:
+        simulate(config, folder, setups)
+    except UserError as error:
+        # Simulated sites' logs are the user's own, so the cause need not stay hidden.
+        logs = [path for setup in setups if (path := folder.site(setup.name) / LOG).is_file()]
+        if LOG in str(error) and logs:
+            log = max(logs, key=lambda path: path.stat().st_mtime)
+            raise UserError(f"{error}\n{log} ends: {log.read_text().splitlines()[-1]}") from error
+        raise
+    finally:
+        torch.set_num_threads(threads)
