@@ -35,6 +35,16 @@ def _unknown(key: str, value: str, choices: tuple[str, ...]) -> Iterator[str]:
         yield f"{key}={value} must be one of {', '.join(choices)}."
 
 
+def _label_map_problems(key: str, entries: dict[Any, Any], *, per_site: bool) -> Iterator[str]:
+    for label, to in entries.items():
+        if isinstance(label, bool) or isinstance(to, bool):
+            yield f"{key}.{label}: put yes, no, true and false in quotes, or they are read as switches."
+        elif isinstance(to, dict) and per_site:
+            yield from _label_map_problems(f"{key}.{label}", to, per_site=False)
+        elif to is not None and not (isinstance(to, str | int | float) and str(to).strip()):
+            yield f"{key}.{label}={to} must be a class's name, or null to drop the label."
+
+
 @dataclass
 class AugmentConfig:
     """Random changes to training images, drawn for each image. 0 switches one off; for `crop`, 1 does."""
@@ -129,5 +139,9 @@ class DataConfig:
                 yield "data.findings names a manifest's columns, so data.path must name the manifest."
         if len({finding.strip().casefold() for finding in self.findings}) < len(self.findings):
             yield "data.findings names a column twice."
+        for finding in self.findings:
+            if finding in COLUMN_ROLES or not finding.strip():
+                yield f"data.findings cannot name a column {finding!r}. Rename it in the manifest."
+        yield from _label_map_problems("data.label_map", self.label_map, per_site=True)
         yield from self.augment.problems()
         yield from self.synthetic.problems()

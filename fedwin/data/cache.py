@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+import logging
 import math
 import os
 import sys
+import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -21,7 +23,8 @@ from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 
 _CHUNK_BYTES = 1 << 20
-_BAR_FROM = 500  # images; fewer are done before a bar could be read
+
+log = logging.getLogger(__name__)
 
 Decode = Callable[[int], np.ndarray]  # a row's pixels, or a UserError
 
@@ -79,13 +82,14 @@ class Cache:
     ) -> dict[int, str]:
         failures: dict[int, str] = {}
         base.with_suffix(".json").unlink(missing_ok=True)
-        with _private(base.with_suffix(".u8")) as file, _progress(title, rows) as advance:
+        report = _progress(title, rows)
+        with _private(base.with_suffix(".u8")) as file:
             for row, result in enumerate(self._in_parallel(decode, rows, math.prod(shape))):
                 if isinstance(result, str):
                     failures[row] = result
                 else:
                     file.write(result.tobytes())
-                advance()
+                report(row + 1)
         with _private(base.with_suffix(".json")) as file:
             file.write(json.dumps({"state": state, "failures": failures}).encode())
         return failures
@@ -151,15 +155,15 @@ def _private(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def _progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    if total < _BAR_FROM or not sys.stderr.isatty():
-        yield lambda: None
-        return
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import Progress
+def _progress(title: str, total: int) -> Callable[[int], None]:
+    """Logs the count done: often for a terminal's bar, seldom for a log file, never for a short job."""
+    interval = 0.5 if sys.stderr and sys.stderr.isatty() else 30.0
+    start = last = time.monotonic()
 
-    with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
-        task = progress.add_task(escape(title), total=total)
-        yield lambda: progress.advance(task)
+    def report(done: int) -> None:
+        nonlocal last
+        if time.monotonic() - last > interval or (done == total and last > start):
+            last = time.monotonic()
+            log.info("%s: %d%%", title, 100 * done // total, extra={"progress": (done, total)})
+
+    return report

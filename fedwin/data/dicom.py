@@ -66,6 +66,8 @@ def decode(path: File, frame: str) -> np.ndarray:
         return scaled(colours, 0, 255 if colours.max() <= 255 else 65535)
     if values.ndim == 3:  # pydicom has turned YBR into RGB
         return scaled(values, 0, 2**header.BitsStored - 1)
+    if not np.isfinite(values).all():
+        raise ValueError("some of its pixels are not finite numbers")
     grey = _windowed(values, header, index)
     return 255 - grey if header.PhotometricInterpretation == "MONOCHROME1" else grey
 
@@ -74,19 +76,21 @@ def _stored_values(path: File, header: Any, index: int) -> np.ndarray:
     import pydicom
     from pydicom import pixels, uid
 
+    from fedwin.data.dicom_jpeg import plugin_for
+
     syntax = header.file_meta.get("TransferSyntaxUID")
-    if syntax and not syntax.is_deflated and header.preamble is not None:
-        if not pixels.get_decoder(syntax).is_available:
-            raise ValueError(
-                f"no decoder for its compression, {syntax.name}, is installed; pip install pylibjpeg-libjpeg"
-            )
-        return pixels.pixel_array(os.fspath(path), index=index)
+    if syntax and not pixels.get_decoder(syntax).is_available:
+        raise ValueError(f"its compression, {syntax.name}, needs: pip install pylibjpeg pylibjpeg-openjpeg")
+    if syntax and not syntax.is_deflated and _frames(header) > 1:  # a cine loop may be large: read one frame
+        return pixels.pixel_array(os.fspath(path), index=index, decoding_plugin=plugin_for(syntax))
     whole = pydicom.dcmread(os.fspath(path), force=True)
+    if not any(name in whole for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ValueError("its pixel data are missing or truncated")
     if not syntax:
         implicit, little = whole.original_encoding
         explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
-        whole.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
-    return pixels.pixel_array(whole, index=index)
+        syntax = whole.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    return pixels.pixel_array(whole, index=index, decoding_plugin=plugin_for(syntax))
 
 
 def _for_frame(header: Any, index: int, sequence: str) -> Any:

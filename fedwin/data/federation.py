@@ -29,7 +29,7 @@ def open_federation(
         return _synthetic_federation(data, num_clients, held_out)
     catalogue = read_catalogue(data)
     names = chosen_names(data, catalogue)
-    unseen = _matched("held_out", held_out, names)
+    unseen = matched_sites("held_out", held_out, names)
     if len(unseen) == len(names):
         raise UserError(f"held_out names every site ({some(names, 30)}). Leave at least one to train on.")
     sites = _opened(catalogue, names, data)
@@ -43,7 +43,7 @@ def open_federation(
         train = divide_sites(train, num_clients, seed)
         if len(train) < num_clients or train.keys() & unseen:
             raise UserError(
-                "num_clients names a site's parts <site>.1, <site>.2, ..., but a site has such a name."
+                "num_clients calls a site's parts <site>.1, <site>.2, ...: rename the site so called."
             )
     notes = catalogue.notes + [f"data.skip_bad left out {problem}" for problem in catalogue.problems]
     return Federation(train, {name: sites[name] for name in unseen}, notes + unused_entries(data, catalogue))
@@ -56,7 +56,7 @@ def open_site(data: DataConfig, name: str) -> Site:
     catalogue = read_catalogue(data, alone=name)
     names = in_order(catalogue.sites)
     found = [other for other in names if name_key(other) == name_key(name) or len(names) == 1]
-    found = found or _matched("data.sites", data.sites, names)
+    found = found or matched_sites("data.sites", data.sites, names)
     if len(found) != 1:
         raise_problems(f"{data.path} has bad rows", [] if names else catalogue.problems)
         raise UserError(
@@ -82,7 +82,7 @@ def chosen_names(data: DataConfig, catalogue: Catalogue) -> list[str]:
     names = in_order(catalogue.sites)
     if not names:
         raise_problems(f"{data.path} names no site", catalogue.problems)
-    return _matched("data.sites", data.sites, names) or names
+    return matched_sites("data.sites", data.sites, names) or names
 
 
 def unused_entries(data: DataConfig, catalogue: Catalogue) -> list[str]:
@@ -93,14 +93,14 @@ def unused_entries(data: DataConfig, catalogue: Catalogue) -> list[str]:
     unused = []
     for key, value in data.label_map.items():
         if isinstance(value, Mapping):
-            (site,) = _matched("data.label_map", [key], in_order(labels))
+            (site,) = matched_sites("data.label_map", [key], in_order(labels))
             unused += [f"{label} at {site}" for label in value if name_key(str(label)) not in labels[site]]
         elif not any(name_key(str(key)) in found for found in labels.values()):
             unused.append(str(key))
     return [f"data.label_map names labels that no image has: {some(unused)}."] if unused else []
 
 
-def _matched(key: str, asked: Iterable[object], names: list[str]) -> list[str]:
+def matched_sites(key: str, asked: Iterable[object], names: list[str]) -> list[str]:
     """The sites that a setting names, in their own order and spelling."""
     keys = {name_key(str(name)): str(name) for name in asked}
     known = {name_key(name) for name in names}
@@ -131,7 +131,7 @@ def _synthetic_federation(data: DataConfig, num_clients: int | None, held_out: l
         )
     count = num_clients or DEFAULT_HOSPITALS
     names = in_order(data.sites) or hospital_names(count + max(data.synthetic.unseen, len(set(held_out))))
-    unseen = _matched("held_out", held_out, names)
+    unseen = matched_sites("held_out", held_out, names)
     train = [name for name in names if name not in unseen]
     if not data.sites:
         train, unseen = train[:count], unseen or train[count:]

@@ -47,8 +47,13 @@ def site_listing(tree: Tree) -> Listing:
     """One site's tree of class folders."""
     columns: dict[str, list[str]] = {"path": [], "label": [], "split": []}
     problems = []
-    for folders, (label, split) in _labelled(tree).items():
-        if label.strip():
+    labelled = _labelled(tree)
+    in_splits = {label for label, split in labelled.values() if split}
+    for folders, (label, split) in labelled.items():
+        if not split and len(folders) > 1 and folders[1] in in_splits and label not in in_splits:
+            cause = f"is under {label!r}, which holds class folders but is not train, val or test."
+            problems += [f"{path} {cause}" for path in tree[folders]]
+        elif label.strip():
             columns["path"] += tree[folders]
             columns["label"] += [sys.intern(label)] * len(tree[folders])
             columns["split"] += [split] * len(tree[folders])

@@ -78,14 +78,14 @@ def find_columns(origin: str, header: list[str], data: DataConfig) -> Columns:
         if len(best) > 1:
             raise UserError(
                 f"{origin}: the {role} could be in {' or '.join(repr(header[index]) for index in best)}. "
-                f"Choose with +data.columns.{role}=HEADING, or rename a column."
+                f"Choose with data.columns.{role}=HEADING, or rename a column."
             )
         if best:
             roles[role] = best[0]
     for role in ("path",) if findings or "mask" in roles else ("path", "label"):
         if role not in roles:
             raise UserError(
-                f"{origin} has no {role} column. {listed} Name it with +data.columns.{role}=HEADING."
+                f"{origin} has no {role} column. {listed} Name it with data.columns.{role}=HEADING."
             )
 
     others = dict(findings)

@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from fedwin.data import dicom
-from fedwin.data.pixels import MOST_PIXELS, check_size, eight_bit, from_array, from_picture
+from fedwin.data.pixels import MOST_PIXELS, check_size, from_array, from_picture
 from fedwin.data.preprocessing import Preprocessing
 from fedwin.errors import UserError
 
@@ -60,46 +60,42 @@ def _decode(source: ImageSource, frame: str) -> Image.Image:
     with Image.open(source, formats=_FORMATS) as picture:
         check_size(*picture.size)
         if _has_deep_colour(picture):
-            return from_array(eight_bit(_deep_colour(picture, source)))
+            return _deep_colour(picture, Path(source))
         picture.load()
         ImageOps.exif_transpose(picture, in_place=True)
         return from_picture(picture)
 
 
-def _raw_mode(arguments: object) -> str:
-    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
-
-
 def _has_deep_colour(picture: ImageFile.ImageFile) -> bool:
     if picture.mode not in ("RGB", "RGBA") or not picture.tile:
         return False
+    if isinstance(picture, TiffImagePlugin.TiffImageFile):
+        return 16 in picture.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
     arguments = picture.tile[0].args
-    if picture.tile[0].codec_name == "ppm":
-        return isinstance(arguments, tuple) and arguments[-1] == 65535
-    return _raw_mode(arguments) in {f"RGB{extra};16{order}" for extra in ("", "A", "X") for order in "BLN"}
+    if picture.format == "PPM":
+        return picture.tile[0].codec_name == "ppm" and isinstance(arguments, tuple) and arguments[-1] == 65535
+    return picture.format == "PNG" and str(arguments).endswith(";16B")
 
 
-def _deep_colour(picture: ImageFile.ImageFile, path: str | os.PathLike[str]) -> np.ndarray:
-    """All 16 bits of a colour image, as uint16 [H, W, 3].
+def _deep_colour(picture: ImageFile.ImageFile, path: Path) -> Image.Image:
+    """Pillow keeps only the high byte of 16-bit colour, which would leave 12-bit data almost black."""
+    import imagecodecs
 
-    Pillow keeps only each sample's high byte, which leaves 12-bit data almost black. Decoding
-    again in the other byte order gives the low byte.
-    """
     if picture.format == "PPM":
         width, height = picture.size
-        samples = np.fromfile(path, ">u2", width * height * 3, offset=picture.tile[0].offset)
-        if samples.size < width * height * 3:
+        values = np.fromfile(path, ">u2", width * height * 3, offset=picture.tile[0].offset)
+        if values.size < width * height * 3:
             raise ValueError("image file is truncated")
-        return samples.reshape(height, width, 3)
-    with Image.open(path, formats=_FORMATS) as again:
-        for index, tile in enumerate(again.tile):
-            mode = _raw_mode(tile.args)
-            little = mode[-1] == "L" or (mode[-1] == "N" and np.little_endian)
-            swapped = mode[:-1] + ("B" if little else "L")
-            arguments = (swapped, *tile.args[1:]) if isinstance(tile.args, tuple) else swapped
-            again.tile[index] = tile._replace(args=arguments)
-        high, low = (np.asarray(ImageOps.exif_transpose(half))[..., :3] for half in (picture, again))
-    return high.astype(np.uint16) << 8 | low
+        values = values.reshape(height, width, 3)
+    elif isinstance(picture, TiffImagePlugin.TiffImageFile):
+        values = np.asarray(imagecodecs.tiff_decode(path.read_bytes()))
+        if picture.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
+            values = np.moveaxis(values, 0, -1)
+    else:
+        values = imagecodecs.png_decode(path.read_bytes())
+    result = from_array(values[..., : 3 if values.shape[2] > 2 else 1])
+    result.getexif()[ExifTags.Base.Orientation] = picture.getexif().get(ExifTags.Base.Orientation, 1)
+    return ImageOps.exif_transpose(result)
 
 
 def _cause(error: Exception, source: ImageSource) -> str:

@@ -53,7 +53,7 @@ def catalogue_of_rows(
     found = find_columns(origin, header, data)
     if "site" not in found.roles and alone is None:
         raise OneSiteError(
-            f"{origin} has no site column. Add one, or name it with +data.columns.site=HEADING."
+            f"{origin} has no site column. Add one, or name it with data.columns.site=HEADING."
         )
     cells = _gather(header, rows, found.roles | found.others)
     if not cells.numbers:
@@ -96,7 +96,7 @@ def _gather(header: list[str], rows: Iterable[Row], places: dict[str, int]) -> _
         if row == header:  # files that were joined repeat it
             continue
         if any(row[len(header) :]):
-            cause = f"it has {len(row)} cells under {len(header)} headings. Quote a cell that holds the separator."
+            cause = f"it has {len(row)} cells under {len(header)} headings. Is a quotation mark missing?"
             cells.fault(len(cells.numbers), cause)
         cells.numbers.append(number)
         for name, place in places.items():
@@ -129,7 +129,9 @@ def _check_cells(cells: _Cells, sites: list[str], locator: Locator, data: DataCo
     splits = {text: split_named(text) for text in set(columns.get("split", []))}
     for place, text in enumerate(columns.get("split", [])):
         if splits[text] is None:
-            cells.fault(place, f"the split {text!r} is not train, val or test (data.columns can ignore it).")
+            cells.fault(
+                place, f"the split {text!r} is not train, val or test (data.columns.split= ignores it)."
+            )
         columns["split"][place] = splits[text] or ""
     if "patient" in columns:
         patients = {text: patient_named(text) for text in set(columns["patient"])}

@@ -1,0 +1,112 @@
+"""Show what would be trained on, and the problems that spoil studies.
+
+  python -m fedwin.check data.path=DIR
+  python -m fedwin.check data.path=DIR format=json out=sheet.png
+
+Decodes every image, and draws a contact sheet (in the cache folder, unless out= names a file).
+Problems do not change the exit status unless strict=true.
+"""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.table import Column, Table
+
+from fedwin.cli import console, run_command, show_progress
+from fedwin.configs.data_schema import DataConfig
+from fedwin.errors import MOST_PROBLEMS_SHOWN
+
+if TYPE_CHECKING:
+    from fedwin.workflows.check import CheckReport
+
+_CLASSES_A_TABLE = 5
+
+
+@dataclass
+class CheckConfig:
+    data: DataConfig = field(default_factory=DataConfig)
+    held_out: list[str] = field(default_factory=list)
+    format: str = "text"
+    out: str | None = None
+    strict: bool = False
+
+    def problems(self) -> Iterator[str]:
+        if self.format not in ("text", "json"):
+            yield f"format={self.format} must be text or json."
+        yield from self.data.problems()
+
+
+def _shown(text: str) -> str:
+    """A file's name may hold bytes that are no text, and control characters."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+
+
+def _commonest(counts: dict[str, int]) -> str:
+    lines = [f"{name} ({count})" if len(counts) > 1 else name for name, count in list(counts.items())[:3]]
+    return "\n".join(lines + [f"and {len(counts) - 3} more"] * (len(counts) > 3))
+
+
+def _table(headings: list[str], rows: list[list[str]], numbers: int) -> Table:
+    """The site's name, then `numbers` columns of numbers, then text."""
+    columns = [
+        Column(heading, justify="right" if 0 < place <= numbers else "left", overflow="fold")
+        for place, heading in enumerate(headings)
+    ]
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for name, *cells in rows:
+        table.add_row(_shown(name), *cells)
+    return table
+
+
+def _print(report: "CheckReport") -> None:
+    from fedwin.data import merge_classes
+
+    sites = report.sites
+    rows = [
+        [name, str(s.images), str(s.patients or "-"), _commonest(s.sizes), _commonest(s.depths)]
+        for name, s in sites.items()
+    ]
+    console.print(_table(["site", "images", "patients", "sizes", "depths"], rows, 2))
+    classes = merge_classes(list(site.classes) for site in sites.values())
+    for start in range(0, len(classes), _CLASSES_A_TABLE):
+        some = classes[start : start + _CLASSES_A_TABLE]
+        rows = [
+            [name, *(str(site.classes.get(label, "-")) for label in some)] for name, site in sites.items()
+        ]
+        console.print(_table(["site", *map(_shown, some)], rows, len(some)))
+    for heading, lines in (("Notes", report.notes), ("Problems", report.problems)):
+        if lines:
+            console.print(f"{heading} ({len(lines)}):", style="bold")
+            console.print("\n".join(f"  - {_shown(line)}" for line in lines[:MOST_PROBLEMS_SHOWN]))
+        if len(lines) > MOST_PROBLEMS_SHOWN:
+            console.print(f"  ... and {len(lines) - MOST_PROBLEMS_SHOWN} more, which format=json lists")
+    if not report.problems:
+        console.print("No problems found.")
+    if skipped := sum(site.skipped for site in sites.values()):
+        console.print(f"Left out of the tables: {skipped}. Training stops at them unless data.skip_bad=true.")
+    if report.contact_sheet:
+        console.print(f"Contact sheet: {_shown(report.contact_sheet)}")
+
+
+def _check(config: CheckConfig) -> int:
+    from fedwin.workflows.check import check_data
+
+    with show_progress():
+        report = check_data(config.data, config.held_out, config.out)
+    if config.format == "json":
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        _print(report)
+    return int(config.strict and bool(report.problems))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command(CheckConfig, _check, __doc__, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

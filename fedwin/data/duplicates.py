@@ -1,0 +1,64 @@
+"""Finding one picture in two files, even after it was saved again or scaled."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+
+_GRID = 4  # an image's signature is the mean grey of each cell of this grid
+_SIGNATURE_TOLERANCE = 2.0  # grey levels
+_NEIGHBOURS = 4
+_PIXEL_TOLERANCE = 5.0  # root mean square, in levels
+_EDGE_AGREEMENT = 0.95  # a correlation
+_CHUNK_BYTES = 1 << 22
+
+Place = tuple[int, int]  # which array, and which row of it
+
+
+def _signatures(images: np.ndarray) -> np.ndarray:
+    cell = images.shape[1] // _GRID
+    cells = images[:, : cell * _GRID, : cell * _GRID].reshape(len(images), _GRID, cell, _GRID, cell * 3)
+    return cells.mean(axis=(2, 4), dtype=np.float32).reshape(len(images), -1)
+
+
+def _alike(one: np.ndarray, other: np.ndarray) -> bool:
+    """Two eyes from one camera are close in colour too, so their edges must also agree."""
+    pair = np.stack([one, other]).astype(np.float32)
+    if np.mean((pair[0] - pair[1]) ** 2) > _PIXEL_TOLERANCE**2:
+        return False
+    grey = pair.sum(axis=3)
+    first, second = np.hstack([np.diff(grey, axis=axis).reshape(2, -1) for axis in (1, 2)])
+    return bool(first @ second > _EDGE_AGREEMENT * np.linalg.norm(first) * np.linalg.norm(second))
+
+
+def find_duplicates(arrays: Sequence[np.ndarray]) -> list[list[Place]]:
+    """The groups of images that show one picture, among arrays of uint8 [N, S, S, 3]."""
+    from scipy.cluster.hierarchy import DisjointSet
+    from scipy.spatial import KDTree
+
+    groups: dict[bytes, list[Place]] = {}
+    signatures = []
+    for which, images in enumerate(arrays):
+        step = max(1, _CHUNK_BYTES // (images.shape[1] ** 2 * 3))
+        for start in range(0, len(images), step):
+            chunk, new = np.asarray(images[start : start + step]), []
+            for row, image in enumerate(chunk):
+                group = groups.setdefault(hashlib.blake2b(image.data, digest_size=16).digest(), [])
+                new += [] if group else [row]
+                group.append((which, start + row))
+            signatures += [_signatures(chunk[new])] if new else []
+    if not groups:
+        return []
+
+    identical, points = list(groups.values()), np.concatenate(signatures)
+    _, near = KDTree(points).query(points, _NEIGHBOURS, p=np.inf, distance_upper_bound=_SIGNATURE_TOLERANCE)
+    joined = DisjointSet(index for index, group in enumerate(identical) if len(group) > 1)
+    for one, column in np.argwhere((near < len(points)) & (near != np.arange(len(points))[:, None])).tolist():
+        other = int(near[one, column])
+        if _alike(*(arrays[which][row] for which, row in (identical[one][0], identical[other][0]))):
+            joined.add(one)
+            joined.add(other)
+            joined.merge(one, other)
+    return sorted(
+        sorted(place for index in subset for place in identical[index]) for subset in joined.subsets()
+    )
