@@ -90,7 +90,7 @@ def win_layer(shape: tuple[int, ...], device: str) -> Sides:
 
 
 def win_step(network: Network, size: int, device: str) -> Sides:
-    x = torch.randn(BATCH, 3, size, size, device=device)
+    x = torch.randn(BATCH // 2 if device == "cpu" else BATCH, 3, size, size, device=device)
     work = training_step(*placed(layers.convert(network(), "win", image_size=size), x, LAST))
     return work, [training_step(*placed(network(), x, layout)) for layout in FORMATS]
 

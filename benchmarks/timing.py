@@ -24,7 +24,7 @@ def interleaved_ratio(
     *,
     seconds: float = 5.0,
     fewest_turns: int = 5,
-    warm_up: int = 2,
+    warm_up: int = 1,
     wait: Work = lambda: None,
     clock: Callable[[], float] = time.perf_counter,
 ) -> Ratio:

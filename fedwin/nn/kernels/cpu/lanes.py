@@ -5,7 +5,9 @@ vectors out. The instructions are generic: LLVM lowers them to AVX, SSE or NEON.
 """
 
 import operator
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from llvmlite import ir
@@ -17,9 +19,15 @@ LANES = 8
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _OPTIONS = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
+# Numba watches only a kernel's own file, so the cache's names carry a checksum of those it may inline.
+_SOURCES = zlib.crc32(
+    b"".join(Path(__file__).with_name(name).read_bytes() for name in ("lanes.py", "sweeps.py"))
+)
+
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile on first use. The cache goes beside the source, else in the user's folder, else nowhere."""
+    function.__qualname__ += f"_{_SOURCES:08x}"
     try:
         return njit(cache=True, **_OPTIONS)(function)
     except RuntimeError:
@@ -71,6 +79,22 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
         builder.store(args[2], _address(context, builder, signature, args), align=4)
 
     return (types.void(array, index, value), emit) if _holds_lanes(array) else None
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Start fetching `array[index]` into the cache. The index may be out of range."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        address, flag = (
+            builder.bitcast(_address(context, builder, signature, args), cgutils.voidptr_t),
+            ir.IntType(32),
+        )
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, to keep, as data
+
+    return (types.void(array, index), emit) if _holds_lanes(array) else None
 
 
 @intrinsic

@@ -15,9 +15,19 @@ import math
 import numpy as np
 from numpy import ndarray
 
-from fedwin.nn.kernels.cpu.lanes import LANES, kernel, load, multiply_add, splat, store, where_positive
+from fedwin.nn.kernels.cpu.lanes import (
+    LANES,
+    kernel,
+    load,
+    multiply_add,
+    prefetch,
+    splat,
+    store,
+    where_positive,
+)
 
 # Sums run in registers over a chunk of pixels that fits the first-level cache, and in float64 over chunks.
+# That order defeats the processor's prefetcher, so each chunk fetches the next.
 CHUNK_VALUES = 2048
 SMALLEST_CHUNK = 16
 CHUNKS_PER_FLUSH = 32
@@ -65,12 +75,14 @@ def measure(
         n, mixed = i % len(x), i - (len(moments) - len(share))
         sums = np.zeros((4, channels))
         for first in range(0, pixels, chunk):
-            last = min(first + chunk, pixels)
+            last, ahead = min(first + chunk, pixels), 0
             for block in range(0, channels, LANES):
                 c = min(block, channels - LANES)
                 origin = load(x, (n, pivot, c))
                 total = squares = region_total = region_squares = splat(0)
                 for p in range(first, last):
+                    prefetch(x, (n, last, ahead))
+                    ahead += LANES
                     value = load(x, (n, p, c)) - origin
                     total = total + value
                     squares = multiply_add(value, value, squares)
@@ -126,13 +138,16 @@ def differentiate_statistics(
         _tabulate(used, i, eps, table, np.int64(0))
         sums = np.zeros((2, channels))
         for first in range(0, pixels, chunk):
-            last = min(first + chunk, pixels)
+            last, ahead = min(first + chunk, pixels), 0
             for block in range(0, channels, LANES):
                 c = min(block, channels - LANES)
                 centre, scale = load(table, (CENTRE, c)), load(table, (SCALE, c))
                 shift = load(table, (SHIFT, c))
                 total = products = splat(0)
                 for p in range(first, last):
+                    prefetch(x, (n, last, ahead))
+                    prefetch(dy, (i, last, ahead))
+                    ahead += LANES
                     centred, grad = load(x, (n, p, c)) - centre, load(dy, (i, p, c))
                     if relu:
                         grad = where_positive(multiply_add(centred, scale, shift), grad)
