@@ -24,7 +24,8 @@ RUN_ID = SERVER_ID = 1
 class Executor(Protocol):
     """Runs the ClientApp, for one message of a client at a time."""
 
-    def submit(self, message: Message, context: Context) -> None: ...
+    def submit(self, message: Message, context: Context) -> None:
+        """It replaces a message of the same client that has not started: that one's deadline is past."""
 
     def replies(self) -> list[Message]:
         """The replies that are ready. It may wait briefly for one."""

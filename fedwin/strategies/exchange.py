@@ -76,6 +76,7 @@ def send(grid: Grid, messages: Iterable[Message], deadline: float | None) -> lis
     replies: list[Message] = []
     start, pause = time.monotonic(), 0.01
     while waiting:
+        next_look = time.monotonic() + pause  # a grid that waits for replies itself needs no sleep
         arrived = [
             reply for reply in grid.pull_messages(waiting) if reply.metadata.reply_to_message_id in waiting
         ]
@@ -84,7 +85,7 @@ def send(grid: Grid, messages: Iterable[Message], deadline: float | None) -> lis
         if deadline is not None and time.monotonic() - start > deadline:
             break
         if waiting and not arrived:
-            time.sleep(pause)
+            time.sleep(max(next_look - time.monotonic(), 0))
             pause = min(pause * 1.5, 0.25)
     return replies
 

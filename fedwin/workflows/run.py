@@ -41,7 +41,7 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
             else:
                 folder.start(config, roster)
             logger.info(f"Run folder: {folder.path}")
-            _simulate(config, folder, roster)
+            _simulate(config, folder, roster, federation)
     if plots:
         write_curves(folder)
     return folder
@@ -105,7 +105,8 @@ def _require_same_data(folder: RunFolder, now: Roster) -> None:
     raise_problems(f"Cannot resume {folder.path}, as these sites' images or labels have changed", changed)
 
 
-def _simulate(config: RunConfig, folder: RunFolder, roster: Roster) -> None:
+def _simulate(config: RunConfig, folder: RunFolder, roster: Roster, federation: Federation) -> None:
+    images = {name: len(site) for name, site in (federation.train | federation.unseen).items()}
     setups = [
         Setup(
             name=client,
@@ -121,7 +122,7 @@ def _simulate(config: RunConfig, folder: RunFolder, roster: Roster) -> None:
     ]
     threads = torch.get_num_threads()
     try:
-        simulate(config, folder, setups)
+        simulate(config, folder, setups, images)
     except UserError as error:
         # Simulated sites' logs are the user's own, so the cause need not stay hidden.
         logs = [path for setup in setups if (path := folder.site(setup.name) / LOG).is_file()]
