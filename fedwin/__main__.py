@@ -9,6 +9,7 @@ from fedwin import __version__
 
 COMMANDS = {
     "simulate": "train across simulated hospitals and score the unseen ones",
+    "study": "compare methods over held-out hospitals and seeds",
     "check": "show what would be trained on, and the problems in the data",
     "predict": "predict images with a model bundle",
 }

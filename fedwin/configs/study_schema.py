@@ -1,0 +1,109 @@
+"""The keys of a study: those of a run, and those that say which runs to do. See docs/study.md."""
+
+import copy
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedwin.configs.compose import compose_values, read_yaml
+from fedwin.configs.schema import RunConfig, one_of, within
+from fedwin.configs.typed import field_types, flatten
+from fedwin.errors import UserError
+from fedwin.files import check_format
+
+FORMAT = 1
+PROTOCOLS = ("leave_one_out", "train_on_one", "fixed")
+
+
+@dataclass
+class StudyConfig(RunConfig):
+    methods: list[str] = field(default_factory=lambda: ["fedavg", "fedwin"])
+    seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
+    protocol: str = "leave_one_out"
+    sources: list[str] = field(default_factory=list)  # train_on_one: only these train; empty, each site
+    splits: dict[str, list[str]] = field(default_factory=dict)  # fixed: each split's held-out sites
+    variants: dict[str, str] = field(default_factory=dict)  # a name for `methods`: its "key=value ..."
+    sweep: dict[str, Any] = field(default_factory=dict)  # sweep.<key>=[values]
+    compare_to: str = "fedavg"
+    resamples: int = 2000
+    report_only: bool = False
+
+    def __post_init__(self) -> None:
+        self.given: dict[str, Any] = {}  # the keys that the user set, from which each run is composed
+
+    @property
+    def run_keys(self) -> dict[str, Any]:
+        """The user's keys that apply to every run."""
+        own = field_types(StudyConfig).keys() - field_types(RunConfig).keys()
+        own |= {"held_out", "out", "resume", "workers", "group_by", "example_images"}
+        return {
+            key: copy.deepcopy(value) for key, value in self.given.items() if key.split(".")[0] not in own
+        }
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        yield from one_of("protocol", self.protocol, PROTOCOLS)
+        yield from within("resamples", self.resamples, 100, 100_000)
+        for key in ("methods", "seeds"):
+            items = getattr(self, key)
+            if not items or len(set(items)) < len(items):
+                yield f"{key}={items} must name at least one, and none twice"
+        for seed in self.seeds:
+            yield from within("seeds", seed, 0)
+        for key, values in flatten(self.sweep).items():
+            if not (isinstance(values, list) and values):
+                yield f"sweep.{key}={values} must be a [list] of values"
+        if self.sources and self.protocol != "train_on_one":
+            yield "sources needs protocol=train_on_one"
+        if self.splits and self.protocol != "fixed":
+            yield "splits needs protocol=fixed"
+        if self.held_out and self.protocol == "train_on_one":
+            yield "protocol=train_on_one holds out all other sites: choose with sources=, not held_out="
+        if self.protocol == "fixed" and not all(self.splits.values() if self.splits else [self.held_out]):
+            yield "protocol=fixed needs held_out=[a,b], or splits.<name>=[a,b] for each split"
+        if self.splits and self.held_out:
+            yield "splits and held_out both name held-out sites; give one"
+
+
+def compose_study(schema: type[StudyConfig], values: dict[str, Any]) -> StudyConfig:
+    """As `compose_values`, over the keys of the file `config` and of the study `resume`."""
+    values = dict(values)
+    for one, several in (("method", "methods"), ("seed", "seeds")):
+        if one in values:
+            raise UserError(f"A study takes {several}=[...], not {one}=.")
+    if file := values.pop("config", None):
+        values = _file_keys(Path(file)) | values
+    if folder := values.pop("resume", None):
+        if values.get("out") and Path(values["out"]).expanduser().resolve() != Path(folder).resolve():
+            raise UserError("A resumed study stays in its folder. Give resume= without out=.")
+        stored = read_study(Path(folder).expanduser())["given"]
+        if values.get("report_only"):  # it reports on all that the folder holds, unless told otherwise
+            stored = {key: stored[key] for key in stored.keys() & {"compare_to", "group_by", "resamples"}}
+        values = stored | values | {"out": folder}
+    config = compose_values(schema, copy.deepcopy(values))
+    config.given = values
+    return config
+
+
+def read_study(folder: Path) -> dict[str, Any]:
+    """The content of a study's `study.json`."""
+    path = folder / "study.json"
+    try:
+        values = json.loads(path.read_text(encoding="utf-8", errors="surrogateescape"))
+    except OSError as error:
+        raise UserError(f"{folder} holds no study: {path}: {error.strerror}.") from error
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: it is not JSON.") from error
+    check_format(values.pop("format", None) if isinstance(values, dict) else None, FORMAT, path)
+    return values
+
+
+def _file_keys(path: Path) -> dict[str, Any]:
+    """A `method` block applies to every method, unless it names one, as a run's config.yaml does."""
+    values = {key: value for key, value in read_yaml(path).items() if key not in ("seed", "out", "resume")}
+    method = values.pop("method", None)
+    if isinstance(method, dict) and not method.keys() & {"name", "_target_"}:
+        values |= flatten(method, "method.")
+    return values

@@ -1,0 +1,1 @@
+"""What a study leaves behind: its folder, its runs' scores, and the tables made from them."""

@@ -1,0 +1,36 @@
+"""Compare methods at hospitals that took no part in training: methods x held-out sites x seeds.
+
+  python -m fedwin.study data.path=DIR methods=[fedavg,fedwin] seeds=[0,1,2] out=STUDY
+  python -m fedwin.study ... methods=[fedavg,fedwin,pooled,deepall]     with the two references
+  python -m fedwin.study ... protocol=train_on_one                      or protocol=fixed held_out=[a,b]
+  python -m fedwin.study ... sweep.train.lr=[0.01,0.05]                 chosen on training sites
+  python -m fedwin.study ... methods=[fedwin,plain] variants.plain="method=fedwin method.episodes.every=0"
+  python -m fedwin.study resume=STUDY                                   or repeat the command
+  python -m fedwin.study resume=STUDY report_only=true                  report on what has finished
+
+It takes the keys of fedwin.simulate too. docs/study.md explains the rest.
+"""
+
+import sys
+from collections.abc import Sequence
+
+from fedwin.cli import run_command, show_progress
+from fedwin.configs.study_schema import StudyConfig, compose_study
+from fedwin.errors import raise_problems
+
+
+def _study(config: StudyConfig) -> None:
+    from fedwin.workflows.study import run_study
+
+    with show_progress():
+        outcome = run_study(config)
+    print(f"Results: {outcome.folder.path / 'results.csv'}")
+    raise_problems("Not every run finished; the same command tries these again", outcome.failures)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command(StudyConfig, _study, __doc__, arguments, compose_study)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,179 @@
+"""Which runs a study consists of, and whether they may join those that a folder already holds."""
+
+import dataclasses
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fedwin.configs.schema import RunConfig
+from fedwin.configs.study_schema import StudyConfig
+from fedwin.configs.typed import flatten
+from fedwin.data import Preprocessing, Site, merge_classes, open_federation, quick_problems
+from fedwin.data.labels import name_key
+from fedwin.data.synthetic import hospital_names
+from fedwin.errors import UserError, raise_problems
+from fedwin.methods import build_method
+from fedwin.results.study.folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.workflows.run import check_model
+from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
+
+logger = logging.getLogger(__name__)
+
+
+class Planner:
+    """It reads the data and composes every method once, so that a mistake shows before the first run."""
+
+    def __init__(self, study: StudyConfig) -> None:
+        self.configs, shared = arm_configs(study), shared_config(study)
+        self.sites = _open_sites(study)
+        self.design = Design(
+            protocol=study.protocol,
+            synthetic=study.data.path is None,
+            sites={name: _facts(site) for name, site in self.sites.items()},
+            folds=_folds(study, list(self.sites)),
+            seeds=study.seeds,
+            arms={name: describe_arm(name, configs, shared) for name, configs in self.configs.items()},
+            shared=settings_of(shared),
+            sweep=flatten(study.sweep),
+            given=_portable(study.given),
+        )
+
+    def check(self, jobs: list[Job]) -> None:
+        """Raise now what each of these runs would raise at its start."""
+        classes = merge_classes([site.classes for site in self.sites.values()])
+        fewest = len(self.sites) - max(map(len, self.design.folds.values()))
+        for method, setting in dict.fromkeys((job.method, job.setting) for job in jobs):
+            config = self.configs[method][setting]
+            clients = fewest if self.design.synthetic else config.num_clients or fewest
+            if clients < 2 and build_method(config.method).needs_bank:
+                raise UserError(f"{method} needs two training sites, and a fold has one. Use fedwin instead.")
+            try:
+                check_model(config, classes)
+            except UserError as error:
+                raise UserError(f"In the runs of {method}: {error}") from error
+            for site in self.sites.values():
+                site.images(Preprocessing.of(config.data))
+
+    def run_config(self, folder: StudyFolder, job: Job) -> RunConfig:
+        config, run = self.configs[job.method][job.setting], folder.run(job)
+        deepall = self.design.arms[job.method].kind == DEEPALL
+        if self.design.synthetic:
+            config = dataclasses.replace(config, data=dataclasses.replace(config.data, sites=[*self.sites]))
+        return dataclasses.replace(
+            config,
+            seed=job.seed,
+            held_out=[] if deepall else self.design.folds[job.fold],
+            num_clients=None if deepall or self.design.synthetic else config.num_clients,
+            workers=1,
+            out=None if run.started else str(run.path),
+            resume=str(run.path) if run.started else None,
+        )
+
+
+def joined(folder: StudyFolder, old: Design, new: Design) -> Design:
+    """Both designs as one. Only methods, seeds and folds can be added."""
+    raise_problems(
+        f"{folder.path} holds a study with other settings or data (name a new out= for this one)",
+        _differences(old, new),
+    )
+    return dataclasses.replace(
+        new,
+        folds=old.folds | new.folds,
+        seeds=list(dict.fromkeys([*old.seeds, *new.seeds])),
+        arms=old.arms | new.arms,
+    )
+
+
+def narrowed(design: Design, study: StudyConfig) -> Design:
+    """The part of a stored design that the user names: by default, all of it."""
+    methods = study.methods if "methods" in study.given else list(design.arms)
+    seeds = study.seeds if "seeds" in study.given else design.seeds
+    if unknown := [name for name in methods if name not in design.arms]:
+        raise UserError(f"The study has no method {', '.join(unknown)}. It has {', '.join(design.arms)}.")
+    return dataclasses.replace(design, arms={name: design.arms[name] for name in methods}, seeds=seeds)
+
+
+def _differences(old: Design, new: Design) -> Iterator[str]:
+    for key in ("protocol", "sweep"):
+        if getattr(old, key) != getattr(new, key):
+            yield f"{key} was {getattr(old, key)}, and cannot become {getattr(new, key)}"
+    for name in sorted(old.sites.keys() | new.sites.keys()):
+        if name not in old.sites or name not in new.sites:
+            yield f"the site {name} is {'new' if name in new.sites else 'gone'}"
+        elif old.sites[name]["fingerprint"] != new.sites[name]["fingerprint"]:
+            yield f"the images or labels of {name} have changed"
+    for name, held_out in new.folds.items():
+        if old.folds.get(name, held_out) != held_out:
+            yield f"the fold {name} held out {old.folds[name]}, and cannot hold out {held_out}"
+    shared = dict(_changed(old.shared, new.shared))
+    yield from shared.values()
+    for name in (name for name in new.arms if name in old.arms):
+        for label, settings in new.arms[name].settings.items():
+            changes = _changed(old.arms[name].settings.get(label, settings), settings)
+            yield from (f"in {name}, {text}" for key, text in changes if key not in shared)
+
+
+def _changed(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """A key that an earlier release did not have counts as having had its default."""
+    old = settings_of(RunConfig()) | old
+    for key in dict.fromkeys([*old, *new]):
+        if old.get(key) != new.get(key):
+            yield key, f"{key} was {old.get(key)}, and cannot become {new.get(key)}"
+
+
+def _open_sites(study: StudyConfig) -> dict[str, Site]:
+    data, count, held_out = study.data, None, []
+    if data.path is None and not data.sites:  # `num_clients` hospitals train, as in a run
+        count, held_out = study.num_clients, study.held_out if study.protocol == "fixed" else []
+        if count and study.protocol == "leave_one_out":
+            data, count = dataclasses.replace(data, sites=hospital_names(count + 1)), None
+    federation = open_federation(data, seed=0, num_clients=count, held_out=held_out)
+    sites = federation.train | federation.unseen
+    if len(sites) < 2:
+        raise UserError(f"A study needs two sites or more, and the data hold only {', '.join(sites)}.")
+    for problem in quick_problems(federation):
+        logger.warning(problem)
+    return sites
+
+
+def _folds(study: StudyConfig, names: list[str]) -> dict[str, list[str]]:
+    def matched(key: str, asked: list[str]) -> list[str]:
+        if unknown := [name for name in asked if name_key(name) not in map(name_key, names)]:
+            raise UserError(f"{key} names {', '.join(unknown)}, but the sites are {', '.join(names)}.")
+        return [name for name in names if name_key(name) in map(name_key, asked)]
+
+    if study.protocol == "leave_one_out":
+        return {name: [name] for name in matched("held_out", study.held_out) or names}
+    if study.protocol == "train_on_one":
+        sources = matched("sources", study.sources) or names
+        return {f"from {source}": [name for name in names if name != source] for source in sources}
+    folds = {name: matched(f"splits.{name}", sites) for name, sites in study.splits.items()}
+    if not folds:
+        held_out = matched("held_out", study.held_out)
+        folds = {"+".join(held_out): held_out}
+    for name, held_out in folds.items():
+        if len(held_out) == len(names):
+            raise UserError(f"The split {name} holds out every site. Leave at least one to train on.")
+    return folds
+
+
+def _facts(site: Site) -> dict[str, Any]:
+    labels = Counter(site.table["label"])
+    return {
+        "images": len(site),
+        "patients": len({patient.casefold() for patient in site.table["patient"]} - {""}),
+        "classes": {name: labels[name] for name in site.classes},
+        "fingerprint": site.fingerprint(),
+    }
+
+
+def _portable(given: dict[str, Any]) -> dict[str, Any]:
+    """The user's keys, such that `resume` works from any folder."""
+    paths = ("data.path", "data.image_root", "data.cache", "config_dir")
+    return {
+        key: str(Path(value).expanduser().absolute()) if key in paths and value else value
+        for key, value in given.items()
+        if key not in ("out", "report_only", "example_images")
+    }
