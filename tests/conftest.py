@@ -42,7 +42,7 @@ def tiny():
         "data.synthetic.unseen=1",
         "data.synthetic.min_images=30",
         "data.synthetic.max_images=36",
-        "model.args.widths=[4,6,8]",
+        "model.args.widths=[8,8,12]",
         "method.episodes.every=2",
         "method.episodes.steps=2",
     ]

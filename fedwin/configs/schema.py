@@ -8,7 +8,7 @@ from typing import Any
 
 from fedwin.configs.data_schema import DataConfig
 
-TASKS = ("classification",)
+TASKS = ("classification", "multilabel")
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 
 
@@ -56,9 +56,10 @@ class ModelConfig:
         if self.pretrained is True and self.name == "small":
             yield "model.pretrained=true: the small net has no published weights; use model=resnet18"
         if self.name == "small" and "widths" in self.args:
+            # With fewer channels, PyTorch's strided 1 x 1 convolution corrupts memory on AVX2 CPUs.
             widths = self.args["widths"]
-            if not (isinstance(widths, list) and widths and all(type(w) is int and w > 1 for w in widths)):
-                yield f"model.args.widths={widths} must be a list of channel counts above 1"
+            if not (isinstance(widths, list) and widths and all(type(w) is int and w >= 8 for w in widths)):
+                yield f"model.args.widths={widths} must be a list of channel counts, each at least 8"
 
 
 @dataclass
@@ -177,6 +178,8 @@ class TrainingKeys:
         yield from within("seed", self.seed, 0)
         yield from within("rounds", self.rounds, 1)
         yield from one_of("task", self.task, TASKS)
+        if self.task == "multilabel" and not self.data.findings:
+            yield "task=multilabel needs data.findings=[...], the manifest's column for each finding"
         for part in (self.data, self.model, self.method, self.train):
             yield from part.problems()
 
