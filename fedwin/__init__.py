@@ -1,6 +1,15 @@
-"""Federated learning between hospitals, for models that work at a hospital that took no part."""
+"""Federated learning between hospitals, for models that work at a hospital that took no part.
+
+`run` and `load` import PyTorch and Flower only when they are called, so `fedwin.nn` needs no Flower.
+"""
 
 import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from fedwin.results.bundle import Bundle
+    from fedwin.workflows.api import Run
 
 __version__ = "0.1.0"
 
@@ -11,3 +20,26 @@ os.environ.update(
     FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION="1",
     RAY_USAGE_STATS_ENABLED="0",
 )
+
+
+def run(*arguments: str, **keys: Any) -> "Run":
+    """Do what `fedwin.simulate` does, and return the finished run.
+
+    Keys come as text, as on the command line, or as keywords, with a dict for a group's keys:
+
+        fedwin.run("data.path=images", held_out=["north"], method="fedavg", train={"lr": 0.02})
+    """
+    from fedwin.workflows.api import run
+
+    return run(arguments, keys)
+
+
+def load(bundle: str | Path, *, device: str = "auto", targets: dict[str, str] | None = None) -> "Bundle":
+    """Open a bundle (`RUN/model`) to predict with: `fedwin.load(bundle).predict(image)`.
+
+    A bundle never names code to run. If its model or method came from a `_target_`, repeat that
+    here: `targets={"model": "package.Net"}`.
+    """
+    from fedwin.results.bundle import Bundle
+
+    return Bundle(bundle, device, targets)

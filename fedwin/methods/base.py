@@ -1,11 +1,13 @@
 """What a method can change. The defaults are FedAvg's."""
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
 
-from fedwin.configs.schema import MethodConfig
+from fedwin.configs.schema import MethodConfig, within
+from fedwin.errors import UserError, raise_problems
 from fedwin.nn import Window, convert
 from fedwin.tasks import Criterion
 
@@ -73,3 +75,17 @@ class Method:
             if keys.enabled
             else None
         )
+
+
+def number(name: str, value: object, least: float, most: float = math.inf) -> float:
+    """Check the argument `method.args.<name>`."""
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise UserError(f"method.args.{name}={value} must be a number.")
+    raise_problems("Invalid configuration", within(f"method.args.{name}", value, least, most))
+    return value
+
+
+def batch_norm_names(model: nn.Module) -> set[str]:
+    """The names of all tensors of ordinary batch norm, found by type."""
+    norms = ((path, module) for path, module in model.named_modules() if isinstance(module, nn.BatchNorm2d))
+    return {f"{path}.{name}" for path, module in norms for name in module.state_dict()}

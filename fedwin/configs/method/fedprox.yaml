@@ -1,0 +1,3 @@
+name: fedprox
+args:
+  mu: 0.01

@@ -1,0 +1,3 @@
+name: ga
+args:
+  step: 0.2

@@ -1,0 +1,3 @@
+name: group_norm
+args:
+  groups: 32

@@ -1,0 +1,2 @@
+name: ibn_a
+keep_last: 1

@@ -1,0 +1,2 @@
+name: ibn_b
+keep_last: 2

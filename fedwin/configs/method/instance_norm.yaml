@@ -1,0 +1,4 @@
+# WIN without its window is instance norm.
+name: win
+window:
+  enabled: false

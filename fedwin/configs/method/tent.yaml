@@ -1,0 +1,3 @@
+name: tent
+args:
+  lr: 0.001

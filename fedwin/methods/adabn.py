@@ -1,0 +1,42 @@
+"""AdaBN (Li et al., 2016): FedAvg, whose batch norm an unseen site re-estimates on its unlabelled images."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+from torch.optim.swa_utils import update_bn
+
+from fedwin.methods.base import Batches, Method
+
+MOST_IMAGES = 1024
+BATCH = 64
+
+
+class AdaBn(Method):
+    single_image = False
+
+    def unseen_view(self, model: nn.Module, batches: Batches) -> nn.Module:
+        return estimate_statistics(copy.deepcopy(model), mixed_batches(batches))
+
+
+def mixed_batches(batches: Batches) -> list[Tensor]:
+    """A fixed random sample of the images, in batches. Files lie class by class, which would bias a batch."""
+    count = sum(len(batch) for batch in batches())
+    places = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    kept, start = [], 0
+    for batch in batches():
+        kept.append(batch[places[start : start + len(batch)] < MOST_IMAGES])
+        start += len(batch)
+    images = torch.cat(kept)[places[places < MOST_IMAGES].argsort()]
+    return list(images.tensor_split(-(-len(images) // BATCH)))
+
+
+def estimate_statistics(model: nn.Module, batches: list[Tensor]) -> nn.Module:
+    """Set batch norm's running values to their mean over `batches`, in place."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)  # for dropout, if the network has any
+        update_bn(batches, model)
+    return model.eval()
+
+
+METHOD = AdaBn

@@ -1,0 +1,32 @@
+"""IBN-b (Pan et al., 2018): instance norm in the stem, and after the addition that ends each early stage.
+
+The last `method.keep_last` stages stay as they are.
+"""
+
+from torch import nn
+
+from fedwin.errors import UserError
+from fedwin.methods.base import Method
+from fedwin.models.blocks import children_of, residual_stages
+from fedwin.nn import WindowNorm2d, convert
+
+
+class IbnB(Method):
+    def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
+        for *_, block in residual_stages(network, image_size)[: -self.settings.keep_last or None]:
+            activations = children_of(block, nn.ReLU)
+            if len(activations) < 2:
+                raise UserError(
+                    "method=ibn_b needs blocks whose last ReLU is a module of its own, as in timm."
+                )
+            channels = getattr(block, children_of(block, nn.BatchNorm2d)[-1]).num_features
+            setattr(block, activations[-1], nn.Sequential(WindowNorm2d(channels, window=None), nn.ReLU()))
+        stem = next(module for module in network.modules() if isinstance(module, nn.BatchNorm2d))
+
+        def build(bn: nn.BatchNorm2d, stage: int) -> nn.Module:
+            return WindowNorm2d(bn.num_features, window=None, eps=bn.eps) if bn is stem else bn
+
+        return convert(network, build, image_size=image_size, stages=[0])
+
+
+METHOD = IbnB

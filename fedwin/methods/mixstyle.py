@@ -1,0 +1,42 @@
+"""MixStyle (Zhou et al., 2021): in training, images swap part of their style after each early stage.
+
+Federated, it can mix only within one site. The last `method.keep_last` stages get none.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from fedwin.configs.schema import MethodConfig
+from fedwin.methods.base import Method, number
+from fedwin.models.blocks import residual_stages
+
+EPS = 1e-6
+
+
+class MixStyle(Method):
+    def __init__(self, settings: MethodConfig, probability: float = 0.5, alpha: float = 0.1) -> None:
+        super().__init__(settings)
+        self.probability = number("probability", probability, 0, 1)
+        self.alpha = number("alpha", alpha, 0.001)
+
+    def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
+        for *_, block in residual_stages(network, image_size)[: -self.settings.keep_last or None]:
+            block.register_forward_hook(self._mix)
+        return network
+
+    def _mix(self, block: nn.Module, inputs: object, x: Tensor) -> Tensor:
+        if not block.training or torch.rand(()) >= self.probability:
+            return x
+        share = torch.distributions.Beta(self.alpha, self.alpha).sample((len(x), 1, 1, 1)).to(x)
+        return mix_style(x, share, torch.randperm(len(x)))
+
+
+def mix_style(x: Tensor, share: Tensor, partners: Tensor) -> Tensor:
+    """Give each image `share` of its own mean and deviation, and the rest of its partner's."""
+    var, mean = torch.var_mean(x.detach(), (2, 3), keepdim=True)
+    deviation = (var + EPS).sqrt()
+    scale = deviation[partners].lerp(deviation, share) / deviation
+    return torch.addcmul(mean[partners].lerp(mean, share) - mean * scale, x, scale)
+
+
+METHOD = MixStyle

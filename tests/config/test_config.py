@@ -1,0 +1,105 @@
+import dataclasses
+import json
+import re
+from pathlib import Path
+
+import pytest
+
+from fedwin import __main__, simulate
+from fedwin.configs.compose import compose, to_yaml
+from fedwin.configs.plan import Plan
+from fedwin.configs.schema import RunConfig
+from fedwin.configs.typed import flatten
+from fedwin.errors import UserError
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("round=3", "round is not a key; did you mean rounds?"),
+        ("train.lrr=1", "did you mean train.lr?"),
+        ("rounds=0", "rounds=0 must be at least 1"),
+        ("rounds=many", "rounds='many' must be a whole number"),
+        ("rounds=2.5", "rounds=2.5 must be a whole number"),
+        ("train.lr=nan", "train.lr=nan must be above 0"),
+        ("objective=jsd", "method.objective=jsd must be one of win, win_win"),
+        ("method=fedwim", "method=fedwim does not exist. Choose from"),
+        ("device=gpu", "device=gpu must be auto, cpu, cuda"),
+        ("workers=0", "workers=0 must be auto or at least 1"),
+        ("seed=1,2", "use fedwin.study"),
+        ("model.pretrained=true", "the small net has no published weights"),
+        ("model.args.depth=3", "unexpected keyword argument 'depth'"),
+        ("model._target_=no.such.Net", "model._target_=no.such.Net cannot be imported"),
+        ("method._target_=pathlib.Path", "must subclass fedwin.methods.Method"),
+        ("data.image_size=8 method=win", "1 x 1 map"),
+        ("method=fedprox method.args.mu=-1", "method.args.mu=-1 must be at least 0"),
+        ("verbose", "verbose is not of the form key=value"),
+    ],
+)
+def test_a_mistake_ends_in_one_message_and_leaves_no_folder(tiny, argument, message, tmp_path, capsys):
+    assert simulate.main([*tiny, *argument.split(), f"out={tmp_path / 'run'}"]) == 1
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "run").exists()
+
+
+def test_all_mistakes_are_named_at_once():
+    with pytest.raises(UserError, match=r"(?s)rounds=0.*train\.epochs=0.*threads=0"):
+        compose(RunConfig, ["threads=0", "train.epochs=0", "rounds=0"])
+
+
+def test_text_stays_as_typed():
+    config = compose(
+        RunConfig, ["data.path=C:\\Bilder (neu), ${x}", "held_out=[007, St Mary's, 'a,b', null]", "out=1e3"]
+    )
+    assert config.data.path == "C:\\Bilder (neu), ${x}"
+    assert config.held_out == ["007", "St Mary's", "a,b", "null"]
+    assert config.out == "1e3"
+    assert compose(RunConfig, ["held_out=north"]).held_out == ["north"]
+
+
+def test_a_key_beats_a_file_which_beats_a_group(tmp_path):
+    assert compose(RunConfig, ["model=resnet18"]).train.optimizer == "adamw"
+    stored = compose(RunConfig, ["model=resnet18", "train.lr=1e-5", "rounds=3", "method=fedprox"])
+    (tmp_path / "config.yaml").write_text(to_yaml(stored))
+    assert compose(RunConfig, [f"config={tmp_path / 'config.yaml'}"]) == stored
+    changed = compose(RunConfig, ["rounds=4", "method=dcn", f"config={tmp_path / 'config.yaml'}"])
+    assert (changed.rounds, changed.train.lr, changed.method.name, changed.method.args) == (
+        4,
+        1e-5,
+        "dcn",
+        {},
+    )
+
+
+def test_own_groups_come_from_config_dir(tmp_path):
+    (tmp_path / "method").mkdir()
+    (tmp_path / "method" / "blocks.yaml").write_text("defaults: [fedwin, _self_]\nwindow: {region: block}\n")
+    method = compose(RunConfig, [f"config_dir={tmp_path}", "method=blocks"]).method
+    assert (method.name, method.keep_last, method.window.region) == ("fedwin", 1, "block")
+
+
+def test_the_plan_leaves_paths_and_targets_at_home():
+    keys = [
+        "data.path=/secret/images",
+        "model=resnet18",
+        "model.pretrained=/secret/w.pth",
+        "method._target_=own.Method",
+    ]
+    text = Plan.of(compose(RunConfig, keys), ["a", "b"]).to_json()
+    assert "secret" not in text
+    assert Plan.from_dict(json.loads(text), "a test").method._target_ is None
+
+
+def test_help(capsys):
+    assert __main__.main(["simulate", "--help"]) == 0
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("num_clients=7", "fedavg", "resnet18", "batch_size"))
+    assert __main__.main(["simulat"]) == 1
+
+
+def test_every_key_is_documented():
+    docs = Path(__file__).resolve().parents[2] / "docs"
+    text = "".join((docs / name).read_text() for name in ("configuration.md", "runtimes.md"))
+    named = set(re.findall(r"`([\w.]+)", text))
+    keys = [key for key in flatten(dataclasses.asdict(RunConfig())) if not key.startswith("data.")]
+    assert [key for key in keys if key not in named] == []

@@ -1,0 +1,80 @@
+"""Helpers that several folders of tests share."""
+
+import dataclasses
+
+import numpy as np
+import torch
+from flwr.app import Message
+from PIL import Image
+from safetensors.torch import load_file
+
+from fedwin import protocol
+from fedwin.runtime.in_process import InProcess
+
+REPLY_KINDS = {
+    protocol.DESCRIBE: protocol.Description,
+    protocol.CALIBRATE: protocol.Update,
+    protocol.TRAIN: protocol.Update,
+}
+
+
+def weights_of(folder):
+    return load_file(folder.bundle / "weights.safetensors")
+
+
+def identical(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def write_sites(root, sites, seed=0):
+    """`sites` is {site: {class: count}}. A class's images are noise of their own brightness."""
+    rng = np.random.default_rng(seed)
+    for site, classes in sites.items():
+        for label, count in classes.items():
+            (root / site / label).mkdir(parents=True)
+            for index in range(count):
+                pixels = rng.integers(0, 120, (32, 32, 3)) + sum(label.encode()) % 7 * 20
+                Image.fromarray(pixels.astype(np.uint8)).save(root / site / label / f"scan{index}.png")
+    return root
+
+
+@dataclasses.dataclass
+class Exchanged:
+    client: str
+    kind: str
+    request: protocol.Packet
+    reply: protocol.Packet
+
+
+def tap(monkeypatch, change=None):
+    """Record every request and reply of in-process runs. `change(exchanged)` may return another reply."""
+    from fedwin.clients.setup import Setup
+    from fedwin.runtime import in_process
+
+    seen, app = [], in_process.client_app
+
+    def tapped(message, context):
+        reply, kind = app(message, context), message.metadata.message_type
+        if reply.has_error():
+            return reply
+        request = protocol.decode(message.content, protocol.Request)
+        packet = protocol.decode(reply.content, REPLY_KINDS.get(kind, protocol.Evaluation))
+        seen.append(Exchanged(Setup.of(context).name, kind, request, packet))
+        if change and (other := change(seen[-1])):
+            content = protocol.encode(other.header, protocol.pack(other.weights), other.statistics)
+            return Message(content, reply_to=message)
+        return reply
+
+    monkeypatch.setattr(in_process, "client_app", tapped)
+    return seen
+
+
+def shuffle_arrivals(monkeypatch, seed):
+    """Make in-process clients work, and reply, in a random order."""
+    rng, replies = np.random.default_rng(seed), InProcess.replies
+
+    def shuffled(self):
+        self._waiting.rotate(int(rng.integers(5)))
+        return replies(self)
+
+    monkeypatch.setattr(InProcess, "replies", shuffled)
