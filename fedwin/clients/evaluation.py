@@ -5,22 +5,21 @@ in the unseen view, as the bundle would.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
 from fedwin.clients.job import Job
 from fedwin.clients.sources import Source
-from fedwin.clients.state import SiteState
 from fedwin.errors import UserError
 from fedwin.models.running import logits_of
 from fedwin.nn import record_conditioning
 from fedwin.protocol import Evaluation, Packet, SiteEvaluation
+from fedwin.results.familiarity import log_spread, outputs_of
 from fedwin.results.image_scores import image_scores_text, scores_name
+from fedwin.results.site_model import SITE_MODEL, dump_site_model
 from fedwin.tasks import Decision, Scores
-
-SITE_MODEL = "site_state.safetensors"  # the site's own tensors for the round that the run kept
 
 
 @dataclass
@@ -36,11 +35,18 @@ def validate(job: Job) -> Packet[Evaluation]:
 
 
 def tune(job: Job) -> Packet[Evaluation]:
-    task, sites = job.learner.task, {}
-    for out in _outputs(job):
-        enough = len(out.rows) >= job.setup.min_images
-        tuning = task.tuning(out.unseen, out.source.targets(task)[out.rows]) if enough else None
-        sites[out.source.name] = SiteEvaluation(tuning=tuning)
+    """Curves over candidate decisions, and the spread of distances from the bank."""
+    learner, sites = job.learner, {}
+    learner.load(job.weights)
+    for source, rows in _turns(job):
+        targets, known = _scorable(job, source, rows)
+        tuning = None
+        if known.sum() >= job.setup.min_images:
+            batches = job.batches(source, rows)
+            logits, distances = outputs_of(learner.method.unseen_view(learner.model, batches), batches())
+            tuning = learner.task.tuning(_finite(logits)[known], targets[known])
+            tuning = replace(tuning, log_distance=[] if distances is None else log_spread(distances))
+        sites[source.name] = SiteEvaluation(tuning=tuning)
     return _reply(job, sites)
 
 
@@ -57,7 +63,10 @@ def score(job: Job) -> Packet[Evaluation]:
         more = {"unknown_images": unknown, "own_weight": own_weights.get(name, {})}
         sites[name] = _both_views(job, out, decision).model_copy(update=more)
     if learner.kept and not request.unseen:
-        job.store.write(SITE_MODEL, SiteState(request.run, request.round, learner.own()).dump())
+        names = [source.name for source in job.sources]
+        job.store.write(
+            SITE_MODEL, dump_site_model(request.run, request.round, names, job.weights, learner.own())
+        )
     return _reply(job, sites)
 
 
@@ -80,10 +89,7 @@ def _outputs(job: Job) -> list[_Outputs]:
             return np.zeros((0, len(job.plan.classes)), np.float32)
         batches = job.batches(source, rows)
         model = method.unseen_view(learner.model, batches) if unseen else method.site_view(learner.model)
-        found = logits_of(model, batches())
-        if not np.isfinite(found).all():
-            raise UserError("The model's outputs are not finite: training diverged. Lower train.lr.")
-        return found
+        return _finite(logits_of(model, batches()))
 
     learner.load(job.weights)
     outputs = [_Outputs(source, rows, logits(source, rows, True)) for source, rows in _turns(job)]
@@ -96,10 +102,22 @@ def _outputs(job: Job) -> list[_Outputs]:
     return outputs
 
 
+def _finite(logits: np.ndarray) -> np.ndarray:
+    if not np.isfinite(logits).all():
+        raise UserError("The model's outputs are not finite: training diverged. Lower train.lr.")
+    return logits
+
+
+def _scorable(job: Job, source: Source, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' targets, and which of them count."""
+    task = job.learner.task
+    targets = task.reportable(source.targets(task)[rows], job.setup.min_images)
+    return targets, task.known(targets)
+
+
 def _both_views(job: Job, out: _Outputs, decision: Decision | None) -> SiteEvaluation:
     task = job.learner.task
-    targets = out.source.targets(task)[out.rows]
-    known = task.known(targets)
+    targets, known = _scorable(job, out.source, out.rows)
 
     def scores(logits: np.ndarray) -> Scores:
         if known.sum() < job.setup.min_images:

@@ -78,6 +78,7 @@ def _validation_loss(job: Job) -> float | None:
     if len(job.sources) > 1 or len(source.validation) < job.setup.min_images:
         return None
     logits = logits_of(learner.method.site_view(learner.model), job.batches(source, source.validation)())
-    if not np.isfinite(logits).all():
+    targets = source.targets(learner.task)[source.validation]
+    if not np.isfinite(logits).all() or learner.task.known(targets).sum() < job.setup.min_images:
         return None
-    return learner.task.score(logits, source.targets(learner.task)[source.validation]).loss
+    return learner.task.mean_loss(logits, targets)

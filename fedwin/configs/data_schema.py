@@ -135,8 +135,6 @@ class DataConfig:
         if self.path is None:
             if self.layout != "auto" or self.reader or self._target_:
                 yield "data.path is needed with data.layout, data.reader, data._target_ or a public data set."
-            if self.findings:
-                yield "data.findings names a manifest's columns, so data.path must name the manifest."
         if len({finding.strip().casefold() for finding in self.findings}) < len(self.findings):
             yield "data.findings names a column twice."
         for finding in self.findings:

@@ -23,7 +23,7 @@ class Plan(TrainingKeys):
     @classmethod
     def of(cls, config: TrainingKeys, classes: list[str] | None = None) -> "Plan":
         keys = {key.name: getattr(config, key.name) for key in dataclasses.fields(TrainingKeys)}
-        return cls(**keys, classes=classes or [])
+        return cls(**keys, classes=config.data.findings or classes or [])
 
     def to_dict(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)

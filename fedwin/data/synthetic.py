@@ -15,6 +15,7 @@ from fedwin.data.images import read_image
 from fedwin.data.listing import Listing, text_table
 from fedwin.data.preprocessing import Preprocessing
 from fedwin.data.site import Site
+from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 
 DEFAULT_HOSPITALS = 7
@@ -36,6 +37,8 @@ class SyntheticSite(Site):
     synthetic = True
 
     def __init__(self, name: str, data: DataConfig) -> None:
+        if data.findings:
+            raise UserError("data.findings names a manifest's columns, so data.path must name the manifest.")
         rng = np.random.default_rng(derive_seed("synthetic", data.synthetic.seed, name))
         self.camera = fundus.Camera.draw(rng)
         prevalence = rng.uniform(0.25, 0.5)

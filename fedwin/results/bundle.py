@@ -1,121 +1,148 @@
 """The model bundle: all that an unseen hospital needs. Loading one runs no code from it."""
 
-import dataclasses
-import hashlib
-import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.torch
-import torch
 from torch import Tensor
 
-from fedwin import __version__
-from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing, read_image
 from fedwin.errors import UserError
-from fedwin.files import check_format, write_atomically, write_json
-from fedwin.methods import build_method, build_model, shared_weights
+from fedwin.methods import build_method
 from fedwin.models.running import batches_of, logits_of, pick_device
-from fedwin.results.bank import load_bank
-from fedwin.results.tensors import Tensors, mismatch
+from fedwin.nn import set_domain
+from fedwin.results.bundle_files import DESCRIPTION, read_tensors, read_weights, save_bundle, write_bundle
+from fedwin.results.bundle_model import read_plan, restore_model
+from fedwin.results.description import Refit, read_description
+from fedwin.results.familiarity import outputs_of
+from fedwin.results.site_model import SiteModel, load_site_model
+from fedwin.results.tensors import mismatch
 from fedwin.tasks import Decision, build_task
 
-FORMAT = 1
-BANK = "/bank"  # no tensor of a model has such a name
+__all__ = ["Bundle", "Outputs", "Prediction", "save_bundle"]
+
+FEWEST_TO_ADAPT = 10
 
 
-def save_bundle(folder: Path, plan: Plan, weights: Tensors, bank: Tensor | None, decision: Decision) -> None:
-    content = safetensors.torch.save(weights | ({} if bank is None else {BANK: bank}))
-    settings = plan.to_dict()
-    write_atomically(folder / "weights.safetensors", content)
-    description = {
-        "format": FORMAT,
-        "classes": settings.pop("classes"),
-        "architecture": settings,
-        "preprocessing": dataclasses.asdict(Preprocessing.of(plan.data)),
-        "decision": dataclasses.asdict(decision),
-        "weights_sha256": hashlib.sha256(content).hexdigest(),
-        "versions": {"fedwin": __version__, **{name: version(name) for name in ("torch", "timm", "flwr")}},
-    }
-    write_json(folder / "bundle.json", description)
+@dataclass(frozen=True)
+class Outputs:
+    logits: np.ndarray  # [N, classes]
+    distances: np.ndarray | None  # [N], if the bundle has a bank
 
 
 @dataclass(frozen=True)
 class Prediction:
     prediction: str
     probabilities: dict[str, float]
+    unfamiliar: bool | None = None  # None if the bundle cannot tell
+    distance: float | None = None
 
 
 class Bundle:
-    """A trained model in its unseen view. `targets` name plug-ins by import path: {"model": "pkg.Net"}."""
+    """A trained model in its unseen view or, with `site_state`, in a training hospital's own.
+
+    Args:
+        targets: plug-ins by import path, as {"model": "pkg.Net"}.
+        args: plug-ins' arguments that are text, as {"model": {"activation": "gelu"}}.
+        site_state: the folder of a hospital that trained in this bundle's run.
+        site: which of the hospitals in `site_state`, if they were pooled.
+    """
 
     def __init__(
-        self, folder: str | Path, device: str = "auto", targets: dict[str, str] | None = None
+        self,
+        folder: str | Path,
+        device: str = "auto",
+        targets: dict[str, str] | None = None,
+        *,
+        args: dict[str, dict[str, Any]] | None = None,
+        site_state: str | Path | None = None,
+        site: str | None = None,
     ) -> None:
-        path = Path(folder) / "bundle.json"
-        description, weights = _read(path)
-        settings = description["architecture"] | {"classes": description["classes"]}
-        self.plan = Plan.from_dict(settings, str(path), targets)
-        self.preprocessing = Preprocessing.from_dict(description["preprocessing"])
-        self.decision = Decision(**description["decision"])
+        self.folder = Path(folder).expanduser()
+        self.description = read_description(self.folder / DESCRIPTION)
+        self.plan = read_plan(self.description, self.folder / DESCRIPTION, targets or {}, args or {})
+        self.preprocessing = Preprocessing.from_dict(self.description.preprocessing)
+        self.decision = self.description.decision
         self.device = pick_device(device)
         self.task = build_task(self.plan)
         self.method = build_method(self.plan.method)
-        self.model = build_model(self.plan, self.method)
-        bank = weights.pop(BANK, None)
-        if problem := mismatch(weights, shared_weights(self.model, self.method)):
-            raise UserError(f"The weights in {folder} do not fit the architecture in {path.name}: {problem}.")
-        self.model.load_state_dict(weights, strict=False)
-        load_bank(self.model, bank)
+        weights, bank = read_tensors(self.folder, self.description)
+        self.has_bank = bank is not None
+        own = None if site_state is None else load_site_model(Path(site_state).expanduser(), weights, site)
+        domains = own.domains if own else 1
+        self.model = restore_model(self.plan, self.method, weights, bank, self.folder, domains)
+        self.in_site_view = own is not None
+        if own:
+            self._take_site_model(own, str(site_state))
+        self.model_hash = self.description.model_hash(*([own.sha256, str(own.domain)] if own else []))
         self.model.to(self.device)
 
     @property
     def classes(self) -> list[str]:
         return self.plan.classes
 
+    @property
+    def adapts(self) -> bool:
+        """Whether it fits itself to the images that it is given, so that they must come all at once."""
+        return not (self.method.single_image or self.in_site_view)
+
+    def outputs(self, images: np.ndarray, batch_size: int = 64) -> Outputs:
+        """For decoded images, uint8 [N, S, S, 3]."""
+        if self.adapts and len(images) < FEWEST_TO_ADAPT:
+            raise UserError(
+                f"method={self.plan.method.name} adapts to the images that it is given, and needs at least "
+                f"{FEWEST_TO_ADAPT} of one hospital at once, not {len(images)}. Give the whole folder."
+            )
+        rows = np.arange(len(images))
+
+        def batches() -> Iterator[Tensor]:
+            return batches_of(images, rows, self.device, batch_size)
+
+        if self.in_site_view:
+            logits, distances = logits_of(self.method.site_view(self.model), batches()), None
+            if self.has_bank:
+                distances = outputs_of(self.method.unseen_view(self.model, batches), batches())[1]
+        else:
+            # Adaptation reads the batches that it read in the run, whatever `batch_size` is.
+            model = self.method.unseen_view(self.model, lambda: batches_of(images, rows, self.device))
+            logits, distances = outputs_of(model, batches())
+        if not np.isfinite(logits).all():
+            raise UserError(f"The model in {self.folder} gives outputs that are not finite. Do not use it.")
+        return Outputs(logits, distances)
+
     def probabilities(self, images: np.ndarray, batch_size: int = 64) -> np.ndarray:
         """[N, classes] for decoded images, uint8 [N, S, S, 3]."""
+        return self.task.probabilities(self.outputs(images, batch_size).logits, self.decision)
 
-        def batches() -> Any:
-            return batches_of(images, np.arange(len(images)), self.device, batch_size)
-
-        logits = logits_of(self.method.unseen_view(self.model, batches), batches())
-        return self.task.probabilities(logits, self.decision)
+    def interpret(self, outputs: Outputs) -> Iterator[Prediction]:
+        probabilities = self.task.probabilities(outputs.logits, self.decision)
+        cut_off = self.decision.unfamiliar_above
+        for row, name in enumerate(self.task.predictions(probabilities, self.decision)):
+            distance = None if outputs.distances is None else float(outputs.distances[row])
+            unfamiliar = None if distance is None or cut_off is None else distance > cut_off
+            by_class = dict(zip(self.classes, probabilities[row].tolist(), strict=True))
+            yield Prediction(name, by_class, unfamiliar, distance)
 
     def predict_many(self, images: Sequence[Any], batch_size: int = 64) -> list[Prediction]:
         """Predict files, PIL images or arrays."""
-        pixels = np.stack([read_image(image, self.preprocessing) for image in images])
-        probabilities = self.probabilities(pixels, batch_size)
-        return [
-            Prediction(name, dict(zip(self.classes, row.tolist(), strict=True)))
-            for name, row in zip(
-                self.task.predictions(probabilities, self.decision), probabilities, strict=True
-            )
-        ]
+        pixels = [read_image(image, self.preprocessing) for image in images]
+        return list(self.interpret(self.outputs(np.stack(pixels), batch_size))) if pixels else []
 
     def predict(self, image: Any) -> Prediction:
         return self.predict_many([image])[0]
 
+    def save_refitted(self, folder: Path, decision: Decision, refit: Refit) -> str:
+        """Write a copy that decides otherwise, and return its hash."""
+        description = self.description.model_copy(update={"decision": decision, "refit": refit})
+        write_bundle(folder, description, self.plan, read_weights(self.folder, description), self.has_bank)
+        return description.model_hash()
 
-def _read(path: Path) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
-    weights = path.with_name("weights.safetensors")
-    try:
-        description = json.loads(path.read_text(encoding="utf-8"))
-        check_format(description.get("format"), FORMAT, path)
-        content = weights.read_bytes()
-    except OSError as error:
-        raise UserError(
-            f"{path.parent} is not a bundle: {error.filename}: {error.strerror}. Give RUN/model."
-        ) from error
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} is damaged: it is not JSON.") from error
-    if hashlib.sha256(content).hexdigest() != description.get("weights_sha256"):
-        raise UserError(
-            f"{weights} is damaged: its hash is not the one in {path.name}. Copy the bundle again."
-        )
-    return description, safetensors.torch.load(content)
+    def _take_site_model(self, own: SiteModel, source: str) -> None:
+        kept = self.method.kept(self.model)
+        expected = {name: tensor for name, tensor in self.model.state_dict().items() if name in kept}
+        if problem := mismatch(own.tensors, expected):
+            raise UserError(f"site_state={source} does not fit the bundle's model: {problem}.")
+        self.model.load_state_dict(own.tensors, strict=False)
+        set_domain(self.model, own.domain)

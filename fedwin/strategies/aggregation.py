@@ -4,7 +4,6 @@ import torch
 
 from fedwin.protocol import Evaluation
 from fedwin.results.tensors import Tensors
-from fedwin.tasks.base import MARGINS, TEMPERATURES
 from fedwin.tasks.metrics import LABELS
 
 LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32
@@ -51,9 +50,6 @@ def evaluation_problem(evaluation: Evaluation, sites: list[str]) -> str | None:
                 return "it sent a score outside 0 to 1"
             if any(name.partition("/")[0] not in LABELS for name in scores.metrics):
                 return "it sent an unknown metric"
-        if site.tuning and (
-            len(site.tuning.loss) != len(TEMPERATURES)
-            or len(site.tuning.balanced_accuracy) not in (0, len(MARGINS))
-        ):
-            return "it scored other thresholds than those asked for"
+        if site.tuning and (problem := site.tuning.problem()):
+            return problem
     return None

@@ -68,7 +68,9 @@ class FedWinStrategy(Strategy):
         common = {"run": self.roster.run_id, "round": number, "plan": self.plan.to_json(), **more}
         messages = []
         for client in [*self.roster.clients, *(self.roster.unseen if unseen else [])]:
-            banks = {site: rows for site in self.sites_of(client) if (rows := bank.without(site)) is not None}
+            # The decision is chosen for the bundle, whose bank leaves no site out.
+            left_out = {site: None if kind == protocol.TUNE else site for site in self.sites_of(client)}
+            banks = {site: rows for site, own in left_out.items() if (rows := bank.without(own)) is not None}
             messages += self.exchange.ask(
                 client,
                 kind,

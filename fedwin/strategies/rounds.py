@@ -14,7 +14,7 @@ from fedwin.data import merge_classes
 from fedwin.errors import raise_problems
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.protocol import Description, Packet, SiteEvaluation, pack
-from fedwin.results.bundle import save_bundle
+from fedwin.results.bundle_files import save_bundle, training_record
 from fedwin.results.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
 from fedwin.results.run_folder import Roster, RunFolder
 from fedwin.results.summary import site_entry, write_metrics, write_summary
@@ -100,11 +100,12 @@ def _first_state(grid: Grid, config: RunConfig, roster: Roster) -> ServerState:
 def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy) -> None:
     """Fix the model from the training sites alone. Only then does an unseen site hear of it."""
     best, deadline, roster = strategy.state.best, strategy.config.deadline, strategy.roster
-    arrays = pack(best.weights)
+    arrays, findings = pack(best.weights), strategy.plan.data.findings
     requests = strategy.requests(grid, protocol.TUNE, best.round, best, arrays)
     tuned = strategy.evaluations("Choosing the threshold", send(grid, requests, deadline))
-    decision = decide([site.tuning for site in tuned.values() if site.tuning])
-    save_bundle(folder.bundle, strategy.plan, best.weights, strategy.bank(best).without(None), decision)
+    decision = decide([site.tuning for site in tuned.values() if site.tuning], strategy.plan.classes)
+    model = (strategy.plan, best.weights, strategy.bank(best).without(None), decision)
+    save_bundle(folder.bundle, *model)
 
     requests = strategy.requests(
         grid, protocol.SCORE, best.round, best, arrays, unseen=True, decision=decision
@@ -126,8 +127,8 @@ def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy) -> None:
             "unseen", site.unseen, unknown_images=site.unknown_images, own_weight=site.own_weight
         )
         if site.unknown_images:
-            strategy.note(
-                f"{name} has {site.unknown_images} images of a class that no training site has: not scored."
-            )
+            cause = "with no known finding" if findings else "of a class that no training site has"
+            strategy.note(f"{name} has {site.unknown_images} images {cause}: not scored.")
+    save_bundle(folder.bundle, *model, training_record(best.round, strategy.state.sites, sites))
     write_metrics(folder, strategy.state)
     write_summary(folder, strategy.plan, strategy.state, decision, sites)

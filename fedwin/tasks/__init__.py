@@ -1,13 +1,28 @@
 """Tasks: the loss and the metrics."""
 
 from fedwin.configs.plan import Plan
-from fedwin.tasks.base import Criterion, Decision, Scores, Task, Tuning, decide
+from fedwin.errors import UserError
+from fedwin.tasks.base import Criterion, Scores, Task
 from fedwin.tasks.classification import Classification
+from fedwin.tasks.decision import Decision, Tuning, decide
+from fedwin.tasks.multilabel import Multilabel
 
-__all__ = ["Classification", "Criterion", "Decision", "Scores", "Task", "Tuning", "build_task", "decide"]
+__all__ = [
+    "Classification",
+    "Criterion",
+    "Decision",
+    "Multilabel",
+    "Scores",
+    "Task",
+    "Tuning",
+    "build_task",
+    "decide",
+]
 
-_TASKS: dict[str, type[Task]] = {"classification": Classification}
+_TASKS: dict[str, type[Task]] = {"classification": Classification, "multilabel": Multilabel}
 
 
 def build_task(plan: Plan) -> Task:
+    if plan.data.findings and plan.task != "multilabel":
+        raise UserError("data.findings gives an image several labels. Add task=multilabel.")
     return _TASKS[plan.task](plan.classes, plan.data.positive_class)

@@ -9,21 +9,14 @@ import numpy as np
 from torch import Tensor
 
 from fedwin.data import Site
+from fedwin.tasks import metrics
+from fedwin.tasks.decision import MARGINS, Decision, Tuning
 
 # Why a score is undefined. The set is closed, so that no free text leaves a hospital.
 Reason = Literal["one class only", "too few images"]
 
-# The candidates that training sites score, in aggregate, for the server to choose from.
-TEMPERATURES = np.geomspace(0.25, 4, 17)
-MARGINS = np.linspace(-4, 4, 17)  # thresholds, as the positive class's logit less the other's
-
-
-@dataclass(frozen=True)
-class Decision:
-    """How logits become probabilities and a prediction. The threshold applies to two classes."""
-
-    threshold: float = 0.5
-    temperature: float = 1.0
+# With fewer, a curve of thresholds would show where one image's score lies.
+FEWEST_OF_A_CLASS = 3
 
 
 @dataclass(frozen=True)
@@ -35,14 +28,6 @@ class Scores:
     reason: Reason | None = None
     loss: float | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Tuning:
-    """A site's mean loss at each of `TEMPERATURES`, and its balanced accuracy at each of `MARGINS`."""
-
-    loss: list[float]
-    balanced_accuracy: list[float] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -61,9 +46,14 @@ class Task(ABC):
     """`classes` are the federation's, in the order of the model's outputs."""
 
     metric: str
+    positive: int | None = None  # the index of the positive class, where there are two
 
     def __init__(self, classes: list[str], positive_class: str | None = None) -> None:
         self.classes = classes
+
+    @property
+    def positive_class(self) -> str | None:
+        return None if self.positive is None else self.classes[self.positive]
 
     @abstractmethod
     def targets(self, site: Site) -> np.ndarray:
@@ -72,6 +62,10 @@ class Task(ABC):
     @abstractmethod
     def known(self, targets: np.ndarray) -> np.ndarray:
         """Which images have a target that the model can be scored against."""
+
+    def reportable(self, targets: np.ndarray, min_images: int) -> np.ndarray:
+        """`targets`, without any part whose own metrics would rest on fewer than `min_images` images."""
+        return targets
 
     @abstractmethod
     def loss(self, targets: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
@@ -85,7 +79,25 @@ class Task(ABC):
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray: ...
 
     @abstractmethod
-    def predictions(self, probabilities: np.ndarray, decision: Decision) -> list[str]: ...
+    def predicted(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
+        """The predictions, shaped as targets are."""
+
+    @abstractmethod
+    def names(self, predicted: np.ndarray) -> list[str]:
+        """The predictions as text."""
+
+    def predictions(self, probabilities: np.ndarray, decision: Decision) -> list[str]:
+        return self.names(self.predicted(probabilities, decision))
+
+    @abstractmethod
+    def mean_loss(self, logits: np.ndarray, targets: np.ndarray) -> float:
+        """The negative log-likelihood, with no balancing."""
+
+    @abstractmethod
+    def measure(
+        self, probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray
+    ) -> dict[str, float | None]:
+        """Every metric."""
 
     @abstractmethod
     def score(self, logits: np.ndarray, targets: np.ndarray, decision: Decision | None = None) -> Scores:
@@ -95,20 +107,8 @@ class Task(ABC):
     def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning: ...
 
 
-def decide(tunings: list[Tuning]) -> Decision:
-    """The temperature and threshold that do best in the unweighted mean over sites.
-
-    Ties go to the candidate nearest to no change.
-    """
-    if not tunings:
-        return Decision()
-    loss = np.mean([tuning.loss for tuning in tunings], axis=0)
-    temperature = float(TEMPERATURES[_best(-loss)])
-    accuracies = [tuning.balanced_accuracy for tuning in tunings if tuning.balanced_accuracy]
-    margin = MARGINS[_best(np.mean(accuracies, axis=0))] if accuracies else 0.0
-    return Decision(threshold=float(1 / (1 + np.exp(-margin / temperature))), temperature=temperature)
-
-
-def _best(values: np.ndarray) -> int:
-    tied = np.flatnonzero(values >= values.max() - 1e-9)
-    return int(tied[np.abs(tied - len(values) // 2).argmin()])
+def threshold_curve(truth: np.ndarray, margins: np.ndarray) -> list[float]:
+    """The balanced accuracy at each of `MARGINS`, or nothing if either side has too few images."""
+    if min(truth.sum(), (~truth).sum()) < FEWEST_OF_A_CLASS:
+        return []
+    return [metrics.balanced_accuracy(truth, margins >= cut) or 0.0 for cut in MARGINS]

@@ -12,7 +12,8 @@ from fedwin.data import Site, default_positive, match_classes
 from fedwin.errors import UserError
 from fedwin.nn import symmetric_kl
 from fedwin.tasks import metrics
-from fedwin.tasks.base import MARGINS, TEMPERATURES, Decision, Scores, Task, Tuning
+from fedwin.tasks.base import Scores, Task, threshold_curve
+from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning
 
 
 class Classification(Task):
@@ -23,7 +24,6 @@ class Classification(Task):
         if len(classes) < 2:
             raise UserError(f"Classification needs two classes, and the training sites have only {classes}.")
         self.metric = "auc" if len(classes) == 2 else "balanced_accuracy"
-        self.positive: int | None = None
         if positive_class is not None and match_classes([positive_class], classes)[0] < 0:
             raise UserError(f"data.positive_class={positive_class} is not one of the classes {classes}.")
         if len(classes) == 2:
@@ -50,18 +50,22 @@ class Classification(Task):
         return symmetric_kl(logits.float(), other.float())
 
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray:
-        return softmax(logits.astype(np.float64) / decision.temperature, axis=1)
+        return softmax(decision.calibrated(logits, self.classes), axis=1)
 
     def predicted(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
         """The index of each image's predicted class."""
         if self.positive is None:
-            return probabilities.argmax(axis=1)
+            return (probabilities / np.maximum(decision.cuts(self.classes), 1e-12)).argmax(axis=1)
         return np.where(
             probabilities[:, self.positive] >= decision.threshold, self.positive, 1 - self.positive
         )
 
-    def predictions(self, probabilities: np.ndarray, decision: Decision) -> list[str]:
-        return [self.classes[index] for index in self.predicted(probabilities, decision)]
+    def names(self, predicted: np.ndarray) -> list[str]:
+        return [self.classes[index] for index in predicted]
+
+    def mean_loss(self, logits: np.ndarray, targets: np.ndarray) -> float:
+        log_probabilities = log_softmax(logits.astype(np.float64), axis=1)
+        return float(-log_probabilities[np.arange(len(targets)), targets].mean())
 
     def score(self, logits: np.ndarray, targets: np.ndarray, decision: Decision | None = None) -> Scores:
         probabilities = self.probabilities(logits, decision or Decision())
@@ -74,7 +78,7 @@ class Classification(Task):
             images=len(targets),
             score=score,
             reason="one class only" if score is None else None,
-            loss=_cross_entropy(logits, targets),
+            loss=self.mean_loss(logits, targets),
             metrics=self.measure(probabilities, predicted, targets) if decision else {},
         )
 
@@ -97,13 +101,8 @@ class Classification(Task):
         }
 
     def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning:
-        loss = [_cross_entropy(logits / temperature, targets) for temperature in TEMPERATURES]
-        if self.positive is None or len(np.unique(targets)) < 2:
+        loss = [self.mean_loss(logits / temperature, targets) for temperature in TEMPERATURES]
+        if self.positive is None:
             return Tuning(loss)
         margins = logits[:, self.positive] - logits[:, 1 - self.positive]
-        truth = targets == self.positive
-        return Tuning(loss, [metrics.balanced_accuracy(truth, margins >= cut) or 0.0 for cut in MARGINS])
-
-
-def _cross_entropy(logits: np.ndarray, targets: np.ndarray) -> float:
-    return float(-log_softmax(logits.astype(np.float64), axis=1)[np.arange(len(targets)), targets].mean())
+        return Tuning(loss, threshold_curve(targets == self.positive, margins))
