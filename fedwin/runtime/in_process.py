@@ -1,9 +1,24 @@
-"""Clients that take turns in the server's own process."""
+"""Running the ClientApp in this process: a worker's, or the server's own, where clients take turns."""
 
-from flwr.app import Context, Message
+import copy
+import dataclasses
 
+import torch
+from flwr.app import Context, Message, RecordDict
+
+from fedwin.clients.app import app as client_app
 from fedwin.clients.setup import Setup
-from fedwin.runtime.hosting import answer_on
+
+
+def answer_on(device: str, message: Message, context: Context) -> tuple[Message, RecordDict]:
+    """The client's reply, computed on `device`, and its new state."""
+    setup = Setup.of(context)
+    if setup.device != device:
+        context = copy.copy(context)
+        context.node_config = context.node_config | dataclasses.replace(setup, device=device).node_config()
+    # Kernels launch on the current GPU, wherever their tensors are. -1 selects none.
+    with torch.cuda.device(device if device.startswith("cuda:") else -1):
+        return client_app(message, context), context.state
 
 
 class InProcess:

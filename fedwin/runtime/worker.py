@@ -40,7 +40,7 @@ def serve(requests: int, replies: int, device: str) -> NoReturn:
     try:
         inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=_listen, args=(os.fdopen(requests, "rb"), inbox), daemon=True).start()
-        from fedwin.runtime.hosting import answer_on
+        from fedwin.runtime.in_process import answer_on
 
         pipe = os.fdopen(replies, "wb")
         write_frame(pipe, b"")
