@@ -1,6 +1,7 @@
 """From a site's rows as listed to its table. Nothing here looks at another site."""
 
 import re
+import warnings
 from collections import Counter
 from collections.abc import Mapping
 
@@ -13,7 +14,7 @@ from fedwin.data.labels import name_key, patient_named, spellings, tidy
 from fedwin.data.listing import Listing
 from fedwin.data.walk import PICTURE_SUFFIXES, suffix_of
 
-_LIST_MARKS = re.compile(r"[,;|\n\uff0c\uff1b\u3001]")
+_LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
 _JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
 
 
@@ -36,7 +37,8 @@ def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int
     table = result.table.iloc[order].reset_index(drop=True)
     spelt = spellings(table["label"])
     table["label"] = pd.Series([spelt[label] for label in table["label"]], dtype=object)
-    table["patient"] = pd.Series(map(_patient, table["path"], table["patient"]), dtype=object)
+    with warnings.catch_warnings(action="ignore"):  # pydicom remarks on headers that it reads well
+        table["patient"] = pd.Series(map(_patient, table["path"], table["patient"]), dtype=object)
     result.table, result.origin = table, ""
     return result, bad
 
@@ -49,7 +51,7 @@ def _patient(path: str, given: str) -> str:
 
 def _holds_two(label: str, keys: set[str]) -> bool:
     """A list mark always joins labels; a slash or an "and" does when each side is a label too."""
-    if _LIST_MARKS.search(label) and _LIST_MARKS.search(tidy(label.replace("\n", "|"))):
+    if _LIST_MARKS.search(label) and not tidy(label).isdigit():
         return True
     parts = _JOINERS.split(label)
     return len(parts) > 1 and all(name_key(part) in keys - {""} for part in parts)

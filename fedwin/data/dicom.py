@@ -106,6 +106,16 @@ def _first(value: Any) -> float | None:
     return None if value is None or value == "" else float(np.ravel(value)[0])
 
 
+def _looked_up(values: np.ndarray, table: Any) -> np.ndarray:
+    """Through a VOI table. pydicom's `apply_voi` wraps its indices round when the entries are 8-bit."""
+    count, first, bits = table.LUTDescriptor
+    entries = table.LUTData
+    if isinstance(entries, bytes):
+        entries = np.frombuffer(entries, "u1" if len(entries) == count else "<u2")
+    places = np.rint(values).astype(np.int64) - first
+    return scaled(np.take(np.ravel(entries), places, mode="clip"), 0, 2**bits - 1)
+
+
 def _windowed(values: np.ndarray, header: Any, index: int) -> np.ndarray:
     """Rescale, then the first VOI table or window (PS3.3 C.11.2); with neither, the frame's own range."""
     from pydicom import pixels
@@ -117,8 +127,7 @@ def _windowed(values: np.ndarray, header: Any, index: int) -> np.ndarray:
         slope, intercept = _first(rescale.get("RescaleSlope")), _first(rescale.get("RescaleIntercept"))
         values = values.astype(np.float32) * (slope or 1) + (intercept or 0)
     if header.get("VOILUTSequence"):
-        bits = header.VOILUTSequence[0].LUTDescriptor[2]
-        return scaled(pixels.apply_voi(np.rint(values).astype(np.int64), header), 0, 2**bits - 1)
+        return _looked_up(values, header.VOILUTSequence[0])
     window = _for_frame(header, index, "FrameVOILUTSequence")
     centre, width = _first(window.get("WindowCenter")), _first(window.get("WindowWidth"))
     if centre is not None and width is not None and width > 0:

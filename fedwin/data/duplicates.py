@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 _GRID = 4  # an image's signature is the mean grey of each cell of this grid
-_SIGNATURE_TOLERANCE = 2.0  # grey levels
+_SIGNATURE_TOLERANCE = 3.0  # grey levels
 _NEIGHBOURS = 4
-_PIXEL_TOLERANCE = 5.0  # root mean square, in levels
+_PIXEL_TOLERANCE = 8.0  # root mean square, in levels
 _EDGE_AGREEMENT = 0.95  # a correlation
 _CHUNK_BYTES = 1 << 22
 

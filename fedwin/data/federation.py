@@ -50,7 +50,7 @@ def open_federation(
 
 
 def open_site(data: DataConfig, name: str) -> Site:
-    """One site alone. Of data that hold several, it is the one called `name`, or else that of `data.sites`."""
+    """One site alone. Where the data hold several, it is the one called `name`, or that of `data.sites`."""
     if data.path is None:
         return SyntheticSite(name, data)
     catalogue = read_catalogue(data, alone=name)

@@ -10,7 +10,7 @@ import numpy as np
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
 _DIGITS = re.compile(r"[0-9]{1,18}")
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u200e\u200f\u2060\ufeff"))
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\u200e\u200f\u2060\ufeff]")
 _NEGATIVE = re.compile(
     r"0|n|-|false|neg|negative|normal|benign|healthy|controls?|none|absent|uninfected|unaffected|nrg"
     r"|no|(no|not|non|without)[ -].*|.*[ -](negative|free)"
@@ -26,7 +26,7 @@ _NOBODY = _UNKNOWN | {"none", "anon", "anonymous", "anonymized", "anonymised"}
 
 def tidy(text: str) -> str:
     """Without stray spaces, and with a whole number's `.0` taken off."""
-    text = " ".join(unicodedata.normalize("NFC", text.translate(_INVISIBLE)).split())
+    text = " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
     whole = _WHOLE.fullmatch(text)
     return (whole[1] or whole[2]) if whole else text
 
@@ -34,7 +34,7 @@ def tidy(text: str) -> str:
 @lru_cache(maxsize=4096)
 def name_key(text: str) -> str:
     """Equal for two spellings of one name: case, spacing, underscores and leading zeros do not count."""
-    key = tidy(text.replace("_", " ")).casefold() or text.strip()
+    key = tidy(unicodedata.normalize("NFKC", text).replace("_", " ")).casefold() or tidy(text)
     return str(int(key)) if _DIGITS.fullmatch(key) else key
 
 
@@ -75,7 +75,7 @@ def default_positive(classes: list[str]) -> str:
 
 
 def split_named(text: str) -> str | None:
-    """ "train", "val" or "test"; "" for no split; None for a word that is none of these."""
+    """One of train, val and test; blank for no split; None for any other word."""
     key = name_key(text)
     return "" if key in _UNKNOWN else _SPLITS.get(re.sub(r"[ -]?(set|data|images)$", "", key))
 

@@ -79,7 +79,7 @@ def _encoding(path: Path, head: bytes) -> str:
     even, odd = head[::2].count(0), head[1::2].count(0)
     if max(even, odd) > len(head) / 8 and min(even, odd) <= len(head) / 32:
         return "utf-16-be" if even > odd else "utf-16-le"
-    if even or odd:
+    if b"\0" in head and any(byte in head for byte in range(1, 9)):
         raise UserError(f"{path} is not a CSV, TSV or xlsx manifest. data.path is a manifest or a folder.")
     return "utf-8-sig"
 
@@ -99,7 +99,7 @@ def _lines(path: Path, encoding: str, notes: list[str]) -> Iterator[str]:
                     except UnicodeDecodeError:
                         line = raw.decode("cp1252", errors="replace")
                         notes[:] = [f"{path.name} was read as Windows-1252; data.encoding names another."]
-                yield line.lstrip("\ufeff").rstrip("\x1a")
+                yield line.lstrip("\ufeff").rstrip("\x1a").replace("\0", "")
     except LookupError as error:
         raise UserError(f"data.encoding={encoding} is not a text encoding. Try utf-8 or cp1252.") from error
     except UnicodeError as error:

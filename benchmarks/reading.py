@@ -1,0 +1,110 @@
+"""How the time and memory of reading grow with the number of images. Linux only.
+
+    python -m benchmarks.reading [COUNT ...]
+
+Each count is measured in a fresh process, on a manifest of five sites whose files are hard links
+to a few 32 x 32 JPEGs, so the figures show the reader's own cost and not the disk's.
+"""
+
+import argparse
+import multiprocessing
+import re
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from fedwin.configs.data_schema import DataConfig
+from fedwin.data import Preprocessing, open_federation, quick_problems, split_site
+
+SITES, ORIGINALS, SIDE, BATCH = 5, 50, 32, 256
+
+
+def make_data(root: Path, count: int) -> None:
+    rng = np.random.default_rng(0)
+    for number in range(ORIGINALS):
+        Image.fromarray(rng.integers(0, 256, (SIDE, SIDE, 3), np.uint8)).save(root / f"{number}.jpg")
+    with (root / "manifest.csv").open("w") as manifest:
+        manifest.write("path,site,label,patient\n")
+        for number in range(count):
+            patient = number // 100
+            site, label = f"site_{patient % SITES}", ("normal", "tumor")[number % 2]
+            path = Path(site, f"patient_{patient:05d}", f"patch_{number:07d}.jpg")
+            if number % 100 == 0:
+                (root / path.parent).mkdir(parents=True)
+            (root / path).hardlink_to(root / f"{number % ORIGINALS}.jpg")
+            manifest.write(f"{path},{site},{label},{patient:05d}\n")
+
+
+def anonymous_megabytes() -> float:
+    """Resident memory that is not page cache."""
+    return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
+
+
+@contextmanager
+def watching_memory() -> Iterator[list[float]]:
+    samples, done = [anonymous_megabytes()], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.05):
+            samples.append(anonymous_megabytes())
+
+    threading.Thread(target=watch, daemon=True).start()
+    yield samples
+    done.set()
+
+
+def measure(root: Path) -> dict[str, float]:
+    data = DataConfig(path=str(root), cache=str(root / ".cache"), image_size=SIDE, decode_threads=1)
+    preprocessing, results = Preprocessing.of(data), {}
+
+    @contextmanager
+    def timed(name: str) -> Iterator[None]:
+        start = time.process_time()
+        yield
+        results[f"{name}, CPU s"] = time.process_time() - start
+
+    with watching_memory() as samples:
+        with timed("list, check and split"):
+            federation = open_federation(data, seed=0, num_clients=None, held_out=[])
+            quick_problems(federation)
+            for site in federation.train.values():
+                split_site(site, val_fraction=0.2, seed=0)
+        with timed("decode into the cache"):
+            results["pixels, MB"] = (
+                sum(site.images(preprocessing).nbytes for site in federation.train.values()) / 1e6
+            )
+        del federation, site
+        with timed("open again, from the cache"):
+            federation = open_federation(data, seed=0, num_clients=None, held_out=[])
+            arrays = [site.images(preprocessing) for site in federation.train.values()]
+        with timed("one shuffled pass"):
+            for images in arrays:
+                order = np.random.default_rng(0).permutation(len(images))
+                for start in range(0, len(order), BATCH):
+                    images[order[start : start + BATCH]].max()
+    return results | {"memory after imports, MB": samples[0], "peak memory, MB": max(samples)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("counts", nargs="*", type=int, default=[20_000, 200_000])
+    counts, columns = parser.parse_args().counts, []
+    for count in counts:
+        with tempfile.TemporaryDirectory() as folder:
+            make_data(Path(folder), count)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                columns.append(process.submit(measure, Path(folder)).result())
+    print(f"{'images':<36}" + "".join(f"{count:>10,}" for count in counts))
+    for name in columns[0]:
+        print(f"{name:<36}" + "".join(f"{column[name]:>10.2f}" for column in columns))
+
+
+if __name__ == "__main__":
+    main()
