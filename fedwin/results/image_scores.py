@@ -1,10 +1,17 @@
 """A site's per-image scores: a CSV file that stays in its own folder."""
 
-import numpy as np
+import csv
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from fedwin.data import Site
-from fedwin.files import csv_text, safe_name
-from fedwin.tasks import Decision, Task
+import numpy as np
+import pandas as pd
+
+from fedwin.data import Site, match_classes
+from fedwin.errors import UserError
+from fedwin.files import csv_text, plain_cell, safe_name
+from fedwin.results.run_folder import RunFolder
+from fedwin.tasks import Classification, Decision, Task
 
 
 def scores_name(client: str, site: str) -> str:
@@ -22,3 +29,82 @@ def image_scores_text(
     predictions = task.predictions(probabilities, decision)
     cells = zip(table.itertuples(index=False), predictions, probabilities.tolist(), strict=True)
     return csv_text([*header, *ours], ([*own, prediction, *values] for own, prediction, values in cells))
+
+
+@dataclass(frozen=True)
+class ImageScores:
+    """The images of a scores file that have a known target.
+
+    `targets` and `predicted` are class indices, [N]. With findings they are [N, findings], and a target
+    is 1, 0 or -1 for unknown. `positive` is set for two classes only.
+    """
+
+    classes: list[str]
+    positive: int | None
+    targets: np.ndarray
+    predicted: np.ndarray
+    probabilities: np.ndarray
+    columns: dict[str, np.ndarray]  # the site's own columns, as text
+
+    def __len__(self) -> int:
+        return len(self.targets)
+
+    @property
+    def multilabel(self) -> bool:
+        return self.targets.ndim == 2
+
+    def patients(self) -> np.ndarray:
+        """Each image's patient, numbered from 0. An image of no known patient stands alone."""
+        names = self.columns.get("patient", [""] * len(self))
+        keys = [name.casefold() or row for row, name in enumerate(names)]
+        return pd.factorize(np.array(keys, dtype=object))[0]
+
+    def only(self, rows: np.ndarray) -> "ImageScores":
+        return replace(
+            self,
+            targets=self.targets[rows],
+            predicted=self.predicted[rows],
+            probabilities=self.probabilities[rows],
+            columns={name: column[rows] for name, column in self.columns.items()},
+        )
+
+
+def scores_path(folder: RunFolder, site: str) -> Path:
+    """Where a simulated site's scores are."""
+    clients = folder.roster().clients
+    client = next((client for client, sites in clients.items() if site in sites), site)
+    return folder.site(client) / scores_name(client, site)
+
+
+def read_image_scores(path: Path, task: Task, min_images: int = 1) -> ImageScores:
+    """Undo `image_scores_text`. A finding known for fewer than `min_images` images counts as unknown."""
+    columns, classes = _read_columns(path), task.classes
+    try:
+        probabilities = np.stack([columns.pop(f"p_{name}").astype(float) for name in classes], axis=1)
+        called = columns.pop("prediction")
+        if isinstance(task, Classification):
+            targets, predicted = match_classes(columns["label"], classes), match_classes(called, classes)
+            found = ImageScores(classes, task.positive, targets, predicted, probabilities, columns)
+            return found.only(targets >= 0)
+        targets = np.full(probabilities.shape, -1)
+        for heading, place in zip(list(columns), match_classes(columns, classes), strict=True):
+            if place >= 0:
+                targets[:, classes.index(heading) if heading in classes else place] = columns[heading]
+    except (KeyError, ValueError) as error:
+        raise UserError(f"{path} is damaged, or holds another model's scores: {error}") from error
+    targets[:, (targets >= 0).sum(axis=0) < min_images] = -1
+    predicted = np.array([[f"|{name}|" in f"|{text}|" for name in classes] for text in called], dtype=int)
+    found = ImageScores(classes, None, targets, predicted.reshape(targets.shape), probabilities, columns)
+    return found.only((targets >= 0).any(axis=1))
+
+
+def _read_columns(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+            header, *rows = csv.reader(file)
+        cells = np.array([[plain_cell(c) if c[:1] == "'" else c for c in row] for row in rows], dtype=object)
+        return dict(zip(map(plain_cell, header), cells.reshape(len(rows), len(header)).T, strict=True))
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except (ValueError, csv.Error) as error:
+        raise UserError(f"{path} is damaged: it is not a table of scores.") from error
