@@ -74,7 +74,7 @@ def shuffle_arrivals(monkeypatch, seed):
     rng, replies = np.random.default_rng(seed), InProcess.replies
 
     def shuffled(self):
-        self._waiting.rotate(int(rng.integers(5)))
+        self._waiting = {node: self._waiting[node] for node in rng.permutation(list(self._waiting)).tolist()}
         return replies(self)
 
     monkeypatch.setattr(InProcess, "replies", shuffled)

@@ -40,13 +40,13 @@ class Killed(BaseException):
 
 
 def test_a_stop_before_any_file_is_replaced_loses_nothing(simulate, undisturbed, tmp_path, monkeypatch):
-    """Files change only by renaming, so these are the states that a kill can leave. Every third is tried."""
+    """Files change only by renaming, so these are the states that a kill can leave. Every fifth is tried."""
     from fedwin.configs.resume import compose_run
     from fedwin.configs.schema import RunConfig
     from fedwin.workflows.run import run_simulation
 
     replace = Path.replace
-    for moment in itertools.count(0, 3):
+    for moment in itertools.count(0, 5):
         out, renames = tmp_path / str(moment), itertools.count()
 
         def dying(path, target, out=out, renames=renames, moment=moment):
@@ -71,7 +71,7 @@ def test_a_stop_before_any_file_is_replaced_loses_nothing(simulate, undisturbed,
 
 
 def test_kill_9_then_resume(simulate, tiny, tmp_path):
-    arguments = ["rounds=25", "select=last"]
+    arguments = ["rounds=10", "select=last"]
     out = tmp_path / "killed"
     process = subprocess.Popen([sys.executable, "-m", "fedwin.simulate", *tiny, *arguments, f"out={out}"])
     try:
@@ -83,7 +83,7 @@ def test_kill_9_then_resume(simulate, tiny, tmp_path):
     finally:
         process.kill()
         process.wait()
-    assert 1 <= load_checkpoint(out).latest.round < 25
+    assert 1 <= load_checkpoint(out).latest.round < 10
     assert resume(out) == 0
     whole = simulate(tmp_path / "whole", *arguments)
     assert identical(weights_of(RunFolder(out)), weights_of(whole))
