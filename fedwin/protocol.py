@@ -4,9 +4,10 @@ A message holds a JSON header and at most two flat arrays, each a safetensors fi
 `statistics` (banks going out and summaries coming back, by site name).
 """
 
+import hashlib
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Generic, TypeVar
+from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import safetensors.torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -22,13 +23,39 @@ TRAIN = "train"  # -> Update, with weights and summaries
 VALIDATE = "evaluate"  # -> Evaluation of the headline metric
 TUNE = "evaluate.tune"  # -> Evaluation of candidate thresholds and temperatures
 SCORE = "evaluate.score"  # -> Evaluation of every metric
+KINDS = (DESCRIBE, CALIBRATE, TRAIN, VALIDATE, TUNE, SCORE)
+
+LONGEST_HEADER = 2**22  # characters
+MOST_CLASSES = 10_000
+Count = Annotated[int, Field(ge=0, le=10**9)]
+
+# Why a site refuses: a key of its policy, or settings that no policy allows. The set is closed, so
+# that no free text leaves a hospital.
+Rule = Literal[
+    "settings",
+    "roles",
+    "per_site_bank",
+    "min_train_images",
+    "methods",
+    "plug_ins",
+    "approved_config",
+    "expires",
+    "max_rounds",
+    "max_epochs",
+    "max_batch_size",
+    "max_image_size",
+    "max_parameters",
+]
 
 
 class Failure(IntEnum):
     """All that the server learns of an error at a site. The details stay in the site's log."""
 
     FAILED = 100
-    REFUSED = 101
+    REFUSED = 101  # the error's reason is a `Rule`
+    OVERSIZED = 102  # these three are the server's own findings
+    MALFORMED = 103
+    LOST = 104
 
 
 class ProtocolError(ValueError):
@@ -45,18 +72,20 @@ class Header(Payload):
 
 class Request(Header):
     run: str = Field(pattern=r"^[0-9a-f]{16}$")
-    round: int = Field(ge=0)
-    plan: str  # `Plan.to_json()`
+    round: Count
+    plan: str = Field(max_length=2**20)  # `Plan.to_json()`
     unseen: bool = False  # the site takes no part in training: it scores all its images
-    state_round: int | None = None  # the site's last accepted round, from whose state it starts
-    keep: list[int] = []  # the rounds whose states the server may still ask for
+    state_round: Count | None = None  # the site's last accepted round, from whose state it starts
+    keep: list[Count] = Field(
+        default=[], max_length=16
+    )  # the rounds whose states the server may still ask for
     decision: Decision | None = None
 
 
 class SiteFacts(Payload):
-    classes: list[str]
-    train_images: int = Field(ge=0)
-    validation_images: int = Field(ge=0)
+    classes: list[Annotated[str, Field(max_length=1000)]] = Field(max_length=MOST_CLASSES)
+    train_images: Count
+    validation_images: Count
     synthetic: bool
 
 
@@ -74,7 +103,7 @@ class SiteEvaluation(Payload):
     site: Scores | None = None
     unseen: Scores | None = None
     tuning: Tuning | None = None
-    unknown_images: int = Field(default=0, ge=0)  # of a class that no training site has: not scored
+    unknown_images: Count = 0  # of a class that no training site has: not scored
     own_weight: dict[str, float] = {}  # DCN's w by layer, averaged over images and channels
 
 
@@ -124,12 +153,26 @@ def encode(
     )
 
 
+def measure(content: RecordDict) -> dict[str, Any]:
+    """The size and SHA-256 of a well-formed message: its header, weights and statistics, end to end."""
+    parts = [str(content["header"]["json"]).encode()]
+    parts += [
+        array.data for key in ("weights", "statistics") for array in content.array_records[key].values()
+    ]
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return {"bytes": sum(map(len, parts)), "sha256": digest.hexdigest()}
+
+
 def decode(content: RecordDict, kind: type[H]) -> Packet[H]:
     if set(content) != {"header", "weights", "statistics"}:
         raise ProtocolError("it does not hold a header, weights and statistics")
     text = content["header"].get("json")
     if not isinstance(text, str):
         raise ProtocolError("it has no header")
+    if len(text) > LONGEST_HEADER:
+        raise ProtocolError("its header is too long")
     try:
         header = kind.model_validate_json(text)
     except ValidationError as error:

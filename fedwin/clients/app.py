@@ -3,7 +3,7 @@
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedwin.clients import evaluation, training_site
+from fedwin.clients import evaluation, training_site, unseen_site
 from fedwin.clients.gate import answer
 
 app = ClientApp()
@@ -36,4 +36,4 @@ def tune(message: Message, context: Context) -> Message:
 
 @app.evaluate("score")
 def score(message: Message, context: Context) -> Message:
-    return answer(message, context, evaluation.score)
+    return answer(message, context, unseen_site.score)

@@ -1,30 +1,109 @@
-"""The one way in and out of a hospital: every request and every reply passes through `answer`."""
+"""The one way in and out of a hospital: every request and every reply passes through `answer`.
 
+It admits a request or refuses it, strips from the reply what the policy withholds, and writes the
+audit log. An error's text may name patients, so it goes to the site's log only.
+"""
+
+import contextlib
+import logging
 import traceback
 from collections.abc import Callable
-from datetime import UTC, datetime
 from typing import Any
 
 import torch
 from flwr.app import Context, Error, Message
 
+from fedwin import protocol
+from fedwin.clients import audit
+from fedwin.clients.admission import Refusal, admit, role_of
 from fedwin.clients.job import Job
+from fedwin.clients.ledger import Ledger
+from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.store import open_store
 from fedwin.errors import UserError
-from fedwin.protocol import Failure, Packet, ProtocolError, Request, decode, encode, pack
+from fedwin.protocol import (
+    Evaluation,
+    Failure,
+    Packet,
+    ProtocolError,
+    Request,
+    SiteEvaluation,
+    decode,
+    encode,
+    pack,
+)
+from fedwin.tasks import Scores
+
+logger = logging.getLogger(__name__)
 
 LOG = "site.log"
 
 
 def answer(message: Message, context: Context, handler: Callable[[Job], Packet[Any]]) -> Message:
-    """The reply to `message`. An error's text may name patients, so it goes to the site's log only."""
+    kind, request = message.metadata.message_type, None
     try:
-        torch.set_num_threads(Setup.of(context).threads)
-        reply = handler(Job(decode(message.content, Request), context))
-        return Message(encode(reply.header, pack(reply.weights), reply.statistics), reply_to=message)
+        setup, store = Setup.of(context), open_store(context)
+        torch.set_num_threads(setup.threads)
+        policy, ledger = read_policy(store.read(POLICY)), Ledger.load(store)
+        try:
+            packet = decode(message.content, Request)
+            request = packet.header
+            job = Job(packet, setup, store, policy)
+        except (ProtocolError, UserError) as error:
+            raise Refusal("settings", str(error)) from error
+        admit(kind, job, policy, ledger)
+        reply = _released(job, handler(job))
+        content = encode(reply.header, pack(reply.weights), reply.statistics)
+        ledger.record(store, request.run, role_of(request), updates=int(bool(reply.weights)))
+        audit.record_reply(store, kind, request, reply, content)
+        return Message(content, reply_to=message)
     except Exception as error:
-        details = f"{error}\n" if isinstance(error, UserError | ProtocolError) else traceback.format_exc()
-        entry = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ} {message.metadata.message_type}: {details}"
-        open_store(context).append(LOG, entry.encode(errors="backslashreplace"))
-        return Message(Error(int(Failure.FAILED), "see the site's log"), reply_to=message)
+        return decline(message, context, error, request)
+
+
+def decline(message: Message, context: Context, cause: Exception, request: Request | None = None) -> Message:
+    """The reply to a request that was refused or that failed: a code, and for a refusal its rule."""
+    kind = message.metadata.message_type if message.metadata.message_type in protocol.KINDS else "unknown"
+    if isinstance(cause, Refusal):
+        error = Error(int(Failure.REFUSED), cause.rule)
+    else:
+        error = Error(int(Failure.FAILED), "see the site's log")
+    expected = isinstance(cause, UserError | ProtocolError)
+    details = f"{cause}\n" if expected else "".join(traceback.format_exception(cause))
+    if Setup.of(context).simulated is None:
+        logger.warning(f"{kind}: {details.splitlines()[-1]}")
+    store = open_store(context)
+    with contextlib.suppress(OSError):  # a full disk must not keep the server waiting
+        store.append(LOG, f"{audit.timestamp()} {kind}: {details}".encode(errors="backslashreplace"))
+        audit.record_error(store, kind, request, error)
+    return Message(error, reply_to=message)
+
+
+def _released(job: Job, reply: Packet[Any]) -> Packet[Any]:
+    """What may leave of a reply, whatever its handler put in it."""
+    header = reply.header
+    if reply.weights and reply.weights.keys() & job.learner.private:
+        raise ProtocolError("the reply holds a private tensor")
+    if isinstance(header, Evaluation):
+        sites = {name: _aggregates(job, name, site) for name, site in header.sites.items()}
+        header = header.model_copy(update={"sites": sites})
+    statistics = {
+        name: summary
+        for name, summary in reply.statistics.items()
+        if job.policy.summaries and _images(job, name, "train") >= job.policy.min_images
+    }
+    return Packet(header, reply.weights, statistics)
+
+
+def _aggregates(job: Job, name: str, site: SiteEvaluation) -> SiteEvaluation:
+    """Of a site with too few images to score, only their number."""
+    part = "images" if job.request.unseen else "validation"
+    if site == SiteEvaluation() or _images(job, name, part) >= job.policy.min_images:
+        return site
+    own, unseen = (s and Scores(images=s.images, reason="too few images") for s in (site.site, site.unseen))
+    return SiteEvaluation(site=own, unseen=unseen, unknown_images=site.unknown_images)
+
+
+def _images(job: Job, name: str, part: str) -> int:
+    return sum(len(getattr(source, part)) for source in job.sources if source.name == name)

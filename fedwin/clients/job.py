@@ -1,15 +1,16 @@
 """One request at one client, with what it takes to answer it."""
 
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from flwr.app import Context
 
 from fedwin.clients.learner import Learner, open_learner, read_plan
+from fedwin.clients.policy import Policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Source, open_sources
 from fedwin.clients.state import SiteState
-from fedwin.clients.store import open_store
+from fedwin.clients.store import Store
 from fedwin.methods import Batches
 from fedwin.models.running import batches_of
 from fedwin.protocol import Packet, Request
@@ -17,10 +18,10 @@ from fedwin.seeding import derive_seed
 
 
 class Job:
-    def __init__(self, packet: Packet[Request], context: Context) -> None:
+    def __init__(self, packet: Packet[Request], setup: Setup, store: Store, policy: Policy) -> None:
         self.request, self.weights, self.banks = packet.header, packet.weights, packet.statistics
-        self.setup = Setup.of(context)
-        self.store = open_store(context)
+        self.setup = replace(setup, min_images=policy.min_images)
+        self.store, self.policy = store, policy
         self.plan = read_plan(self.request.plan, self.setup)
 
     @cached_property

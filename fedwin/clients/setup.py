@@ -4,11 +4,15 @@ import dataclasses
 import functools
 import json
 from dataclasses import dataclass, field
+from typing import Any
 
 from flwr.app import Context
 
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.typed import parse
+from fedwin.errors import UserError
+
+_STOCK_KEYS = ("name", "folder", "data", "device", "threads")
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Setup:
     simulated: Simulated | None = None
     device: str = "auto"
     threads: int = 1
-    min_images: int = 10
+    min_images: int = 10  # a job takes it from the site's policy
     targets: dict[str, str] = field(default_factory=dict)  # plug-ins by import path
 
     def node_config(self) -> dict[str, bool | int | float | str]:
@@ -36,7 +40,17 @@ class Setup:
 
     @staticmethod
     def of(context: Context) -> "Setup":
-        return _parse(str(context.node_config["setup"]))
+        """From `node_config`, which on a stock SuperNode holds dotted keys: name, folder, data.path, ..."""
+        if "setup" in context.node_config:
+            return _parse(str(context.node_config["setup"]))
+        tree: dict[str, Any] = {}
+        for key, value in context.node_config.items():
+            *groups, last = key.split(".")
+            if (groups or [last])[0] in _STOCK_KEYS:  # any others are for the node's other apps
+                functools.reduce(lambda group, name: group.setdefault(name, {}), groups, tree)[last] = value
+        if not {"name", "folder"} <= tree.keys():
+            raise UserError("--node-config needs the site's name and its folder, which holds policy.yaml.")
+        return _parse(json.dumps(tree))
 
 
 @functools.lru_cache(maxsize=256)

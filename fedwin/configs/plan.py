@@ -1,6 +1,7 @@
 """The settings that leave the server: in every request, and in the bundle."""
 
 import dataclasses
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -35,6 +36,10 @@ class Plan(TrainingKeys):
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), sort_keys=True)
+
+    def digest(self) -> str:
+        """What a site approves: the SHA-256 of every setting. The classes come later, from the sites."""
+        return hashlib.sha256(dataclasses.replace(self, classes=[]).to_json().encode()).hexdigest()
 
     @classmethod
     def from_dict(cls, values: Any, source: str, targets: dict[str, str] | None = None) -> "Plan":

@@ -200,6 +200,7 @@ class RunConfig(TrainingKeys):
     weighting: str = "images"
     select: str = "best"
     min_images: int = 10
+    policies: dict[str, dict[str, Any]] = field(default_factory=dict)  # {simulated site: {key: value}}
     min_contributors: int = 2
     min_sites: int = 1
     deadline: float | None = None

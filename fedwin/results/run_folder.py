@@ -23,7 +23,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Roster:
-    """Who takes part in a run. It is fixed when the run starts."""
+    """Who takes part in a run. It is fixed when the run starts, except that unseen sites may join."""
 
     clients: dict[str, list[str]]  # each training client's sites: itself, unless pooled
     unseen: list[str]
@@ -49,6 +49,9 @@ class RunFolder:
         """Write what a resume needs. `run.json` comes last: a folder with it holds a run."""
         self._require_unused()
         self.store_config(config)
+        self.store_roster(roster)
+
+    def store_roster(self, roster: Roster) -> None:
         write_json(self.path / "run.json", {"format": FORMAT, **dataclasses.asdict(roster)})
 
     def store_config(self, config: RunConfig) -> None:
@@ -81,6 +84,15 @@ class RunFolder:
     @property
     def bundle(self) -> Path:
         return self.path / "model"
+
+    def record_receipt(self, entry: dict[str, Any]) -> None:
+        """Add a line to `received.jsonl`, the server's side of the sites' audit logs."""
+        path = self.path / "received.jsonl"
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(json.dumps({"format": FORMAT, **entry}) + "\n")
+        except OSError as error:
+            raise UserError(f"Cannot write {path}: {error.strerror}.") from error
 
     def site(self, name: str) -> Path:
         """Where a simulated site keeps its private files."""

@@ -1,12 +1,17 @@
 """Checking what sites send, and averaging their weights."""
 
+from collections.abc import Collection
+
 import torch
 
-from fedwin.protocol import Evaluation
+from fedwin import __version__
+from fedwin.protocol import Description, Evaluation
+from fedwin.release import compatible
 from fedwin.results.tensors import Tensors
 from fedwin.tasks.metrics import LABELS
 
 LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32
+LARGEST_COUNT = 10**9
 
 
 def average(weights: dict[str, Tensors], shares: dict[str, float]) -> Tensors:
@@ -26,6 +31,12 @@ def average(weights: dict[str, Tensors], shares: dict[str, float]) -> Tensors:
     return result
 
 
+def description_problem(description: Description, sites: list[str]) -> str | None:
+    if not compatible(description.version):
+        return f"it runs fedwin {description.version!r}, and the server {__version__}"
+    return None if sorted(description.sites) == sorted(sites) else "it describes another site"
+
+
 def summaries_problem(summaries: Tensors, sites: list[str], shape: tuple[int, int]) -> str | None:
     for site, summary in summaries.items():
         if site not in sites:
@@ -40,14 +51,18 @@ def summaries_problem(summaries: Tensors, sites: list[str], shape: tuple[int, in
     return None
 
 
-def evaluation_problem(evaluation: Evaluation, sites: list[str]) -> str | None:
+def evaluation_problem(evaluation: Evaluation, sites: list[str], layers: Collection[str] = ()) -> str | None:
     if sorted(evaluation.sites) != sorted(sites):
         return "it sent scores for a site that is not its own"
     for site in evaluation.sites.values():
+        if any(layer not in layers or not 0 <= value <= 1.001 for layer, value in site.own_weight.items()):
+            return "it sent a DCN weight outside 0 to 1, or for an unknown layer"
         for scores in filter(None, (site.site, site.unseen)):
             values = [scores.score, *scores.metrics.values()]
-            if not all(value is None or 0 <= value <= 1 for value in values) or scores.images < 0:
+            if not all(value is None or 0 <= value <= 1 for value in values):
                 return "it sent a score outside 0 to 1"
+            if not 0 <= scores.images <= LARGEST_COUNT or abs(scores.loss or 0) > LARGEST_STATISTIC:
+                return "it sent an impossible count or loss"
             if any(name.partition("/")[0] not in LABELS for name in scores.metrics):
                 return "it sent an unknown metric"
         if site.tuning and (problem := site.tuning.problem()):

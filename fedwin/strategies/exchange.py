@@ -4,18 +4,27 @@ import secrets
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple, get_args
 
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from fedwin.protocol import Failure, H, Packet, ProtocolError, Request, decode, encode
+from fedwin.protocol import Failure, H, Packet, ProtocolError, Request, Rule, decode, encode, measure
 from fedwin.results.tensors import Tensors
 
 _FAILURES = {
     Failure.FAILED: "it failed (its site.log says why)",
     Failure.REFUSED: "its policy refuses the request",
+    Failure.OVERSIZED: "its reply is larger than the request can explain",
+    Failure.MALFORMED: "its reply cannot be read",
 }
+OFFLINE, LOST = "it is not connected", "its connection was lost"
+
+
+class _Asked(NamedTuple):
+    client: str
+    request: Request
+    message: Message
 
 
 @dataclass(frozen=True)
@@ -29,8 +38,10 @@ class Replies(Generic[H]):
 class Exchange:
     """A reply is known by the message that it answers and its nonce, never by the sender that it claims."""
 
-    def __init__(self) -> None:
-        self._asked: list[tuple[str, str, Message]] = []
+    def __init__(self, record: Callable[[dict[str, Any]], None] | None = None) -> None:
+        """`record` is given a receipt for each reply that can be read."""
+        self._record = record
+        self._asked: list[_Asked] = []
         self._offline: list[str] = []
         self._nodes: dict[str, int] = {}
 
@@ -46,9 +57,9 @@ class Exchange:
         if client not in self._nodes:
             self._offline.append(client)
             return []
-        nonce = secrets.token_hex(16)
-        message = Message(encode(Request(nonce=nonce, **header), weights, banks), self._nodes[client], kind)
-        self._asked.append((client, nonce, message))
+        request = Request(nonce=secrets.token_hex(16), **header)
+        message = Message(encode(request, weights, banks), self._nodes[client], kind)
+        self._asked.append(_Asked(client, request, message))
         return [message]
 
     def sort(
@@ -56,11 +67,19 @@ class Exchange:
     ) -> Replies[H]:
         """`check` gives the reason to reject a client's packet, or None."""
         answers = {reply.metadata.reply_to_message_id: reply for reply in replies}
-        accepted, rejected = {}, dict.fromkeys(self._offline, "it is not connected")
-        for client, nonce, message in sorted(self._asked, key=lambda asked: asked[0]):
+        accepted, rejected = {}, dict.fromkeys(self._offline, OFFLINE)
+        for client, request, message in sorted(self._asked, key=lambda asked: asked.client):
             try:
-                packet = _open(answers.pop(message.metadata.message_id, None), nonce, kind)
-                if problem := check(client, packet):
+                reply = _answered(answers.pop(message.metadata.message_id, None))
+                packet = decode(reply.content, kind)
+                if not secrets.compare_digest(packet.header.nonce.encode(), request.nonce.encode()):
+                    raise ProtocolError("its reply does not echo the request's nonce")
+                problem = check(client, packet)
+                if self._record:
+                    about = {"site": client, "round": request.round, "kind": message.metadata.message_type}
+                    tensors = {"weights": len(packet.weights), "statistics": len(packet.statistics)}
+                    self._record(about | measure(reply.content) | tensors | {"rejected": problem})
+                if problem:
                     raise ProtocolError(problem)
                 accepted[client] = packet
             except ProtocolError as error:
@@ -90,15 +109,12 @@ def send(grid: Grid, messages: Iterable[Message], deadline: float | None) -> lis
     return replies
 
 
-def _open(reply: Message | None, nonce: str, kind: type[H]) -> Packet[H]:
+def _answered(reply: Message | None) -> Message:
     if reply is None:
         raise ProtocolError("it did not reply before the deadline")
-    if reply.has_error():
-        code = reply.error.code
-        raise ProtocolError(
-            _FAILURES[Failure(code)] if code in _FAILURES else f"it was lost (Flower's code {code})"
-        )
-    packet = decode(reply.content, kind)
-    if not secrets.compare_digest(packet.header.nonce.encode(), nonce.encode()):
-        raise ProtocolError("its reply does not echo the request's nonce")
-    return packet
+    if not reply.has_error():
+        return reply
+    code, rule = reply.error.code, reply.error.reason
+    if code == Failure.REFUSED and rule in get_args(Rule):
+        raise ProtocolError(f"{_FAILURES[Failure.REFUSED]} ({rule})")
+    raise ProtocolError(_FAILURES[Failure(code)] if code in _FAILURES else LOST)

@@ -22,24 +22,31 @@ from fedwin.results.tensors import Tensors, mismatch
 from fedwin.seeding import derive_seed
 from fedwin.strategies.aggregation import average, evaluation_problem, summaries_problem
 from fedwin.strategies.episodes import run_episodes
-from fedwin.strategies.exchange import Exchange, Replies
+from fedwin.strategies.exchange import LOST, OFFLINE, Exchange, Replies
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import mean
 
 logger = logging.getLogger(__name__)
 
 
+class SitesLost(UserError):
+    """A round fell short of its quorum, and would not have if every site had stayed connected."""
+
+
 class FedWinStrategy(Strategy):
     """It serves every method. `state` is replaced, never changed, and is all that a checkpoint holds."""
 
-    def __init__(self, config: RunConfig, roster: Roster, state: ServerState) -> None:
+    def __init__(
+        self, config: RunConfig, roster: Roster, state: ServerState, exchange: Exchange | None = None
+    ) -> None:
         self.config, self.roster, self.state = config, roster, state
         self.plan = Plan.of(config, state.classes)
         self.metric = build_task(self.plan).metric
         self.method = build_method(config.method)
         self.model = build_model(self.plan, self.method)  # the episodes train its auto-encoders
-        self.exchange = Exchange()
-        self._summary_shape = (SUMMARY_ROWS[config.method.bank], sum(layer_widths(self.model).values()))
+        self.exchange = exchange or Exchange()
+        self._widths = layer_widths(self.model)
+        self._summary_shape = (SUMMARY_ROWS[config.method.bank], sum(self._widths.values()))
         self._own_losses: dict[str, float | None] = {}
 
     def summary(self) -> None:
@@ -59,15 +66,15 @@ class FedWinStrategy(Strategy):
         shot: Snapshot,
         arrays: ArrayRecord,
         *,
-        unseen: bool = False,
+        clients: list[str] | None = None,
         **more: Any,
     ) -> list[Message]:
-        """A request for each training client, and with `unseen` for each unseen site too."""
+        """A request for each of `clients`: by default, those that train."""
         self.exchange.open(grid)
         bank = self.bank(shot)
         common = {"run": self.roster.run_id, "round": number, "plan": self.plan.to_json(), **more}
         messages = []
-        for client in [*self.roster.clients, *(self.roster.unseen if unseen else [])]:
+        for client in self.roster.clients if clients is None else clients:
             # The decision is chosen for the bundle, whose bank leaves no site out.
             left_out = {site: None if kind == protocol.TUNE else site for site in self.sites_of(client)}
             banks = {site: rows for site, own in left_out.items() if (rows := bank.without(own)) is not None}
@@ -144,6 +151,8 @@ class FedWinStrategy(Strategy):
             if site.site and site.site.loss is not None and (own := self._own_losses.get(name)) is not None:
                 gaps[name] = site.site.loss - own
         score = mean([site.unseen.score for site in sites.values() if site.unseen])
+        if len(sites) < self.config.min_sites:
+            score = None  # too few sites answered for this round to compete with the others
         latest, best = replace(self.state.latest, score=score), self.state.best
         if self.config.select == "last" or best.score is None or (score is not None and score >= best.score):
             best = latest
@@ -154,7 +163,7 @@ class FedWinStrategy(Strategy):
         found = self.exchange.sort(
             replies,
             Evaluation,
-            lambda client, packet: evaluation_problem(packet.header, self.sites_of(client)),
+            lambda client, packet: evaluation_problem(packet.header, self.sites_of(client), self._widths),
         )
         self._note_rejected(when, found)
         return {
@@ -179,7 +188,8 @@ class FedWinStrategy(Strategy):
         if len(found.accepted) < self.config.min_sites:
             reasons = "".join(f"\n  - {client}: {reason}" for client, reason in found.rejected.items())
             advice = "\nTraining diverged: lower train.lr." if "NaN" in reasons else ""
-            raise UserError(
+            lost = sum(reason in (LOST, OFFLINE) for reason in found.rejected.values())
+            raise (SitesLost if len(found.accepted) + lost >= self.config.min_sites else UserError)(
                 f"Round {number} has {len(found.accepted)} usable replies, and needs "
                 f"min_sites={self.config.min_sites}.{reasons}{advice}"
             )

@@ -4,36 +4,47 @@ import logging
 from dataclasses import asdict
 
 import torch
-from flwr.app import ConfigRecord
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
 from fedwin import protocol
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import merge_classes
-from fedwin.errors import raise_problems
+from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.protocol import Description, Packet, SiteEvaluation, pack
 from fedwin.results.bundle_files import save_bundle, training_record
 from fedwin.results.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
 from fedwin.results.run_folder import Roster, RunFolder
 from fedwin.results.summary import site_entry, write_metrics, write_summary
+from fedwin.strategies.aggregation import description_problem
+from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.exchange import Exchange, send
-from fedwin.strategies.fedwin import FedWinStrategy
+from fedwin.strategies.fedwin import FedWinStrategy, SitesLost
+from fedwin.strategies.latecomers import score_latecomers, unseen_entry
 from fedwin.tasks import decide
 from fedwin.tasks.metrics import LABELS
 
 logger = logging.getLogger(__name__)
 
 SAFE_CONTRIBUTORS = 3
+REPEATS = 2  # of a round that broken connections spoil
 
 
-def run_rounds(grid: Grid, folder: RunFolder) -> None:
+def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
     """Take the run in `folder` from its last checkpoint to its summary."""
     config, roster = folder.config(), folder.roster()
     torch.set_num_threads(config.threads)
     saved = load_checkpoint(folder.path)
-    strategy = FedWinStrategy(config, roster, saved or _first_state(grid, config, roster))
+    exchange = Exchange(None if roster.simulated else folder.record_receipt)
+    if folder.finished:
+        if saved is None:
+            raise UserError(f"{folder.path} has no checkpoint, and scoring another site needs it.")
+        score_latecomers(grid, folder, FedWinStrategy(config, roster, saved, exchange), attendance)
+        return
+    attendance.gather(grid, roster.clients, config.min_sites if saved else len(roster.clients), patient=True)
+    strategy = FedWinStrategy(config, roster, saved or _first_state(grid, config, roster, exchange), exchange)
     strategy.summary()
     arrays = pack(strategy.state.latest.weights)
     if saved is None:
@@ -50,8 +61,7 @@ def run_rounds(grid: Grid, folder: RunFolder) -> None:
         extra={"progress": (done, config.rounds)},
     )
     for number in range(done + 1, config.rounds + 1):
-        requests = strategy.configure_train(number, arrays, ConfigRecord(), grid)
-        arrays, trained = strategy.aggregate_train(number, send(grid, requests, config.deadline))
+        arrays, trained = _train(grid, strategy, number, arrays, attendance)
         requests = strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
         validated = strategy.aggregate_evaluate(number, send(grid, requests, config.deadline))
         save_checkpoint(folder.path, strategy.state)
@@ -62,12 +72,31 @@ def run_rounds(grid: Grid, folder: RunFolder) -> None:
         }
         text = "".join(f", {name} {value:.3f}" for name, value in figures.items() if value is not None)
         logger.info(f"Round {number}/{config.rounds}{text}", extra={"progress": (number, config.rounds)})
-    _finish(grid, folder, strategy)
+    _finish(grid, folder, strategy, attendance)
 
 
-def _first_state(grid: Grid, config: RunConfig, roster: Roster) -> ServerState:
+def _train(
+    grid: Grid, strategy: FedWinStrategy, number: int, arrays: ArrayRecord, attendance: Attendance
+) -> tuple[ArrayRecord, MetricRecord]:
+    """A round that lost its quorum to broken connections is held again, once enough sites are back."""
+    config = strategy.config
+
+    def attempt() -> tuple[ArrayRecord, MetricRecord]:
+        attendance.gather(grid, strategy.roster.clients, config.min_sites)
+        requests = strategy.configure_train(number, arrays, ConfigRecord(), grid)
+        return strategy.aggregate_train(number, send(grid, requests, config.deadline))
+
+    for _ in range(0 if strategy.roster.simulated else REPEATS):
+        try:
+            return attempt()
+        except SitesLost as error:
+            logger.warning(f"{error}\nIt will be held again.")
+    return attempt()
+
+
+def _first_state(grid: Grid, config: RunConfig, roster: Roster, exchange: Exchange) -> ServerState:
     """Ask the training sites, and only those, what they hold; then make the first weights."""
-    exchange, plan = Exchange(), Plan.of(config).to_json()
+    plan = Plan.of(config).to_json()
     exchange.open(grid)
     requests = [
         message
@@ -78,11 +107,7 @@ def _first_state(grid: Grid, config: RunConfig, roster: Roster) -> ServerState:
     ]
 
     def check(client: str, packet: Packet[Description]) -> str | None:
-        return (
-            None
-            if sorted(packet.header.sites) == sorted(roster.clients[client])
-            else "it describes another site"
-        )
+        return description_problem(packet.header, roster.clients[client])
 
     found = exchange.sort(send(grid, requests, config.deadline), Description, check)
     raise_problems(
@@ -97,18 +122,21 @@ def _first_state(grid: Grid, config: RunConfig, roster: Roster) -> ServerState:
     return ServerState(classes, {name: facts.model_dump() for name, facts in sites.items()}, start, start)
 
 
-def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy) -> None:
+def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, attendance: Attendance) -> None:
     """Fix the model from the training sites alone. Only then does an unseen site hear of it."""
     best, deadline, roster = strategy.state.best, strategy.config.deadline, strategy.roster
-    arrays, findings = pack(best.weights), strategy.plan.data.findings
+    arrays = pack(best.weights)
+    attendance.gather(grid, roster.clients, strategy.config.min_sites, patient=True)
     requests = strategy.requests(grid, protocol.TUNE, best.round, best, arrays)
     tuned = strategy.evaluations("Choosing the threshold", send(grid, requests, deadline))
     decision = decide([site.tuning for site in tuned.values() if site.tuning], strategy.plan.classes)
     model = (strategy.plan, best.weights, strategy.bank(best).without(None), decision)
     save_bundle(folder.bundle, *model)
 
+    unseen = folder.roster().unseen  # some may have joined since the start
+    attendance.gather(grid, unseen, 0, patient=True)
     requests = strategy.requests(
-        grid, protocol.SCORE, best.round, best, arrays, unseen=True, decision=decision
+        grid, protocol.SCORE, best.round, best, arrays, clients=[*roster.clients, *unseen], decision=decision
     )
     scored = strategy.evaluations("Scoring", send(grid, requests, deadline))
     sites = {}
@@ -121,14 +149,7 @@ def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy) -> None:
             "own_weight": site.own_weight,
         }
         sites[name] = site_entry("train", site.site, **more)
-    for name in roster.unseen:
-        site = scored.get(name, SiteEvaluation())
-        sites[name] = site_entry(
-            "unseen", site.unseen, unknown_images=site.unknown_images, own_weight=site.own_weight
-        )
-        if site.unknown_images:
-            cause = "with no known finding" if findings else "of a class that no training site has"
-            strategy.note(f"{name} has {site.unknown_images} images {cause}: not scored.")
+    sites |= {name: unseen_entry(strategy, name, scored.get(name)) for name in unseen}
     save_bundle(folder.bundle, *model, training_record(best.round, strategy.state.sites, sites))
     write_metrics(folder, strategy.state)
     write_summary(folder, strategy.plan, strategy.state, decision, sites)

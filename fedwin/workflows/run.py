@@ -7,7 +7,9 @@ from pathlib import Path
 import torch
 
 from fedwin.clients.gate import LOG
+from fedwin.clients.policy import POLICY
 from fedwin.clients.setup import Setup, Simulated
+from fedwin.clients.store import FolderStore
 from fedwin.configs.plan import Plan, targets_of
 from fedwin.configs.schema import RunConfig
 from fedwin.data import Federation, Preprocessing, merge_classes, open_federation, quick_problems
@@ -18,6 +20,7 @@ from fedwin.results.curves import write_curves
 from fedwin.results.run_folder import Roster, RunFolder
 from fedwin.runtime.simulation import simulate
 from fedwin.tasks import build_task
+from fedwin.workflows.policies import simulated_policies
 
 logger = logging.getLogger(__name__)
 
@@ -28,10 +31,11 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
     """Train and score. Whatever can be checked is checked before the folder is made."""
     folder = RunFolder(Path(config.resume).expanduser()) if config.resume else RunFolder.unused(config.out)
     if not folder.finished:
-        config = _with_absolute_paths(config)
+        config = with_absolute_paths(config)
         pick_device(config.device)
         federation = _open(config)
         roster = _roster(config, federation)
+        policies = simulated_policies(config, [*roster.clients, *roster.unseen])
         if not config.resume:
             check_model(config, merge_classes([site.classes for site in federation.train.values()]))
         with folder.lock():
@@ -40,6 +44,8 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
                 folder.store_config(config)
             else:
                 folder.start(config, roster)
+            for client, policy in policies.items():
+                FolderStore(folder.site(client)).write(POLICY, policy.to_yaml().encode())
             logger.info(f"Run folder: {folder.path}")
             _simulate(config, folder, roster, federation)
     if plots:
@@ -54,7 +60,7 @@ def check_model(config: RunConfig, classes: list[str]) -> None:
     build_model(plan, build_method(config.method), start=config.model)
 
 
-def _with_absolute_paths(config: RunConfig) -> RunConfig:
+def with_absolute_paths(config: RunConfig) -> RunConfig:
     """So that a resume, or a worker, finds the same files from any folder."""
     paths = {key: getattr(config.data, key) for key in ("path", "image_root", "cache")}
     absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
@@ -115,7 +121,6 @@ def _simulate(config: RunConfig, folder: RunFolder, roster: Roster, federation: 
             simulated=Simulated(sites, config.num_clients, config.held_out),
             device=config.device,
             threads=config.threads,
-            min_images=config.min_images,
             targets=targets_of(config),
         )
         for client, sites in (roster.clients | {name: [name] for name in roster.unseen}).items()

@@ -1,0 +1,123 @@
+"""Whether a site's policy allows a request. All of it is decided before any model is built."""
+
+import functools
+import json
+from datetime import UTC, date, datetime
+
+import torch
+
+from fedwin import plugins, protocol
+from fedwin.clients.job import Job
+from fedwin.clients.ledger import Ledger
+from fedwin.clients.policy import Policy
+from fedwin.configs.plan import Plan
+from fedwin.configs.schema import ModelConfig
+from fedwin.errors import UserError
+from fedwin.methods import build_method, built_in
+from fedwin.models import build_network
+from fedwin.protocol import Request, Rule
+
+
+class Refusal(UserError):
+    """The server learns `rule`. The text stays in the site's log."""
+
+    def __init__(self, rule: Rule, text: str) -> None:
+        super().__init__(f"Refused ({rule}): {text}")
+        self.rule = rule
+
+
+def role_of(request: Request) -> str:
+    return "unseen" if request.unseen else "train"
+
+
+def admit(kind: str, job: Job, policy: Policy, ledger: Ledger) -> None:
+    """Raise a `Refusal` unless the policy allows this request."""
+    if policy.expires and datetime.now(UTC).date() > date.fromisoformat(policy.expires):
+        raise Refusal("expires", f"the policy expired on {policy.expires}.")
+    _check_role(kind, job.request, policy, ledger)
+    check_settings(job.plan, policy, trains=not job.request.unseen)
+    if job.request.round > job.plan.rounds:
+        raise Refusal("settings", f"round {job.request.round} is past the run's {job.plan.rounds}.")
+    if not job.request.unseen:
+        _check_training(kind, job, policy, ledger)
+
+
+def check_settings(plan: Plan, policy: Policy, *, trains: bool) -> None:
+    if policy.approved_config and plan.digest() != policy.approved_config:
+        raise Refusal("approved_config", f"the settings have the hash {plan.digest()}.")
+    _check_names(plan, policy)
+    _check_sizes(plan, policy, trains)
+
+
+def _check_role(kind: str, request: Request, policy: Policy, ledger: Ledger) -> None:
+    """`unseen` opens all of a site's images to scoring, so it needs its own consent, and holds for a run."""
+    if request.unseen and kind != protocol.SCORE:
+        raise Refusal("roles", f"an unseen site is only scored, and the request is {kind}.")
+    consenting = {"evaluate", "predict"} if request.unseen else {"train"}
+    if not consenting & set(policy.roles):
+        raise Refusal("roles", f"the server asks for the role {role_of(request)}, outside {policy.roles}.")
+    if (before := ledger.roles.get(request.run, role_of(request))) != role_of(request):
+        raise Refusal("roles", f"the site's role in run {request.run} is {before}, and cannot change.")
+
+
+def _check_names(plan: Plan, policy: Policy) -> None:
+    model, method = plan.model.name, plan.method.name
+    if method not in policy.plug_ins and method not in built_in():
+        raise Refusal("plug_ins", f"the method {method!r:.80} is neither built in nor allowed.")
+    if model not in (*policy.plug_ins, "small") and not _from_timm(model):
+        raise Refusal("plug_ins", f"the model {model!r:.80} is neither built in nor allowed.")
+    if policy.methods is not None and method not in policy.methods:
+        raise Refusal("methods", f"the method {method} is not one of {policy.methods}.")
+
+
+def _check_sizes(plan: Plan, policy: Policy, trains: bool) -> None:
+    def at_most(rule: Rule, name: str, value: int) -> None:
+        if (most := getattr(policy, rule)) is not None and value > most:
+            raise Refusal(rule, f"{name} is {value:,}, and the policy allows {most:,}.")
+
+    at_most("max_image_size", "data.image_size", plan.data.image_size)
+    if trains:
+        at_most("max_epochs", "train.epochs", plan.train.epochs)
+        at_most("max_batch_size", "train.batch_size", plan.train.batch_size)
+    if policy.max_parameters is not None:
+        count = _parameters(json.dumps(vars(plan.model)), max(len(plan.classes), 2))
+        at_most("max_parameters", "the model's number of parameters", count)
+
+
+def _check_training(kind: str, job: Job, policy: Policy, ledger: Ledger) -> None:
+    plan = job.plan
+    needed = {protocol.DESCRIBE: plan.rounds, protocol.TRAIN: 1}.get(kind, 0)
+    if needed and policy.max_rounds is not None and ledger.updates_sent + needed > policy.max_rounds:
+        raise Refusal(
+            "max_rounds",
+            f"{ledger.updates_sent} updates have left, {needed} more are asked for, "
+            f"and the policy allows {policy.max_rounds}.",
+        )
+    discloses = plan.method.bank == "per_site" and policy.summaries
+    if discloses and not policy.per_site_bank and build_method(plan.method).conditioned:
+        raise Refusal("per_site_bank", "bank=per_site needs this site's consent.")
+    if (images := sum(len(source.train) for source in job.sources)) < policy.min_train_images:
+        raise Refusal(
+            "min_train_images", f"the site would train on {images} images, under {policy.min_train_images}."
+        )
+
+
+@functools.lru_cache(maxsize=8)
+def _from_timm(name: str) -> bool:
+    import timm
+
+    return name not in plugins.installed("model") and name in timm.list_models()
+
+
+@functools.lru_cache(maxsize=8)
+def _parameters(model_keys: str, outputs: int) -> int:
+    """Counted on PyTorch's meta device, where a network takes no memory."""
+    settings = ModelConfig(**json.loads(model_keys))
+    try:
+        with torch.device("meta"):
+            network = build_network(settings, outputs)
+    except RuntimeError:
+        if settings.args:
+            raise
+        network = build_network(settings, outputs)  # a fixed architecture that reads values as it is built
+    return sum(parameter.numel() for parameter in network.parameters())

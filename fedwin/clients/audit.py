@@ -1,0 +1,53 @@
+"""A site's audit log: a line of JSON for every message that leaves, written before it does."""
+
+import json
+from datetime import UTC, datetime
+from typing import Any
+
+from flwr.app import Error, RecordDict
+
+from fedwin.clients.store import Store
+from fedwin.protocol import Packet, Request, measure
+from fedwin.results.tensors import Tensors
+
+FORMAT = 1
+AUDIT = "audit.jsonl"
+
+
+def record_reply(store: Store, kind: str, request: Request, reply: Packet[Any], content: RecordDict) -> None:
+    values = {
+        **measure(content),
+        "header": reply.header.model_dump(mode="json"),
+        "weights": _shapes(reply.weights),
+        "statistics": _shapes(reply.statistics),
+    }
+    _append(store, kind, request, values)
+
+
+def record_error(store: Store, kind: str, request: Request | None, error: Error) -> None:
+    """`request` is None if it could not be read."""
+    _append(store, kind, request, {"error": {"code": error.code, "reason": error.reason}})
+
+
+def read_audit(store: Store) -> list[dict[str, Any]]:
+    return [json.loads(line) for line in (store.read(AUDIT) or b"").splitlines()]
+
+
+def timestamp() -> str:
+    return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+
+
+def _shapes(tensors: Tensors) -> dict[str, list[int]]:
+    return {name: list(tensor.shape) for name, tensor in tensors.items()}
+
+
+def _append(store: Store, kind: str, request: Request | None, values: dict[str, Any]) -> None:
+    entry = {
+        "format": FORMAT,
+        "time": timestamp(),
+        "run": request and request.run,
+        "round": request and request.round,
+        "kind": kind,
+        **values,
+    }
+    store.append(AUDIT, json.dumps(entry, separators=(",", ":")).encode() + b"\n")

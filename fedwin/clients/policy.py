@@ -1,0 +1,96 @@
+"""A site's `policy.yaml`: what it agrees to. The gate reads it again for every message."""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import date
+from typing import Any
+
+import yaml
+
+from fedwin.configs.schema import one_of, within
+from fedwin.configs.typed import parse
+from fedwin.errors import UserError
+from fedwin.files import check_format
+
+FORMAT = 1
+POLICY = "policy.yaml"
+ROLES = ("train", "evaluate", "predict")
+
+_EXPLANATIONS = {
+    "roles": "train: learn from this site's images. evaluate: as an unseen site, score the final model\n"
+    "on all its images. predict: as an unseen site, keep the final model.",
+    "summaries": "Whether per-channel statistics of this site's feature maps may go to the server.",
+    "per_site_bank": "Consent to bank=per_site, which shows this site's statistics, scale and shift to\n"
+    "every other hospital, and puts them in the model.",
+    "min_images": "No summary, score or loss is sent that rests on fewer images.",
+    "min_train_images": "The site does not train on fewer images.",
+    "methods": "The methods allowed, such as [fedwin]. null allows any built-in one.",
+    "plug_ins": "The installed plug-in models and methods that a server may name.",
+    "approved_config": "The SHA-256 of the only settings allowed, as dry_run=true prints it.",
+    "expires": "The last day (UTC) on which the site answers, as YYYY-MM-DD.",
+    "max_rounds": "The most updates of the weights that may ever leave, over all runs.",
+    "max_epochs": "Limits on the work that a server may ask for. null lifts one.",
+}
+
+
+@dataclass(frozen=True)
+class Policy:
+    roles: list[str] = field(default_factory=lambda: list(ROLES))
+    summaries: bool = True
+    per_site_bank: bool = False
+    min_images: int = 10
+    min_train_images: int = 10
+    methods: list[str] | None = None
+    plug_ins: list[str] = field(default_factory=list)
+    approved_config: str | None = None
+    expires: str | None = None
+    max_rounds: int | None = 10_000
+    max_epochs: int | None = 20
+    max_batch_size: int | None = 512
+    max_image_size: int | None = 512
+    max_parameters: int | None = 100_000_000
+
+    def problems(self) -> Iterator[str]:
+        for role in self.roles:
+            yield from one_of("roles", role, ROLES)
+        for key, value in vars(self).items():
+            if key.startswith(("min_", "max_")):
+                yield from within(key, value, 1)
+        if self.approved_config is not None and not re.fullmatch("[0-9a-f]{64}", self.approved_config):
+            yield "approved_config must be the 64 hexadecimal digits that dry_run=true prints"
+        try:
+            date.fromisoformat(self.expires or "2000-01-01")
+        except ValueError:
+            yield f"expires={self.expires} must be a date, as YYYY-MM-DD"
+
+    def changed(self, keys: dict[str, Any], heading: str) -> "Policy":
+        return parse(Policy, dataclasses.asdict(self) | keys, heading)
+
+    def to_yaml(self) -> str:
+        lines = ["# What this site agrees to. A change applies from the next message.", f"format: {FORMAT}"]
+        for key, value in vars(self).items():
+            if key in _EXPLANATIONS:
+                lines += ["", *(f"# {line}" for line in _EXPLANATIONS[key].splitlines())]
+            lines.append(f"{key}: {json.dumps(value, ensure_ascii=False)}")
+        return "\n".join(lines) + "\n"
+
+
+@functools.lru_cache(maxsize=64)
+def read_policy(content: bytes | None) -> Policy:
+    """The policy in a file's bytes. A site without a readable one answers nothing."""
+    if content is None:
+        raise UserError(f"The site's folder has no {POLICY}. Restore it from the kit.")
+    try:
+        values = yaml.safe_load(content)
+    except (yaml.YAMLError, ValueError) as error:
+        raise UserError(f"{POLICY} is not valid YAML: {' '.join(str(error).split())}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{POLICY} must hold `key: value` lines.")
+    check_format(values.pop("format", None), FORMAT, POLICY)
+    if isinstance(values.get("expires"), date):
+        values["expires"] = values["expires"].isoformat()
+    return parse(Policy, values, f"Invalid {POLICY}")

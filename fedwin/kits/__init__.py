@@ -1,0 +1,1 @@
+"""The files that let a server and its sites know each other: certificates, keys and the registry."""

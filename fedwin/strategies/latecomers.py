@@ -1,0 +1,70 @@
+"""Unseen sites in the summary, and scoring those that join once a run has finished."""
+
+import dataclasses
+import logging
+from typing import Any
+
+from flwr.serverapp import Grid
+
+from fedwin import protocol
+from fedwin.errors import UserError
+from fedwin.files import write_json
+from fedwin.protocol import SiteEvaluation, pack
+from fedwin.results.run_folder import RunFolder
+from fedwin.results.summary import site_entry
+from fedwin.strategies.attendance import Attendance
+from fedwin.strategies.exchange import send
+from fedwin.strategies.fedwin import FedWinStrategy
+from fedwin.tasks import Decision
+from fedwin.tasks.metrics import mean
+
+logger = logging.getLogger(__name__)
+
+
+def unseen_entry(strategy: FedWinStrategy, name: str, reply: SiteEvaluation | None) -> dict[str, Any]:
+    site = reply or SiteEvaluation()
+    entry = site_entry("unseen", site.unseen, unknown_images=site.unknown_images, own_weight=site.own_weight)
+    if reply and not site.unseen:
+        entry["reason"] = "its policy sends no score"
+    if site.unknown_images:
+        findings = strategy.plan.data.findings
+        cause = "with no known finding" if findings else "of a class that no training site has"
+        strategy.note(f"{name} has {site.unknown_images} images {cause}: not scored.")
+    return entry
+
+
+def unscored(folder: RunFolder) -> list[str]:
+    """The unseen sites of a finished run that have not answered yet."""
+    sites = folder.summary()["sites"]
+    return [
+        name for name in folder.roster().unseen if name not in sites or sites[name]["reason"] == "no reply"
+    ]
+
+
+def score_latecomers(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, attendance: Attendance) -> None:
+    """Send the finished model to those sites and add their scores. The training sites need not be there."""
+    if not (names := unscored(folder)):
+        return
+    summary, best = folder.summary(), strategy.state.best
+    if best.round != summary["selected_round"]:
+        raise UserError(
+            f"The checkpoint in {folder.path} is not that of its model. Restore it from a backup."
+        )
+    decision = Decision(**{key.name: summary[key.name] for key in dataclasses.fields(Decision)})
+    attendance.gather(grid, names, 1, patient=True)
+    requests = strategy.requests(
+        grid, protocol.SCORE, best.round, best, pack(best.weights), clients=names, decision=decision
+    )
+    scored = strategy.evaluations("Scoring", send(grid, requests, strategy.config.deadline))
+    if not scored:
+        raise UserError(f"No score came from {', '.join(names)}. The summary is unchanged.")
+    sites = summary["sites"] | {name: unseen_entry(strategy, name, scored.get(name)) for name in names}
+    outdated = tuple(f"Scoring goes on without {name}: " for name in scored)
+    notes = dict.fromkeys([*summary["notes"], *strategy.state.notes])
+    summary |= {
+        "unseen_mean": mean([site["score"] for site in sites.values() if site["role"] == "unseen"]),
+        "sites": sites,
+        "notes": [note for note in notes if not note.startswith(outdated)],
+    }
+    write_json(folder.path / "summary.json", summary)
+    logger.info(f"Added {', '.join(scored)} to the summary.")

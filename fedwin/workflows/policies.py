@@ -1,0 +1,30 @@
+"""The policies of simulated sites."""
+
+from collections.abc import Collection
+
+from fedwin.clients.policy import Policy
+from fedwin.configs.plan import Plan
+from fedwin.configs.schema import RunConfig
+from fedwin.errors import UserError
+
+
+def simulated_policies(config: RunConfig, clients: Collection[str]) -> dict[str, Policy]:
+    """Each client agrees to whatever the user configured, less what `policies` takes back."""
+    if unknown := sorted(config.policies.keys() - set(clients)):
+        raise UserError(f"policies names {', '.join(unknown)}, but the sites are {', '.join(clients)}.")
+    settings = Plan.of(config).to_dict()
+    willing = Policy(
+        roles=["train", "evaluate"],
+        per_site_bank=config.method.bank == "per_site",
+        min_images=config.min_images,
+        min_train_images=1,
+        plug_ins=[settings["model"]["name"], settings["method"]["name"]],
+        max_rounds=None,
+        max_epochs=None,
+        max_batch_size=None,
+        max_image_size=None,
+        max_parameters=None,
+    )
+    return {
+        name: willing.changed(config.policies.get(name, {}), f"Invalid policies.{name}") for name in clients
+    }
