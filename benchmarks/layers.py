@@ -6,6 +6,7 @@ Run `python -m benchmarks.layers`, with `--device cuda` on a GPU. Inputs are noi
 import argparse
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -26,6 +27,17 @@ Network = Callable[[], nn.Module]
 Sides = tuple[Work, list[Work]]
 resnet: Network = partial(resnet18, num_classes=CLASSES)
 small: Network = partial(SmallNet, CLASSES)
+
+
+@dataclass(frozen=True)
+class Setting:
+    device: str
+    fuse_relu: bool
+
+
+def converted(network: Network, kind: str, x: Tensor, setting: Setting) -> tuple[nn.Module, Tensor]:
+    model = layers.convert(network(), kind, image_size=x.shape[2])
+    return placed(layers.fuse_relu(model, x.shape[2]) if setting.fuse_relu else model, x, LAST)
 
 
 def placed(model: nn.Module, x: Tensor, layout: torch.memory_format) -> tuple[nn.Module, Tensor]:
@@ -72,9 +84,9 @@ def prediction(model: nn.Module, x: Tensor) -> Work:
     return partial(torch.inference_mode()(model.eval()), x)
 
 
-def with_bank(network: Network, x: Tensor) -> tuple[nn.Module, Tensor]:
+def with_bank(network: Network, x: Tensor, setting: Setting) -> tuple[nn.Module, Tensor]:
     """A FedWIN model in the unseen view, with a bank of one row."""
-    model, x = placed(layers.convert(network(), "fedwin", image_size=x.shape[2]), x, LAST)
+    model, x = converted(network, "fedwin", x, setting)
     layers.calibrate(model, [x])
     summaries = layers.summarise(model, [x])
     layers.set_bank(model, {name: layers.summary_row(summary)[None] for name, summary in summaries.items()})
@@ -82,34 +94,34 @@ def with_bank(network: Network, x: Tensor) -> tuple[nn.Module, Tensor]:
     return model, x
 
 
-def win_layer(shape: tuple[int, ...], device: str) -> Sides:
-    x, layer = torch.randn(shape, device=device), layers.WindowNorm2d(shape[1])
+def win_layer(shape: tuple[int, ...], setting: Setting) -> Sides:
+    x, layer = torch.randn(shape, device=setting.device), layers.WindowNorm2d(shape[1])
     layers.seed_layers(layer, 0)
     baselines = [layer_pass(*placed(nn.BatchNorm2d(shape[1]), x, layout)) for layout in FORMATS]
     return layer_pass(*placed(layer, x, LAST)), baselines
 
 
-def win_step(network: Network, size: int, device: str) -> Sides:
-    x = torch.randn(BATCH // 2 if device == "cpu" else BATCH, 3, size, size, device=device)
-    work = training_step(*placed(layers.convert(network(), "win", image_size=size), x, LAST))
+def win_step(network: Network, size: int, setting: Setting) -> Sides:
+    x = torch.randn(BATCH // 2 if setting.device == "cpu" else BATCH, 3, size, size, device=setting.device)
+    work = training_step(*converted(network, "win", x, setting))
     return work, [training_step(*placed(network(), x, layout)) for layout in FORMATS]
 
 
-def fedwin_step(network: Network, size: int, device: str) -> Sides:
-    x = torch.randn(BATCH, 3, size, size, device=device)
-    work = training_step(*with_bank(network, x), two_view_loss)
+def fedwin_step(network: Network, size: int, setting: Setting) -> Sides:
+    x = torch.randn(BATCH, 3, size, size, device=setting.device)
+    work = training_step(*with_bank(network, x, setting), two_view_loss)
     return work, [training_step(*placed(network(), x, layout)) for layout in FORMATS]
 
 
-def dcn_prediction(network: Network, size: int, device: str) -> Sides:
-    x = torch.randn(1, 3, size, size, device=device)
-    return prediction(*with_bank(network, x)), [
+def dcn_prediction(network: Network, size: int, setting: Setting) -> Sides:
+    x = torch.randn(1, 3, size, size, device=setting.device)
+    return prediction(*with_bank(network, x, setting)), [
         prediction(*placed(network(), x, layout)) for layout in FORMATS
     ]
 
 
-# A row's name, its target, and what builds its two sides on a device.
-ROWS: list[tuple[str, float, Callable[[str], Sides]]] = [
+# A row's name, its target, and what builds its two sides.
+ROWS: list[tuple[str, float, Callable[[Setting], Sides]]] = [
     ("WIN layer, 32x64x56x56", 1.0, partial(win_layer, (32, 64, 56, 56))),
     ("WIN layer, 32x256x14x14", 1.0, partial(win_layer, (32, 256, 14, 14))),
     ("WIN step, ResNet-18, 224 px", 1.0, partial(win_step, resnet, 224)),
@@ -125,6 +137,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", help="default: 1 and 2 on a CPU, 1 on a GPU")
     parser.add_argument("--only", default="", help="run the rows whose name contains this")
     parser.add_argument("--seconds", type=float, default=4.0, help="the least time spent on a row")
+    parser.add_argument("--fuse-relu", action="store_true", help="call fuse_relu on converted models")
     parser.add_argument("--cpu-time", action="store_true", help="time the process, for a busy machine")
     options = parser.parse_args()
     on_gpu = torch.device(options.device).type == "cuda"
@@ -138,7 +151,7 @@ def main() -> None:
         for name, target, build in ROWS:
             if options.only in name:
                 torch.manual_seed(0)
-                work, baselines = build(options.device)
+                work, baselines = build(Setting(options.device, options.fuse_relu))
                 ratio = interleaved_ratio(work, baselines, seconds=options.seconds, wait=wait, clock=clock)
                 print(format_row(name, threads, ratio, target), flush=True)
 

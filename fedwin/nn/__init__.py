@@ -17,6 +17,7 @@ from fedwin.nn.conversion import convert
 from fedwin.nn.dsbn import DomainBatchNorm2d
 from fedwin.nn.kernels import use_reference
 from fedwin.nn.losses import symmetric_kl, win_win_loss
+from fedwin.nn.rectifiers import fuse_relu
 from fedwin.nn.settings import Conditioning, Window
 from fedwin.nn.stages import find_stages
 from fedwin.nn.statistics import draw_shift, rescaling_error, standardisation_error, summary_row, widen
@@ -42,6 +43,7 @@ __all__ = [
     "draw_shift",
     "find_stages",
     "forward_views",
+    "fuse_relu",
     "private_names",
     "record_conditioning",
     "rescaling_error",

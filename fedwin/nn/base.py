@@ -17,7 +17,8 @@ class Norm2d(nn.Module):
         super().__init__()
         self.num_features = channels
         self.eps = eps
-        self.after: nn.Module | None = None
+        self.after: nn.Sequential | None = None
+        self.rectify = False  # see `fuse_relu`
 
     def check(self, x: Tensor) -> None:
         """Refuse input of the wrong shape."""

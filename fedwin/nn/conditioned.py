@@ -65,18 +65,18 @@ class DomainConditionedNorm2d(Norm2d):
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x)
-        return self.finish(self.normalise(x, None, self.draw_noise(x.shape[0], x), None)[0])
+        return self.finish(self.normalise(x, None, self.draw_noise(x.shape[0], x), None, self.rectify)[0])
 
     def normalise(
-        self, x: Tensor, mix: Mix | None, noise: Tensor | None, target: DomainValues | None
+        self, x: Tensor, mix: Mix | None, noise: Tensor | None, target: DomainValues | None, relu: bool
     ) -> tuple[Tensor, Tensor | None]:
         """The normalised map and, given a target and a bank, Eq. 9 + Eq. 12 towards that target."""
         if self.bank is None and self.recorder is None:
-            return kernels.window_norm(x, self.weight, self.bias, mix, self.eps), None
+            return kernels.window_norm(x, self.weight, self.bias, mix, self.eps, relu), None
         if self.bank is not None and kernels.on_numba(x, self.weight):
             from fedwin.nn.kernels.cpu import layers
 
-            return layers.unseen_view(self, self.bank, x, mix, noise, target)
+            return layers.unseen_view(self, self.bank, x, mix, noise, target, relu)
         mean, var = kernels.moments(x, mix)
         if self.bank is None:
             if self.recorder is not None:

@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from fedwin.nn import FedWinNorm2d, seed_layers, set_bank, use_reference
+from fedwin.nn import FedWinNorm2d, WindowNorm2d, seed_layers, set_bank, use_reference
 from fedwin.nn.two_view import JointPass
 
 
@@ -25,6 +25,12 @@ HARD_MAPS = {
 }
 
 
+def window_layer(channels, window):
+    layer = WindowNorm2d(channels, window=window)
+    torch.nn.init.normal_(layer.weight), torch.nn.init.normal_(layer.bias)
+    return layer
+
+
 def conditioned_layer(channels, bank, around=None, **options):
     """A FedWIN layer whose decoders are not zero, with a bank of (rows, 2 or 4) or none."""
     layer = FedWinNorm2d(channels, **options)
@@ -39,7 +45,7 @@ def conditioned_layer(channels, bank, around=None, **options):
     return layer
 
 
-def run_window(layer, x):
+def run_layer(layer, x):
     return (layer(x),)
 
 

@@ -8,7 +8,15 @@ import sys
 
 import pytest
 import torch
-from nn.layer_cases import HARD_MAPS, assert_agrees, conditioned_layer, maps, run_views, run_window
+from nn.layer_cases import (
+    HARD_MAPS,
+    assert_agrees,
+    conditioned_layer,
+    maps,
+    run_layer,
+    run_views,
+    window_layer,
+)
 
 from fedwin.nn import (
     Conditioning,
@@ -29,17 +37,6 @@ def random_shape(seed):
     return rng.randint(1, 5), rng.choice([8, 9, 13, 16, 24, 31, 67]), rng.randint(2, 19), rng.randint(2, 19)
 
 
-def window_layer(channels, window):
-    layer = WindowNorm2d(channels, window=window)
-    torch.nn.init.normal_(layer.weight), torch.nn.init.normal_(layer.bias)
-    return layer
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def test_the_kernels_are_the_default_path_and_give_way():
     x = maps((2, 8, 4, 4)).requires_grad_()
     assert "_PerImage" in WindowNorm2d(8)(x).grad_fn.name()
@@ -52,7 +49,7 @@ def test_the_kernels_are_the_default_path_and_give_way():
 @pytest.mark.parametrize("seed", range(24))
 def test_win_on_random_shapes(seed):
     shape = random_shape(seed)
-    assert_agrees(run_window, window_layer(shape[1], WINDOWS[seed % 4]), maps(shape))
+    assert_agrees(run_layer, window_layer(shape[1], WINDOWS[seed % 4]), maps(shape))
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -71,12 +68,12 @@ def test_both_views_on_random_shapes(seed):
 def test_hard_maps(case):
     x = HARD_MAPS[case]((4, 11, 9, 7))
     tolerance = 2e-3 if case == "large mean" else 1e-4
-    assert_agrees(run_window, window_layer(11, Window(alpha=1.0)), x)
+    assert_agrees(run_layer, window_layer(11, Window(alpha=1.0)), x)
     assert_agrees(run_views, conditioned_layer(11, (1, 2), around=x), x, tolerance)
 
 
 def test_a_large_map_keeps_its_precision():
-    assert_agrees(run_window, window_layer(8, Window()), maps((1, 8, 300, 301)) + 1000)
+    assert_agrees(run_layer, window_layer(8, Window()), maps((1, 8, 300, 301)) + 1000)
 
 
 @pytest.mark.parametrize("bank", [(1, 2), (3, 4), None])

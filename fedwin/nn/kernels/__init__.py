@@ -1,16 +1,24 @@
-"""Chooses how a layer computes: fused kernels where they apply, else the plain-PyTorch reference."""
+"""Chooses how a layer computes: fused kernels where they apply, else the plain-PyTorch reference.
+
+Numba and Triton are imported when a map first needs them.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from fedwin.nn.draws import Mix
 from fedwin.nn.kernels import reference
+from fedwin.nn.kernels.cuda import check
 
 FEWEST_CPU_CHANNELS = 8  # one vector
+LARGEST_CUDA_IMAGE = 1 << 30  # offsets within one image are 32-bit
+TRITON_DEVICE = "cuda"
+RECTIFIED = "_fedwin_rectified"  # set on a map to which a kernel has applied the ReLU that follows
 
 _reference_only = ContextVar("reference_only", default=False)
 
@@ -49,24 +57,39 @@ def on_numba(x: Tensor, weight: Tensor | None = None) -> bool:
     )
 
 
+def _operations(x: Tensor) -> ModuleType:
+    """The Triton kernels if they take this map, else the reference: both have the same three functions."""
+    if (
+        _may_fuse(x)
+        and x.device.type == TRITON_DEVICE
+        and x.dtype in check.TOLERANCES
+        and x.numel() <= LARGEST_CUDA_IMAGE * x.shape[0]
+        and check.kernels_work(x.device, x.dtype)
+    ):
+        from fedwin.nn.kernels.cuda import functions
+
+        return functions
+    return reference
+
+
 def moments(x: Tensor, mix: Mix | None = None) -> tuple[Tensor, Tensor]:
     """Mean and variance per image and channel, in float32 or better."""
     if mix is None and not x.requires_grad and on_numba(x):
         from fedwin.nn.kernels.cpu import functions
 
         return functions.moments(x)
-    return reference.moments(x, mix)
+    return _operations(x).moments(x, mix)
 
 
 def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
     """Standardise by `mean` and `var` [N, C], then apply `scale` and `shift` ([C] or [N, C])."""
-    return reference.scale_shift(x, mean, scale * (var + eps).rsqrt(), shift.expand_as(mean))
+    return _operations(x).normalise(x, mean, var, scale, shift, eps)
 
 
-def window_norm(x: Tensor, scale: Tensor, shift: Tensor, mix: Mix | None, eps: float) -> Tensor:
-    """Normalise each map by its own moments, mixed if `mix` is given."""
+def window_norm(x: Tensor, scale: Tensor, shift: Tensor, mix: Mix | None, eps: float, relu: bool) -> Tensor:
+    """Normalise each map by its own moments. With `relu`, a kernel may rectify it and mark it so."""
     if on_numba(x, scale):
         from fedwin.nn.kernels.cpu import functions
 
-        return functions.window_norm(x, scale, shift, mix, eps, False)
-    return normalise(x, *moments(x, mix), scale, shift, eps)
+        return functions.window_norm(x, scale, shift, mix, eps, relu)
+    return _operations(x).window_norm(x, scale, shift, mix, eps)

@@ -25,7 +25,13 @@ def moments(x: Tensor, mix: Mix | None) -> tuple[Tensor, Tensor]:
     return mean + share * offset, share * region_var + (1 - share) * var
 
 
-def scale_shift(x: Tensor, centre: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
-    """`(x - centre) * scale + shift`, each of them [N, C]."""
-    y = (_precise(x) - centre[:, :, None, None]) * scale[:, :, None, None] + shift[:, :, None, None]
+def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+    """WIN Eq. 1 and 2. The moments are [N, C]; the scale and shift are [C] or [N, C]."""
+    factor = scale * (var + eps).rsqrt()
+    y = (_precise(x) - mean[..., None, None]) * factor[..., None, None] + shift[..., None, None]
     return y.to(x.dtype)
+
+
+def window_norm(x: Tensor, scale: Tensor, shift: Tensor, mix: Mix | None, eps: float) -> Tensor:
+    """Normalise each map by its own moments."""
+    return normalise(x, *moments(x, mix), scale, shift, eps)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fedwin.nn.draws import Mix
+from fedwin.nn.kernels import RECTIFIED
 from fedwin.nn.kernels.cpu import per_image, sweeps
 from fedwin.nn.kernels.cpu.rules import Rule, array
 from fedwin.nn.kernels.cpu.threads import over_images
@@ -112,9 +113,12 @@ class _Views(torch.autograd.Function):
         return dx, None, None, None, None, None, *gradients
 
 
-def _in_layout(y: Tensor, of: Tensor) -> Tensor:
-    """Keep a model that is not channels last as it is: it may `view` its maps."""
-    return y if of.stride(1) == 1 else y.contiguous()
+def _hand_over(y: Tensor, x: Tensor, rectified: bool) -> Tensor:
+    if x.stride(1) != 1:  # a model that is not channels last may `view` its maps
+        y = y.contiguous()
+    if rectified:
+        setattr(y, RECTIFIED, True)
+    return y
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -128,7 +132,7 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
 def window_norm(x: Tensor, weight: Tensor, bias: Tensor, mix: Mix | None, eps: float, relu: bool) -> Tensor:
     """WIN, or without `mix` instance norm."""
     y = _PerImage.apply(x.contiguous(memory_format=_LAST), weight, bias, mix, float(eps), relu)
-    return _in_layout(y, x)
+    return _hand_over(y, x, relu)
 
 
 def normalise_views(
@@ -142,4 +146,4 @@ def normalise_views(
     parameters = [parameter for rule in rules for parameter in rule.parameters]
     last = x.contiguous(memory_format=_LAST)
     y, error = _Views.apply(last, rules, found, mix, float(eps), relu, *parameters)
-    return _in_layout(y, x), error, found[-1]
+    return _hand_over(y, x, relu), error, found[-1]

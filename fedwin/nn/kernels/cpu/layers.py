@@ -16,9 +16,10 @@ def unseen_view(
     mix: Mix | None,
     noise: Tensor | None,
     target: DomainValues | None,
+    relu: bool,
 ) -> tuple[Tensor, Tensor | None]:
     rule = Inferred(layer, bank, noise, target)
-    y, error, moments = normalise_views(x, x.shape[0], [rule], mix, layer.eps, False)
+    y, error, moments = normalise_views(x, x.shape[0], [rule], mix, layer.eps, relu)
     if layer.recorder is not None:
         layer.recorder(Conditioned(*rule.observed(moments)))
     return y, None if target is None else error
@@ -31,10 +32,11 @@ def both_views(
     images: int,
     mix: Mix | None,
     noise: Tensor | None,
+    relu: bool,
 ) -> tuple[Tensor, Tensor | None]:
     bank, batch = unseen.bank, Batch(site, x.shape[2] * x.shape[3])
     rule: Rule = (
         Own(unseen.weight, unseen.bias) if bank is None else Inferred(unseen, bank, noise, batch.values)
     )
-    y, error, _ = normalise_views(x, images, [batch, rule], mix, unseen.eps, False)
+    y, error, _ = normalise_views(x, images, [batch, rule], mix, unseen.eps, relu)
     return y, None if bank is None else error

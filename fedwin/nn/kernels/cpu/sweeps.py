@@ -11,6 +11,7 @@ belong to the last images; those before them are not mixed.
 """
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy import ndarray
@@ -31,6 +32,7 @@ from fedwin.nn.kernels.cpu.lanes import (
 CHUNK_VALUES = 2048
 SMALLEST_CHUNK = 16
 CHUNKS_PER_FLUSH = 32
+WRITE_AHEAD = 512  # values; a store waits for its line to be read
 
 CENTRE, SCALE, SHIFT, OFFSET, SLOPE = 0, 1, 2, 3, 5  # a table's rows; OFFSET + 1 and SLOPE + 1: in the region
 
@@ -121,6 +123,7 @@ def apply(start: int, stop: int, x: ndarray, used: ndarray, eps: float, relu: bo
                 c = min(block, channels - LANES)
                 centred = load(x, (n, p, c)) - load(table, (CENTRE, c))
                 value = multiply_add(centred, load(table, (SCALE, c)), load(table, (SHIFT, c)))
+                prefetch(y, (i, p, c + WRITE_AHEAD))
                 store(y, (i, p, c), where_positive(value, value) if relu else value)
 
 
@@ -190,6 +193,16 @@ def differentiate_input(
     views, rows = len(dy) // len(x), SLOPE + 2
     table = np.empty((views * rows, channels), np.float32)
     per_pixel, per_area = 1 / pixels, 1 / area
+
+    def part(n: int, i: int, p: int, c: int, row: int, inside: int) -> Any:
+        centred, grad = load(x, (n, p, c)) - load(table, (row + CENTRE, c)), load(dy, (i, p, c))
+        scale, slope = load(table, (row + SCALE, c)), load(table, (row + SLOPE + inside, c))
+        if relu:
+            grad = where_positive(multiply_add(centred, scale, load(table, (row + SHIFT, c))), grad)
+        return multiply_add(
+            grad, scale, multiply_add(centred, slope, load(table, (row + OFFSET + inside, c)))
+        )
+
     for n in range(start, stop):
         for view in range(views):
             i, row = n + view * len(x), view * rows
@@ -207,20 +220,11 @@ def differentiate_input(
                 table[row + SLOPE, c] = of_map * slope
                 table[row + SLOPE + 1, c] = (of_map + of_region) * slope
         for p in range(pixels):
-            inside = np.int64(region[p] > 0)
-
-            def part(i: int, row: int, c: int) -> object:
-                centred, grad = load(x, (n, p, c)) - load(table, (row + CENTRE, c)), load(dy, (i, p, c))
-                scale, slope = load(table, (row + SCALE, c)), load(table, (row + SLOPE + inside, c))
-                if relu:
-                    grad = where_positive(multiply_add(centred, scale, load(table, (row + SHIFT, c))), grad)
-                return multiply_add(
-                    grad, scale, multiply_add(centred, slope, load(table, (row + OFFSET + inside, c)))
-                )
-
+            inside = int(region[p] > 0)
             for block in range(0, channels, LANES):
                 c = min(block, channels - LANES)
-                value = part(n, 0, c)
+                value = part(n, n, p, c, 0, inside)
                 if views == 2:
-                    value = value + part(n + len(x), rows, c)
+                    value = value + part(n, n + len(x), p, c, rows, inside)
+                prefetch(dx, (n, p, c + WRITE_AHEAD))
                 store(dx, (n, p, c), value)
