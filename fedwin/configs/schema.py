@@ -187,9 +187,24 @@ class TrainingKeys:
 @dataclass
 class RuntimeConfig:
     name: str = "local"
+    address: str | None = None
+    gpus: float | None = None
+    timeout: float = 300.0
 
-    def problems(self) -> Iterator[str]:
-        yield from one_of("runtime.name", self.name, ("local",))
+    def problems(self, device: str = "auto") -> Iterator[str]:
+        yield from one_of("runtime.name", self.name, ("local", "ray"))
+        yield from within("runtime.gpus", self.gpus, 0.001, 1)
+        yield from within("runtime.timeout", self.timeout, 0.001, 1_000_000)
+        if self.name != "ray" and (self.address is not None or self.gpus is not None):
+            yield "runtime.address and runtime.gpus need runtime=ray"
+        if self.address not in (None, "auto"):
+            found = re.fullmatch(r"[^/\s]+:(\d{1,5})", str(self.address))
+            if not (found and 0 < int(found[1]) < 65536):
+                yield f"runtime.address={self.address} must be auto, or HOST:PORT of the cluster's head"
+        if self.name == "ray" and device.startswith("cuda:"):
+            yield f"device={device}: Ray chooses each worker's GPU; use device=cuda"
+        if self.gpus is not None and device in ("cpu", "mps"):
+            yield f"runtime.gpus={self.gpus} would go unused with device={device}"
 
 
 @dataclass
@@ -208,6 +223,8 @@ class RunConfig(TrainingKeys):
     threads: int = 1
     workers: int | str = "auto"
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
+    group_by: str | None = None
+    example_images: int = 0
     out: str | None = None
     resume: str | None = None
 
@@ -220,7 +237,8 @@ class RunConfig(TrainingKeys):
             yield from within(key, getattr(self, key), 1)
         yield from within("min_contributors", self.min_contributors, 2)
         yield from positive("deadline", self.deadline)
+        yield from within("example_images", self.example_images, 0, 100)
         yield from device_problems(self.device)
         if self.workers != "auto" and not (isinstance(self.workers, int) and self.workers >= 1):
             yield f"workers={self.workers} must be auto or at least 1"
-        yield from self.runtime.problems()
+        yield from self.runtime.problems(self.device)

@@ -1,7 +1,7 @@
 """Sharing clients' messages among resident workers, be they local processes or Ray's actors."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Protocol
@@ -41,17 +41,11 @@ class _Job:
 class Pool:
     """An `Executor`. Any worker can answer for any client, so a free one takes the largest that waits.
 
-    `sizes` holds each client's number of images. `on_state` sees a client's context after each of its
-    jobs, before anyone sees the reply.
+    `sizes` holds each client's number of images.
     """
 
-    def __init__(
-        self,
-        workers: list[Worker],
-        sizes: Mapping[str, int],
-        on_state: Callable[[Context], None] = lambda context: None,
-    ) -> None:
-        self._idle, self._sizes, self._on_state = list(workers), sizes, on_state
+    def __init__(self, workers: list[Worker], sizes: Mapping[str, int]) -> None:
+        self._idle, self._sizes = list(workers), sizes
         self._waiting: dict[str, _Job] = {}
         self._running: dict[Future, tuple[str, _Job, Worker]] = {}
 
@@ -64,6 +58,9 @@ class Pool:
         replies = [reply for future in done if (reply := self._finish(future)) is not None]
         self._dispatch()
         return replies
+
+    def keep(self, context: Context) -> None:
+        """Called with a client's new state after each of its jobs, before the server sees the reply."""
 
     def _dispatch(self) -> None:
         """A client that is still busy with a late job waits for it, as both would write its files."""
@@ -90,5 +87,5 @@ class Pool:
             job.retried = True
             self._waiting.setdefault(client, job)
             return None
-        self._on_state(job.context)
+        self.keep(job.context)
         return reply

@@ -6,13 +6,31 @@ from fedwin.clients.setup import Setup
 from fedwin.configs.plan import targets_of
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
+from fedwin.models.running import pick_device
 from fedwin.results.run_folder import RunFolder
+from fedwin.runtime.carried_files import CarryingPool, without_folders
 from fedwin.runtime.grid import run_server
 from fedwin.runtime.in_process import InProcess
 from fedwin.runtime.launch import may_fork
-from fedwin.runtime.placement import place
+from fedwin.runtime.placement import place, usable_cores
 from fedwin.runtime.pool import Pool
 from fedwin.runtime.processes import local_workers
+from fedwin.runtime.ray_session import ray_session, require_ray
+
+
+def check_runtime(config: RunConfig) -> None:
+    """Raise now what can be known without starting a worker. A cluster's devices are not this machine's."""
+    if config.runtime.address is None:
+        pick_device(config.device)
+    if config.runtime.name == "ray":
+        require_ray()
+    must_import = config.runtime.name == "ray" or (
+        config.workers not in ("auto", 1) and not may_fork(config.threads)
+    )
+    if must_import and (target := _defined_in_script(config)):
+        raise UserError(
+            f"Workers cannot import {target}. Move it into a module, or run locally with workers=1."
+        )
 
 
 def simulate(
@@ -27,19 +45,36 @@ def simulate(
         for setup in setups
         if setup.simulated
     }
-    devices = place(config.device, config.workers, config.threads, len(folder.roster().clients))
+    run = _on_ray if config.runtime.name == "ray" else _locally
+    run(config, folder, setups, sizes, len(folder.roster().clients))
+
+
+def _locally(
+    config: RunConfig, folder: RunFolder, setups: list[Setup], sizes: dict[str, int], training: int
+) -> None:
+    devices = place(config.device, config.workers, config.threads, training)
     fork = may_fork(config.threads)
-    if len(devices) > 1 and not fork and (target := _defined_in_script(config)):
-        if config.workers != "auto":
-            raise UserError(f"Workers cannot import {target}. Move it into a module, or set workers=1.")
-        devices = devices[:1]
-    if len(devices) == 1:
+    if len(devices) == 1 or (not fork and _defined_in_script(config)):
         run_server(folder, setups, InProcess(devices[0]))
         return
     with local_workers(devices, fork) as workers:
         run_server(folder, setups, Pool(workers, sizes))
 
 
+def _on_ray(
+    config: RunConfig, folder: RunFolder, setups: list[Setup], sizes: dict[str, int], training: int
+) -> None:
+    # A private Ray declares the CPUs that `workers` and `threads` ask for, as the local runtime would use.
+    asked = config.threads * (1 if config.workers == "auto" else min(int(config.workers), training))
+    with ray_session(config.runtime.address, max(usable_cores(), asked), config.runtime.timeout) as variables:
+        from fedwin.runtime.ray_actors import ray_workers
+
+        with ray_workers(config, training, variables) as (workers, device):
+            folders = {setup.name: folder.site(setup.name) for setup in setups}
+            run_server(folder, without_folders(setups, device), CarryingPool(workers, sizes, folders))
+
+
 def _defined_in_script(config: RunConfig) -> str | None:
     """A plug-in that lives in the caller's script or notebook, where no new interpreter can find it."""
-    return next((target for target in targets_of(config).values() if target.startswith("__main__")), None)
+    targets = [*targets_of(config).values(), config.data._target_ or ""]
+    return next((target for target in targets if target.startswith("__main__")), None)
