@@ -1,4 +1,4 @@
-"""A finished run, as a table by hospital."""
+"""A finished run as a table by hospital, and a study as a table by method."""
 
 from pathlib import Path
 from typing import Any
@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedwin.cli.console import console
+from fedwin.results import table as results
 from fedwin.tasks.metrics import LABELS
 
 
@@ -28,7 +29,30 @@ def print_run(summary: dict[str, Any], folder: Path) -> None:
     console.print(
         "Training hospitals are scored on their validation images, unseen ones on all their images."
     )
-    console.print(f"Model: {folder / 'model'}\nPlot:  {folder / 'learning_curve.png'}")
+    console.print(f"Model:  {folder / 'model'}\nPlot:   {folder / 'learning_curve.png'}")
+    console.print(f"Report: {folder / 'report.html'}")
+
+
+def print_study(scores: results.Table, folder: Path) -> None:
+    """Without the columns of single sites and of seeds, which would not fit."""
+    kept = [index for index, column in enumerate(scores.columns) if column.style not in ("sd", "count")][:3]
+    table = Table(box=box.SIMPLE_HEAD)
+    for index in kept:
+        table.add_column(Text(scores.columns[index].heading), overflow="fold")
+    console.print(f"\n{scores.heading}")
+    for section, rows in scores.sections():
+        if section:
+            table.add_section()
+        for row in rows:
+            cells = [row[index] for index in kept]
+            texts = [Text(column.text(cell), "bold" if column.sign(cell) else "") for column, cell in cells]
+            table.add_row(texts[0] + Text(" *" * bool(section)), *texts[1:])
+    console.print(table)
+    if any(row.section for row in scores.rows):
+        console.print("* pools images, or needs many from the unseen site.")
+    console.print(scores.note, soft_wrap=False)
+    console.print(f"Report: {folder / 'report.html'}\nTables: {folder / 'tables'}")
+    console.print(f"Runs:   {folder / 'results.csv'}")
 
 
 def _score(value: float | None, reason: str | None = None) -> str:

@@ -1,0 +1,147 @@
+"""A run's report."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from fedwin.configs.plan import Plan
+from fedwin.configs.schema import RunConfig
+from fedwin.configs.typed import flatten
+from fedwin.data import Preprocessing, Site, open_federation
+from fedwin.results.curves import mean_by_round, read_history, write_curves
+from fedwin.results.image_scores import ImageScores, read_image_scores, scores_path
+from fedwin.results.intervals import Estimate
+from fedwin.results.report import figures, inside
+from fedwin.results.report.page import write_page
+from fedwin.results.report.site import (
+    Example,
+    estimates_of,
+    findings_table,
+    groups_table,
+    metrics_table,
+    worst_errors,
+)
+from fedwin.results.run_folder import RunFolder
+from fedwin.results.table import Column, Row, Table
+from fedwin.tasks import Multilabel, build_task
+from fedwin.tasks.metrics import LABELS
+
+ROLES = {"unseen": "Unseen sites, on all their images", "train": "Training sites, on their validation images"}
+
+
+def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_images: int = 0) -> None:
+    """Write a finished run's `report.html` and `learning_curve.png`.
+
+    Intervals, ROC curves, confusion matrices, `group_by` and `example_images` need per-image scores,
+    which only a simulation has. A deployed run's report is made from the aggregates in its summary.
+    """
+    config, summary = folder.config(), folder.summary()
+    task, synthetic = build_task(Plan.of(config, summary["classes"])), summary["synthetic"]
+    sites = {name: site for role in ROLES for name, site in summary["sites"].items() if site["role"] == role}
+    scores = {
+        name: read_image_scores(path, task, config.min_images)
+        for name, site in sites.items()
+        if site["metrics"] and folder.roster().simulated and (path := scores_path(folder, name)).is_file()
+    }
+    metrics = {
+        name: estimates_of(scores[name], name)
+        if name in scores
+        else {metric: Estimate(value) for metric, value in site["metrics"].items()}
+        for name, site in sites.items()
+    }
+    unseen = {name: scores[name] for name in scores if sites[name]["role"] == "unseen"}
+    detailed = unseen or scores  # the sites that get curves and matrices
+    rows = [(ROLES[site["role"]], name, site["images"], metrics[name]) for name, site in sites.items()]
+    tables = [metrics_table("Scores by site", "site", rows, synthetic)]
+    if isinstance(task, Multilabel):
+        tables.append(
+            findings_table({name: metrics[name] for name in unseen or sites}, task.classes, synthetic)
+        )
+    if group_by and scores:
+        tables.append(groups_table(group_by, scores, synthetic))
+    keys, shown = flatten(dataclasses.asdict(config)), list(detailed)[: figures.MOST_PANELS]
+    weights = {
+        label: inside.weight_by_depth([site for site in sites.values() if site["role"] == role])
+        for role, label in (("unseen", "unseen sites"), ("train", "training sites"))
+    }
+    write_page(
+        folder.path / "report.html",
+        "run.html",
+        title=f"A run of {summary['method']}",
+        synthetic=synthetic,
+        headline={
+            f"mean {LABELS[task.metric]} at {label} sites": (f"{value:.3f}", "")
+            for role, label in (("unseen", "unseen"), ("train", "training"))
+            if (value := summary[f"{role}_mean"]) is not None
+        },
+        facts=_facts(config, keys, summary, getattr(task, "positive", None)),
+        notes=[
+            *summary["notes"],
+            *(f"{name} has no score: {site['reason']}." for name, site in sites.items() if site["reason"]),
+        ],
+        tables=tables,
+        aggregates_only=not scores,
+        curves=figures.data_uri(write_curves(folder), "png"),
+        roc=_roc({name: detailed[name] for name in shown}),
+        confusions=[figures.confusion(name, [detailed[name]]) for name in shown],
+        distances=inside.distance_tables([folder]),
+        conditioning=inside.conditioning_figure(
+            weights, {"episodes": mean_by_round(read_history(folder), "episode_loss")}
+        ),
+        data=_data_table(sites, synthetic),
+        settings=inside.shown_settings(keys),
+        examples=examples_of(config, detailed, example_images),
+    )
+
+
+def examples_of(config: RunConfig, scores: dict[str, ImageScores], count: int) -> dict[str, list[Example]]:
+    """The `count` worst errors at each of these sites of a simulated run. It opens the data again."""
+    if not (count and scores):
+        return {}
+    federation = open_federation(
+        config.data, seed=config.seed, num_clients=config.num_clients, held_out=config.held_out
+    )
+
+    def errors(site: Site) -> list[Example]:
+        images, rows = (
+            site.images(Preprocessing.of(config.data)),
+            {p: i for i, p in enumerate(site.table["path"])},
+        )
+        found = scores[site.name]
+        present = found.only(np.array([path in rows for path in found.columns["path"]]))
+        return worst_errors(present, lambda path: images[rows[path]], count)
+
+    return {
+        name: errors(site) for name, site in (federation.unseen | federation.train).items() if name in scores
+    }
+
+
+def _roc(scores: dict[str, ImageScores]) -> str | None:
+    """With two classes the sites share a panel. Otherwise each has its own, with a curve a class."""
+    if all(site.positive is not None for site in scores.values()):
+        return figures.roc_figure({"": {name: figures.mean_roc([site]) for name, site in scores.items()}})
+    return figures.roc_figure({name: figures.roc_by_class(site) for name, site in scores.items()})
+
+
+def _facts(
+    config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], positive: int | None
+) -> dict[str, object]:
+    facts: dict[str, object] = {
+        "model": inside.model_of(keys),
+        "training": f"{'pooled, ' * config.pooled}{config.rounds} rounds, seed {config.seed}",
+        "round kept": summary["selected_round"],
+        "classes": ", ".join(summary["classes"]),
+    }
+    if positive is not None:
+        facts["threshold"] = (
+            f"{summary['classes'][positive]} from a probability of {summary['threshold']:.3f}, "
+            "chosen on the training sites"
+        )
+    return facts
+
+
+def _data_table(sites: dict[str, dict[str, Any]], synthetic: bool) -> Table:
+    columns = [Column("site"), Column("role"), Column("trained on", "count"), Column("scored", "count")]
+    rows = [Row([name, s["role"], s.get("train_images", 0), s["images"]]) for name, s in sites.items()]
+    return Table("Images", columns, rows, synthetic=synthetic)
