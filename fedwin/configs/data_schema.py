@@ -132,9 +132,8 @@ class DataConfig:
                 yield f"data.columns.{role} is not a column's role. The roles are {', '.join(COLUMN_ROLES)}."
         if self.reader and self._target_:
             yield "data.reader and data._target_ both name a reader. Give one."
-        if self.path is None:
-            if self.layout != "auto" or self.reader or self._target_:
-                yield "data.path is needed with data.layout, data.reader, data._target_ or a public data set."
+        if self.path is None and (self.layout != "auto" or self.reader or self._target_):
+            yield "data.path is needed with data.layout, data.reader, data._target_ or a public data set."
         if len({finding.strip().casefold() for finding in self.findings}) < len(self.findings):
             yield "data.findings names a column twice."
         for finding in self.findings:

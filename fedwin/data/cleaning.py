@@ -90,7 +90,8 @@ def _drop_repeats(listing: Listing, findings: list[str]) -> int:
     groups: dict[str, list[tuple]] = {}
     for row, path, *values in table.loc[repeated, ["path", *compared]].itertuples(name=None):
         groups.setdefault(path, []).append((row, *values))
-    bad, again = [], []
+    bad: list[int] = []
+    again: list[int] = []
     for path, group in groups.items():
         rows, *columns = zip(*group, strict=True)
         for name, values in zip(compared, columns, strict=True):

@@ -1,4 +1,5 @@
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from data.trees import everything, pixels, put
 
 from fedwin.check import CheckConfig
 from fedwin.configs.compose import compose, group_options
+from fedwin.configs.typed import flatten
 from fedwin.data import Preprocessing, open_federation, quick_problems
 from fedwin.errors import UserError
 
@@ -181,3 +183,9 @@ def test_medmnist_with_findings_and_what_is_refused(tmp_path):
     np.savez(file, other=[1])
     with pytest.raises(UserError, match="no array train_images"):
         opened("medmnist", file)
+
+
+def test_the_docs_name_every_key_and_preset():
+    page = (Path(__file__).parents[2] / "docs" / "data.md").read_text(encoding="utf-8")
+    names = [*flatten(asdict(preset("default")), "data."), *set(group_options("data")) - {"default"}]
+    assert [name for name in names if f"`{name}`" not in page] == []

@@ -76,3 +76,8 @@ def test_labels_masks_and_pictures_agree():
     assert ((stated >= 0.6) == (site.table["label"] == "glaucoma")).all()
     background, rim, cup = (np.median(green[masks == part]) for part in range(3))
     assert background < rim < cup
+
+
+def test_there_are_no_synthetic_findings():
+    with pytest.raises(UserError, match=r"data\.path must name the manifest"):
+        opened(replace(SMALL, findings=["edema"]))
