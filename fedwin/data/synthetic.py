@@ -16,7 +16,6 @@ from fedwin.data.listing import Listing, text_table
 from fedwin.data.preprocessing import Preprocessing
 from fedwin.data.site import Site
 from fedwin.errors import UserError
-from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 
 DEFAULT_HOSPITALS = 7
@@ -38,8 +37,6 @@ class SyntheticSite(Site):
     synthetic = True
 
     def __init__(self, name: str, data: DataConfig) -> None:
-        if data.findings:
-            raise UserError("data.findings names a manifest's columns, so data.path must name the manifest.")
         if data.findings:
             raise UserError("data.findings names a manifest's columns, so data.path must name the manifest.")
         rng = np.random.default_rng(derive_seed("synthetic", data.synthetic.seed, name))
