@@ -91,9 +91,36 @@ def encoder_inputs(
 
 
 @kernel
+def autoencode(
+    inputs: ndarray, encoder: ndarray, decoders: ndarray, hidden: ndarray, outputs: ndarray
+) -> None:
+    """An encoder, a ReLU and a decoder for each of `inputs`. For one or two pairs it beats a BLAS."""
+    heads, pairs, features = inputs.shape
+    units = encoder.shape[1]
+    for head in range(heads):
+        for pair in range(pairs):
+            code, output = hidden[head, pair], outputs[head, pair]
+            code[:], code[units], output[:] = 0, 1, 0
+            for k in range(features):
+                value = inputs[head, pair, k]
+                for unit in range(units):
+                    code[unit] += value * encoder[k, unit]
+            for unit in range(units + 1):
+                value = code[unit]
+                if value <= 0:
+                    code[unit] = 0
+                else:
+                    for c in range(len(output)):
+                        output[c] += value * decoders[head, unit, c]
+
+
+@kernel
 def infer(moments: ndarray, sources: ndarray, weights: ndarray, factors: ndarray, used: ndarray) -> None:
-    """Eq. 6, 7, 10 and 11."""
+    """Eq. 6, 7, 10 and 11. `weights` arrives as logits, and is overwritten with their sigmoid."""
     images, _, channels = moments.shape
+    for pair in range(len(weights)):
+        for c in range(channels):
+            weights[pair, c] = 1 / (1 + math.exp(-weights[pair, c]))
     rows = len(sources) // images
     per_row = 1 / rows
     for n in range(images):

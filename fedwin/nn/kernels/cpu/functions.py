@@ -68,6 +68,25 @@ class _PerImage(torch.autograd.Function):
         return dx, d_weight, d_bias, None, None, None
 
 
+def _apply_rules(
+    x: Tensor, rules: Sequence[Rule], moments: ndarray, mix: Mix | None, eps: float, relu: bool
+) -> tuple[Tensor, ndarray, tuple[ndarray, int, ndarray]]:
+    """Fill `moments` [rules, N, 4, C]; return the maps, the statistics used and the mixing."""
+    values, used = _pixels(x), np.empty(moments.shape)
+    mixing = _mixing(mix, values)
+    images = len(rules) * moments.shape[1]
+    y, size = _empty(images, x), images * values[0].size
+    over_images(sweeps.measure, images, size, values, *mixing, moments.reshape(images, 4, -1))
+    for view, rule in enumerate(rules):
+        rule.forward(moments[view], used[view])
+    over_images(sweeps.apply, images, size, values, used.reshape(images, 4, -1), eps, relu, _pixels(y))
+    return y, used, mixing
+
+
+def _error(like: Tensor, rule: Rule) -> Tensor | None:
+    return None if rule.error is None else like.new_full((), rule.error)
+
+
 class _Views(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -79,33 +98,25 @@ class _Views(torch.autograd.Function):
         eps: float,
         relu: bool,
         *parameters: Tensor,
-    ) -> tuple[Tensor, Tensor]:
-        values, used = _pixels(x), np.empty(moments.shape)
-        mixing = _mixing(mix, values)
-        images = len(rules) * moments.shape[1]
-        y, size = _empty(images, x), images * values[0].size
-        all_moments, all_used = moments.reshape(images, 4, -1), used.reshape(images, 4, -1)
-        over_images(sweeps.measure, images, size, values, *mixing, all_moments)
-        for view, rule in enumerate(rules):
-            rule.forward(moments[view], used[view])
-        over_images(sweeps.apply, images, size, values, all_used, eps, relu, _pixels(y))
+    ) -> tuple[Tensor, Tensor | None]:
+        y, used, mixing = _apply_rules(x, rules, moments, mix, eps, relu)
         ctx.save_for_backward(x, *parameters)
         ctx.state = rules, moments, used, mixing, eps, relu
-        return y, x.new_full((), rules[-1].error)
+        return y, _error(x, rules[-1])
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, dy: Tensor, d_error: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, d_error: Tensor | None) -> tuple[Tensor | None, ...]:
         x = ctx.saved_tensors[0]
         rules, moments, used, mixing, eps, relu = ctx.state
         values, grads, d_used = _pixels(x), _pixels(dy), np.empty(used.shape)
-        flat = len(grads), 4, -1
+        flat, error_weight = (len(grads), 4, -1), 0.0 if d_error is None else d_error.item()
         common = used.reshape(flat), eps, relu, grads, d_used.reshape(flat)
         over_images(sweeps.differentiate_statistics, len(grads), grads.size, values, *common)
         gradients = [
             torch.from_numpy(gradient)
             for view, rule in enumerate(rules)
-            for gradient in rule.backward(moments[view], used[view], d_used[view], d_error.item())
+            for gradient in rule.backward(moments[view], used[view], d_used[view], error_weight)
         ]
         dx = _empty(len(values), x)
         arguments = values, *mixing, moments.reshape(flat), *common, _pixels(dx)
@@ -137,13 +148,16 @@ def window_norm(x: Tensor, weight: Tensor, bias: Tensor, mix: Mix | None, eps: f
 
 def normalise_views(
     x: Tensor, images: int, rules: Sequence[Rule], mix: Mix | None, eps: float, relu: bool
-) -> tuple[Tensor, Tensor, ndarray]:
+) -> tuple[Tensor, Tensor | None, ndarray]:
     """Normalise `images` maps by each rule in turn; `x` holds them all, or one set that the rules share.
 
     Returns the maps, and the regression error and moments of the last rule, which is the one that is mixed.
     """
     found = np.empty((len(rules), images, 4, x.shape[1]))
-    parameters = [parameter for rule in rules for parameter in rule.parameters]
-    last = x.contiguous(memory_format=_LAST)
-    y, error = _Views.apply(last, rules, found, mix, float(eps), relu, *parameters)
+    if torch.is_grad_enabled():
+        parameters = [parameter for rule in rules for parameter in rule.parameters]
+        last = x.contiguous(memory_format=_LAST)
+        y, error = _Views.apply(last, rules, found, mix, float(eps), relu, *parameters)
+    else:
+        y, error = _apply_rules(x, rules, found, mix, float(eps), relu)[0], _error(x, rules[-1])
     return _hand_over(y, x, relu), error, found[-1]

@@ -22,7 +22,7 @@ def unseen_view(
     y, error, moments = normalise_views(x, x.shape[0], [rule], mix, layer.eps, relu)
     if layer.recorder is not None:
         layer.recorder(Conditioned(*rule.observed(moments)))
-    return y, None if target is None else error
+    return y, error
 
 
 def both_views(
@@ -39,4 +39,4 @@ def both_views(
         Own(unseen.weight, unseen.bias) if bank is None else Inferred(unseen, bank, noise, batch.values)
     )
     y, error, _ = normalise_views(x, images, [batch, rule], mix, unseen.eps, relu)
-    return y, None if bank is None else error
+    return y, error

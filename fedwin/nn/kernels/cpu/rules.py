@@ -18,10 +18,12 @@ if TYPE_CHECKING:
     from fedwin.nn.conditioned import DomainConditionedNorm2d
     from fedwin.nn.dsbn import DomainBatchNorm2d, DomainValues
 
+FEW_PAIRS = 2
+
 
 class Rule(Protocol):
     parameters: list[Tensor]
-    error: float
+    error: float | None
 
     def forward(self, moments: ndarray, used: ndarray) -> None: ...
 
@@ -38,7 +40,7 @@ def array(tensor: Tensor) -> ndarray:
 class Own:
     """Instance norm: DCN without a bank."""
 
-    error = 0.0
+    error: float | None = None
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         self.parameters = [weight, bias]
@@ -56,7 +58,7 @@ class Own:
 class Batch:
     """DSBN in training."""
 
-    error = 0.0
+    error: float | None = None
 
     def __init__(self, layer: "DomainBatchNorm2d", pixels: int) -> None:
         self.values = layer.current
@@ -95,6 +97,10 @@ class _Coder:
         self.inputs, self.shape = inputs.reshape(heads * pairs, -1), decoders.shape
         self.decoders = array(decoders).reshape(heads, *self.shape[-2:])
         self.hidden = _operand(heads, pairs, self.shape[-2])
+        if pairs <= FEW_PAIRS:
+            self.outputs = np.empty((heads, pairs, self.shape[-1]), np.float32)
+            arithmetic.autoencode(inputs, array(encoder), self.decoders, self.hidden, self.outputs)
+            return
         encoded = _product(self.inputs, array(encoder)).reshape(heads, pairs, -1)
         np.maximum(encoded, 0, out=self.hidden[:, :, :-1])
         self.hidden[:, :, -1] = 1
@@ -128,7 +134,7 @@ class Inferred:
         ]
         self.rescaler = [part for part in (rescaler.encoder, rescaler.decoders) if part is not None]
         self.parameters = [*self.affine, *self.standardiser, *self.rescaler]
-        self.error = 0.0
+        self.error: float | None = None
 
     def _widen(self, values: ndarray) -> None:
         """Move the means and variances of `values` [N, rows, 4, C] by the noise."""
@@ -150,9 +156,9 @@ class Inferred:
         arithmetic.encoder_inputs(moments, self.sources, self.eps, self.scale_free, self.distances, features)
         if self.standardiser:
             self.weigher = _Coder(self.standardiser[0], self.standardiser[1], self.distances)
-            self.weights = torch.from_numpy(self.weigher.outputs[0]).sigmoid_().numpy()
+            self.weights = self.weigher.outputs[0]
         else:
-            self.weights = np.zeros((pairs, channels), np.float32)
+            self.weights = np.full((pairs, channels), -np.inf, np.float32)
         if self.rescaler:
             self.adjuster = _Coder(self.rescaler[0], self.rescaler[1], features)
             self.factors = np.tanh(self.adjuster.outputs)
