@@ -12,6 +12,11 @@ COMMANDS = {
     "study": "compare methods over held-out hospitals and seeds",
     "check": "show what would be trained on, and the problems in the data",
     "predict": "predict images with a model bundle",
+    "provision": "make the certificates and keys of a real federation",
+    "serve": "train across real hospitals' nodes",
+    "node": "run a hospital's node",
+    "evaluate": "measure a model bundle on a hospital's labelled images, and refit it to them",
+    "export": "turn a model bundle into one ONNX file",
 }
 
 

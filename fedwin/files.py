@@ -75,8 +75,11 @@ def plain_cell(text: str) -> str:
 
 def csv_text(header: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     """A CSV file's text. `None` is an empty cell."""
+    return csv_line(header) + "".join(map(csv_line, rows))
+
+
+def csv_line(row: Iterable[object]) -> str:
+    """One row of `csv_text`. The writer quotes a carriage return only if its own lines end in one."""
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(csv_cell, header))
-    writer.writerows(map(csv_cell, row) for row in rows)
-    return text.getvalue()
+    csv.writer(text, lineterminator="\r\n").writerow(map(csv_cell, row))
+    return text.getvalue()[:-2] + "\n"

@@ -1,8 +1,10 @@
 """Predict images with a model bundle, with no server.
 
   python -m fedwin.predict bundle=RUN/model images=FILE_OR_DIR out=predictions.csv
+  python -m fedwin.predict bundle=RUN/model images=DIR site_state=RUN/sites/NAME    at a training hospital
 
-Writes a row an image: path, prediction, and p_<class> for each class.
+Writes a row an image: path, prediction, p_<class> for each class, status, unfamiliar, distance,
+model_hash and instance_uid. Earlier predictions at `out` are kept. docs/new-hospital.md explains each key.
 """
 
 import sys
@@ -10,14 +12,23 @@ from collections.abc import Sequence
 
 from fedwin.cli import console, run_command, show_progress
 from fedwin.configs.predict_schema import PredictConfig
+from fedwin.errors import UserError
 
 
 def _predict(config: PredictConfig) -> None:
     from fedwin.workflows.predict import predict_files
 
     with show_progress():
-        count = predict_files(config)
-    console.print(f"Wrote {count} prediction{'s' * (count != 1)} to {config.out}")
+        tally = predict_files(config)
+    if tally.earlier:
+        console.print(f"The earlier predictions are now in {tally.earlier}")
+    if not tally.predicted:
+        raise UserError(f"No image could be read; {config.out} gives each cause. {tally.first_problem}.")
+    console.print(f"Wrote {tally.predicted} prediction{'s' * (tally.predicted != 1)} to {config.out}")
+    if tally.unreadable:
+        console.print(f"Unreadable files: {tally.unreadable}. The column `status` says why.")
+    if tally.unfamiliar:
+        console.print(f"Unfamiliar images: {tally.unfamiliar}. Look at them before you trust their rows.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

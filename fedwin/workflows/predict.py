@@ -1,25 +1,120 @@
-"""Predicting a file or a folder with a bundle."""
+"""Predicting a file or a folder with a bundle, a batch at a time."""
 
+import logging
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from fedwin.configs.predict_schema import PredictConfig
-from fedwin.data import find_images
+from fedwin.data import Preprocessing, instance_uid, read_image
+from fedwin.data.listing import passed_over
+from fedwin.data.walk import walk
 from fedwin.errors import UserError
-from fedwin.files import csv_text, write_atomically
-from fedwin.results.bundle import Bundle
+from fedwin.results import predictions_file
+from fedwin.results.bundle import Bundle, Prediction
+from fedwin.workflows.receiving import open_bundle, output_path
+
+logger = logging.getLogger(__name__)
+
+MOST_THREADS = 8
+
+Decoded = np.ndarray | str  # the pixels, or why there are none
 
 
-def predict_files(config: PredictConfig) -> int:
-    """Write the predictions, and return how many there are."""
-    bundle = Bundle(str(config.bundle), config.device)
-    paths = list(find_images(Path(str(config.images))))
-    if not paths:
-        raise UserError(f"images={config.images} holds no image.")
-    found = bundle.predict_many(paths, config.batch_size)
-    rows = (
-        [str(path), one.prediction, *one.probabilities.values()]
-        for path, one in zip(paths, found, strict=True)
+@dataclass
+class Tally:
+    predicted: int = 0
+    unreadable: int = 0
+    unfamiliar: int = 0
+    first_problem: str = ""
+    earlier: Path | None = None  # where the predictions that were at `out` are now
+
+
+def predict_files(config: PredictConfig) -> Tally:
+    bundle = open_bundle(config)
+    out = output_path(config.out, bundle)
+    paths, tally = _paths(str(config.images)), Tally()
+
+    def rows() -> Iterator[list[object]]:
+        yield [*predictions_file.header(bundle.classes)]
+        predict = _all_at_once if bundle.adapts else _batch_by_batch
+        results = predict(bundle, _decoded(paths, bundle.preprocessing, config.batch_size), config.batch_size)
+        for path, result in zip(paths, results, strict=True):
+            if isinstance(result, str):
+                tally.unreadable += 1
+                tally.first_problem = tally.first_problem or f"{path}: {result}"
+            else:
+                tally.predicted += 1
+                tally.unfamiliar += bool(result.unfamiliar)
+            yield predictions_file.row(path, result, bundle.classes, bundle.model_hash, instance_uid(path))
+
+    tally.earlier = predictions_file.write_predictions(out, rows())
+    return tally
+
+
+def _paths(images: str) -> list[str]:
+    """In the order of a site's table, on which an adapting method's result depends."""
+    root = Path(os.path.expanduser(images))  # noqa: PTH111  (Path.expanduser raises on "~name")
+    if not root.exists():
+        raise UserError(f"images={images} does not exist.")
+    passed: Counter[str] = Counter()
+    paths = (
+        sorted(walk(root, passed), key=lambda path: path.replace("\\", "/")) if root.is_dir() else [str(root)]
     )
-    header = ["path", "prediction", *(f"p_{name}" for name in bundle.classes)]
-    write_atomically(Path(config.out), csv_text(header, rows))
-    return len(paths)
+    if not paths:
+        raise UserError(" ".join([f"images={images} holds no image.", *passed_over(passed)]))
+    for note in passed_over(passed):
+        logger.warning(f"{images}: {note}")
+    return paths
+
+
+def _decoded(paths: list[str], preprocessing: Preprocessing, size: int) -> Iterator[list[Decoded]]:
+    """Batches in order. The next is decoded while the caller works on this one."""
+
+    def attempt(path: str) -> Decoded:
+        try:
+            return read_image(path, preprocessing)
+        except UserError as error:
+            return str(error).removeprefix(f"{path} cannot be read: ").removesuffix(".")
+
+    interval, shown = 0.2 if sys.stderr.isatty() else 30.0, time.monotonic()
+    with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
+        coming = pool.map(attempt, paths[:size])
+        for done in range(0, len(paths), size):
+            batch, coming = list(coming), pool.map(attempt, paths[done + size : done + 2 * size])
+            if not done or time.monotonic() - shown > interval:
+                logger.info(f"Predicting: {done:,} of {len(paths):,}", extra={"progress": (done, len(paths))})
+                shown = time.monotonic()
+            yield batch
+
+
+def _batch_by_batch(
+    bundle: Bundle, batches: Iterator[list[Decoded]], size: int
+) -> Iterator[Prediction | str]:
+    for batch in batches:
+        images = [one for one in batch if not isinstance(one, str)]
+        found = bundle.interpret(bundle.outputs(np.stack(images), size)) if images else iter(())
+        yield from (one if isinstance(one, str) else next(found) for one in batch)
+
+
+def _all_at_once(bundle: Bundle, batches: Iterator[list[Decoded]], size: int) -> Iterator[Prediction | str]:
+    """For a method that adapts. The pixels wait in a nameless file, as they may not fit in memory."""
+    causes: list[str | None] = []
+    side = bundle.preprocessing.image_size
+    with tempfile.TemporaryFile() as file:
+        for batch in batches:
+            causes += [one if isinstance(one, str) else None for one in batch]
+            file.writelines(one.tobytes() for one in batch if not isinstance(one, str))
+        file.flush()
+        shape = (causes.count(None), side, side, 3)
+        images = np.memmap(file, np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
+        found = bundle.interpret(bundle.outputs(images, size))
+    yield from (next(found) if cause is None else cause for cause in causes)

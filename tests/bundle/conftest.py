@@ -25,7 +25,7 @@ def picture(rng, site, stripes, spot):
 
 @pytest.fixture(scope="session")
 def hospitals(tmp_path_factory):
-    """`images/<site>/<class>/<image>` of two classes, and the same files with two findings in `findings.csv`."""
+    """`images/<site>/<class>` of two classes; the same files have two findings in `findings.csv`."""
     root, rng = tmp_path_factory.mktemp("hospitals"), np.random.default_rng(0)
     rows = [["path", "site", "patient", "Stripes", "Spot"]]
     for site in SITES:

@@ -1,0 +1,54 @@
+"""Measure a model bundle on one hospital's labelled images, with no server.
+
+  python -m fedwin.evaluate bundle=RUN/model data.path=DIR out=EVAL      DIR/<class>/<image>, or a manifest
+  python -m fedwin.evaluate bundle=RUN/model data.path=DIR out=EVAL refit=true
+
+Writes EVAL/summary.json, report.html and scores.csv. refit=true also fits the calibration and the
+threshold to these images, as the new bundle EVAL/model. docs/new-hospital.md explains each key.
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.table import Table
+
+from fedwin.cli import console, run_command, show_progress
+from fedwin.configs.predict_schema import EvaluateConfig
+
+
+def _evaluate(config: EvaluateConfig) -> None:
+    from fedwin.workflows.evaluate import evaluate_site
+
+    with show_progress():
+        summary = evaluate_site(config)
+    _print(summary, Path(config.out))
+
+
+def _print(summary: dict[str, Any], out: Path) -> None:
+    from fedwin.tasks.metrics import LABELS
+    from fedwin.workflows.evaluate import with_interval
+
+    columns = {"as received": summary, "refitted (cross-validated)": summary["refit"]}
+    columns = {heading: part for heading, part in columns.items() if part}
+    table = Table("(95% interval)", *columns, box=box.SIMPLE_HEAD)
+    for name in filter(summary["metrics"].__contains__, LABELS):
+        cells = (with_interval(part, name) if name in part["metrics"] else "" for part in columns.values())
+        table.add_row(LABELS[name], *cells, style="bold" if name == summary["metric"] else None)
+    console.print(f"\nModel {summary['model_hash']} at {summary['site']}, on {summary['images']} images")
+    console.print(table)
+    if summary["unfamiliar"] is not None:
+        console.print(f"Unfamiliar images: {summary['unfamiliar']:.1%}")
+    console.print(f"Report: {out / 'report.html'}")
+    if summary["refit"]:
+        console.print(f"Refitted bundle: {out / 'model'}")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command(EvaluateConfig, _evaluate, __doc__, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

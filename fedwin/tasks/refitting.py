@@ -1,0 +1,138 @@
+"""Fitting a decision to one hospital's labelled images, and scoring that fit by cross-validation."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+from sklearn.metrics import roc_curve
+from sklearn.model_selection import StratifiedGroupKFold
+
+from fedwin.errors import UserError
+from fedwin.tasks.base import Task
+from fedwin.tasks.decision import Decision
+from fedwin.tasks.multilabel import UNKNOWN, Multilabel
+
+FOLDS = 5  # also the fewest images of a class, and the fewest patients
+
+# Normal priors, which keep the fit finite where the classes separate perfectly.
+LOG_TEMPERATURE_DEVIATION = 1.0
+OFFSET_DEVIATION = 3.0
+
+
+def check(task: Task, targets: np.ndarray, patients: Sequence[str], sensitivity: float | None) -> None:
+    """Refuse a refit that these images cannot support."""
+    if isinstance(task, Multilabel):
+        if (_common(targets) == UNKNOWN).all():
+            raise UserError(
+                f"refit=true needs a finding with {FOLDS} images that show it and {FOLDS} that don't."
+            )
+    else:
+        counts = zip(task.classes, np.bincount(targets, minlength=len(task.classes)), strict=True)
+        if few := [f"{name} has {count}" for name, count in counts if count < FOLDS]:
+            raise UserError(f"refit=true needs at least {FOLDS} images of each class, and {', '.join(few)}.")
+        if sensitivity is not None and task.positive is None:
+            raise UserError(
+                f"sensitivity= needs two classes or findings, and this bundle has {len(task.classes)}."
+            )
+    if (count := len(set(_groups(patients)))) < FOLDS:
+        raise UserError(f"refit=true needs images of at least {FOLDS} patients, and there are {count}.")
+
+
+def refit(
+    task: Task, logits: np.ndarray, targets: np.ndarray, original: Decision, sensitivity: float | None = None
+) -> Decision:
+    """Calibration by likelihood; then thresholds for the best balanced accuracy, or for `sensitivity`."""
+    if isinstance(task, Multilabel):
+        targets = _common(targets)
+    decision = _calibrated(task, logits, targets, original)
+    probabilities = task.probabilities(logits, decision)
+    if isinstance(task, Multilabel):
+        thresholds = {}
+        for index, (name, before) in enumerate(zip(task.classes, original.cuts(task.classes), strict=True)):
+            rows = targets[:, index] != UNKNOWN
+            cut = _threshold(targets[rows, index] == 1, probabilities[rows, index], sensitivity)
+            if cut is None:  # the same images as before are called positive
+                margin = (logit(before) - original.offsets.get(name, 0.0)) * original.temperature
+                cut = float(expit(margin / decision.temperature + decision.offsets[name]))
+            thresholds[name] = cut
+        return dataclasses.replace(decision, thresholds=thresholds)
+    if task.positive is not None:
+        cut = _threshold(targets == task.positive, probabilities[:, task.positive], sensitivity)
+        return original if cut is None else dataclasses.replace(decision, threshold=cut)
+    # Calibrated probabilities over their classes' shares give the best balanced accuracy.
+    counts = np.bincount(targets, minlength=len(task.classes)) + 0.5
+    shares = dict(zip(task.classes, (counts / counts.sum()).tolist(), strict=True))
+    return dataclasses.replace(decision, thresholds=shares)
+
+
+def cross_validate(
+    task: Task,
+    logits: np.ndarray,
+    targets: np.ndarray,
+    patients: Sequence[str],
+    original: Decision,
+    sensitivity: float | None,
+    seed: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each image's probabilities and prediction, from a refit that saw no image of its patient."""
+    probabilities = task.probabilities(logits, original)
+    predicted = task.predicted(probabilities, original)
+    for fitted, held in _folds(targets, patients, seed):
+        decision = refit(task, logits[fitted], targets[fitted], original, sensitivity)
+        probabilities[held] = task.probabilities(logits[held], decision)
+        predicted[held] = task.predicted(probabilities[held], decision)
+    return probabilities, predicted
+
+
+def _folds(
+    targets: np.ndarray, patients: Sequence[str], seed: int
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    if targets.ndim == 2:  # spread the rarest finding that is refitted evenly
+        counts = (_common(targets) == 1).sum(axis=0)
+        targets = targets[:, np.where(counts > 0, counts, len(targets)).argmin()] == 1
+    return StratifiedGroupKFold(FOLDS, shuffle=True, random_state=seed).split(
+        targets, targets, _groups(patients)
+    )
+
+
+def _groups(patients: Sequence[str]) -> list[int]:
+    """An image of no known patient stands alone."""
+    numbers: dict[str | int, int] = {}
+    return [numbers.setdefault(name.casefold() or row, len(numbers)) for row, name in enumerate(patients)]
+
+
+def _common(targets: np.ndarray) -> np.ndarray:
+    """Without the findings that are present or absent too seldom to refit."""
+    enough = np.minimum((targets == 1).sum(axis=0), (targets == 0).sum(axis=0)) >= FOLDS
+    return np.where(enough, targets, UNKNOWN)
+
+
+def _calibrated(task: Task, logits: np.ndarray, targets: np.ndarray, original: Decision) -> Decision:
+    """Bias-corrected temperature scaling, drawn weakly towards the `original`."""
+    logits, count = logits.astype(np.float64), int((targets != UNKNOWN).sum())
+    if not count:
+        return dataclasses.replace(original, offsets=dict.fromkeys(task.classes, 0.0) | original.offsets)
+    start = np.array([math.log(original.temperature), *(original.offsets.get(c, 0.0) for c in task.classes)])
+    deviations = np.array([LOG_TEMPERATURE_DEVIATION, *[OFFSET_DEVIATION] * len(task.classes)])
+
+    def cost(values: np.ndarray) -> float:
+        prior = np.square((values - start) / deviations).sum() / 2
+        return task.mean_loss(logits / math.exp(values[0]) + values[1:], targets) + prior / count
+
+    bounds = [(-6.0, 6.0), *[(-np.inf, np.inf)] * len(task.classes)]
+    log_temperature, *offsets = minimize(cost, start, method="L-BFGS-B", bounds=bounds).x.tolist()
+    return dataclasses.replace(
+        original, temperature=math.exp(log_temperature), offsets=dict(zip(task.classes, offsets, strict=True))
+    )
+
+
+def _threshold(truth: np.ndarray, chances: np.ndarray, sensitivity: float | None) -> float | None:
+    """Halfway between the last image that is called positive and the next."""
+    if not 0 < truth.sum() < len(truth):
+        return None
+    false, true, cuts = (values[1:] for values in roc_curve(truth, chances, drop_intermediate=False))
+    place = int((true - false).argmax() if sensitivity is None else (true >= sensitivity - 1e-12).argmax())
+    return float(cuts[place] + (cuts[place + 1] if place + 1 < len(cuts) else 0)) / 2

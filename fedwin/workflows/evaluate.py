@@ -1,0 +1,200 @@
+"""Scoring a bundle on one site's labelled images, and refitting its decision to them."""
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
+from fedwin.configs.predict_schema import EvaluateConfig
+from fedwin.data import Site, match_classes, open_site
+from fedwin.data.listing import some
+from fedwin.data.walk import absolute
+from fedwin.errors import UserError
+from fedwin.files import write_atomically, write_json
+from fedwin.results.bundle import Bundle
+from fedwin.results.description import Refit
+from fedwin.results.groups import check_column
+from fedwin.results.image_scores import ImageScores, image_scores_text
+from fedwin.results.intervals import Estimate, site_intervals
+from fedwin.results.report import write_site_report
+from fedwin.results.report.site import estimates_of
+from fedwin.tasks import refitting
+from fedwin.tasks.metrics import LABELS
+from fedwin.workflows.receiving import new_folder, open_bundle
+
+logger = logging.getLogger(__name__)
+
+FORMAT = 1
+MANY_UNFAMILIAR = 0.1
+
+
+def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
+    """Write the folder `out`, whole or not at all, and return its summary."""
+    bundle = open_bundle(config)
+    task, decision = bundle.task, bundle.decision
+    with new_folder(config.out, bundle) as folder:
+        site = _open_site(config, bundle)
+        check_column(config.group_by, site.table.columns)
+        targets = task.reportable(task.targets(site), config.min_images)
+        known = task.known(targets)
+        if not known.any():
+            raise UserError(_nothing_to_score(config, site, bundle))
+        if config.refit:
+            refitting.check(task, targets[known], list(site.table["patient"][known]), config.sensitivity)
+
+        outputs = bundle.outputs(site.images(bundle.preprocessing), config.batch_size)
+        scores = task.score(outputs.logits[known], targets[known], decision)
+        probabilities, per_image = task.probabilities(outputs.logits, decision), folder / "scores.csv"
+        write_atomically(
+            per_image, image_scores_text(site, np.arange(len(site)), task, probabilities, decision)
+        )
+        resampling: dict[str, Any] = {"site": site.name, "seed": config.seed, "min_images": config.min_images}
+        flags = [one.unfamiliar for one in bundle.interpret(outputs)]
+        summary = {
+            "format": FORMAT,
+            "site": site.name,
+            "model_hash": bundle.model_hash,
+            "metric": task.metric,
+            **dataclasses.asdict(scores),
+            "intervals": _intervals(site_intervals(per_image, task, **resampling)),
+            "unknown_images": int((~known).sum()),
+            "skipped_images": site.skipped,
+            "unfamiliar": None if None in flags else flags.count(True) / len(flags),
+            "refit": None,
+        }
+        if config.refit:
+            summary["refit"] = _refit(config, bundle, site, known, outputs.logits, targets, folder / "model")
+        summary["notes"] = list(_notes(summary, site, bundle, config))
+        for note in summary["notes"]:
+            logger.warning(note)
+        write_site_report(
+            folder / "report.html",
+            per_image,
+            task,
+            facts=_facts(summary, bundle),
+            notes=summary["notes"],
+            group_by=config.group_by,
+            **resampling,
+        )
+        write_json(folder / "summary.json", summary)
+    return summary
+
+
+def with_interval(part: dict[str, Any], metric: str) -> str:
+    """A metric of the summary, or of its `refit`, as text."""
+    value, interval = part["metrics"][metric], part["intervals"].get(metric)
+    if value is None:
+        return "undefined"
+    return f"{value:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
+
+
+def _open_site(config: EvaluateConfig, bundle: Bundle) -> Site:
+    """The site under the bundle's preprocessing. It may record only some of the findings."""
+    own, default = config.data, DataConfig()
+    data = bundle.plan.site_data(own)
+    for key in SHARED_KEYS:
+        if key != "findings" and getattr(own, key) not in (getattr(default, key), getattr(data, key)):
+            logger.warning(f"data.{key} is not used: the bundle fixes it.")
+    if own.findings:
+        places = match_classes(own.findings, data.findings)
+        if new := [name for name, place in zip(own.findings, places, strict=True) if place < 0]:
+            raise UserError(
+                f"data.findings names {some(new)}; the bundle knows {some(data.findings, 30) or 'none'}."
+            )
+        data.findings = [data.findings[place] for place in places]
+    path = absolute(str(own.path))
+    name = config.site or (
+        own.sites[0] if len(own.sites) == 1 else path.stem if path.is_file() else path.name
+    )
+    return open_site(data, name)
+
+
+def _nothing_to_score(config: EvaluateConfig, site: Site, bundle: Bundle) -> str:
+    if site.findings:
+        return (
+            f"No finding is known for min_images={config.min_images} images of {config.data.path}. Lower it."
+        )
+    return (
+        f"{config.data.path} has the classes {some(site.classes, 30)}, and the bundle knows "
+        f"{some(bundle.classes, 30)}. Rename them with data.label_map={{yours:theirs}}."
+    )
+
+
+def _refit(
+    config: EvaluateConfig,
+    bundle: Bundle,
+    site: Site,
+    known: np.ndarray,
+    logits: np.ndarray,
+    targets: np.ndarray,
+    folder: Path,
+) -> dict[str, Any]:
+    """Save the bundle refitted on every image, and score refits that did not see the patient they predict."""
+    task, aim = bundle.task, config.sensitivity
+    logits, targets, patients = logits[known], targets[known], site.table["patient"].to_numpy()[known]
+    probabilities, predicted = refitting.cross_validate(
+        task, logits, targets, list(patients), bundle.decision, aim, config.seed
+    )
+    held_out = ImageScores(
+        task.classes, task.positive, targets, predicted, probabilities, {"patient": patients}
+    )
+    # Folds' calibrations differ, so their probabilities cannot be ranked together for an AUC.
+    estimates = estimates_of(held_out, site.name, seed=config.seed)
+    estimates = {name: one for name, one in estimates.items() if name.partition("/")[0] != "auc"}
+    metrics = {name: one.value for name, one in estimates.items()}
+    decision = refitting.refit(task, logits, targets, bundle.decision, aim)
+    record = Refit(
+        site=site.name, images=len(targets), original=bundle.model_hash, sensitivity=aim, metrics=metrics
+    )
+    return {
+        "model_hash": bundle.save_refitted(folder, decision, record),
+        "folds": refitting.FOLDS,
+        "decision": dataclasses.asdict(decision),
+        "metrics": metrics,
+        "intervals": _intervals(estimates),
+    }
+
+
+def _intervals(estimates: dict[str, Estimate]) -> dict[str, list[float | None] | None]:
+    return {name: None if one.low is None else [one.low, one.high] for name, one in estimates.items()}
+
+
+def _notes(summary: dict[str, Any], site: Site, bundle: Bundle, config: EvaluateConfig) -> Iterator[str]:
+    """Whatever makes the score say less than it seems to."""
+    training, refit = bundle.description.training, bundle.description.refit
+    yield from site.listing.notes
+    if site.skipped:
+        yield f"data.skip_bad left out {site.skipped} images. The first: {site.problems[0]}"
+    if count := summary["unknown_images"]:
+        cause = "no finding to score" if site.findings else "a class that the bundle does not know"
+        yield f"{count} images have {cause}, and are not scored."
+    if summary["images"] < config.min_images:
+        yield f"Only {summary['images']} images are scored, which says little."
+    if site.findings:
+        if absent := [name for name in bundle.classes if summary["metrics"][f"auc/{name}"] is None]:
+            yield f"The means leave out {some(absent, 30)}: too few readings, or all the same."
+    elif absent := [name for name in bundle.classes if match_classes([name], site.classes)[0] < 0]:
+        yield f"No image is {some(absent, 30)}, so the metrics say nothing about that."
+    if (summary["unfamiliar"] or 0) > MANY_UNFAMILIAR:
+        yield f"{summary['unfamiliar']:.0%} of the images are unlike those that the model was trained on."
+    if training and training.synthetic:
+        yield "The bundle was trained on synthetic images."
+    if training and site.name in training.sites and training.sites[site.name].role == "train":
+        yield f"A site called {site.name} trained this model. Its own training images flatter the score."
+    if refit and refit.site == site.name:
+        yield f"The bundle was refitted on images of {site.name}. Those same images flatter all but the AUC."
+
+
+def _facts(summary: dict[str, Any], bundle: Bundle) -> dict[str, object]:
+    facts: dict[str, object] = {"model hash": bundle.model_hash, "method": bundle.plan.method.name}
+    if positive := bundle.task.positive_class:
+        facts |= {"positive class": positive, "threshold": f"{bundle.decision.threshold:.3g}"}
+    if summary["unfamiliar"] is not None:
+        facts["unfamiliar images"] = f"{summary['unfamiliar']:.1%}"
+    for name in filter(LABELS.__contains__, summary["refit"]["metrics"] if summary["refit"] else ()):
+        facts[f"{LABELS[name]} after refitting, cross-validated"] = with_interval(summary["refit"], name)
+    return facts

@@ -1,0 +1,143 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from scipy.special import expit, softmax
+
+from fedwin.errors import UserError
+from fedwin.nn import FedWinNorm2d, set_bank, set_view
+from fedwin.results.bundle import Bundle
+from fedwin.results.familiarity import logits_and_distance
+from fedwin.tasks import Classification, Decision, Multilabel, Tuning, decide, refitting
+from fedwin.tasks.decision import MARGINS, TEMPERATURES
+
+BINARY = Classification(["healthy", "disease"])
+FLAT = [1.0] * len(TEMPERATURES)
+
+
+def shifted_site(count, seed=0):
+    """Logits whose margin is twice too large and 2 too high."""
+    rng = np.random.default_rng(seed)
+    margins = rng.normal(0, 2, count)
+    targets = (rng.random(count) < expit(margins)).astype(int)
+    return np.c_[np.zeros(count), 2 * margins + 2], targets
+
+
+def test_the_server_finds_the_threshold_from_sites_curves():
+    decision = decide([BINARY.tuning(*shifted_site(3000, seed)) for seed in range(3)])
+    margin = math.log(decision.threshold / (1 - decision.threshold)) * decision.temperature
+    assert margin == pytest.approx(2, abs=0.51)
+    assert 1.9 < decision.temperature < 2.9
+    assert decide([]) == decide([Tuning(FLAT)]) == Decision()
+
+
+def test_a_class_of_two_images_gives_no_curve():
+    logits = shifted_site(20)[0]
+    assert BINARY.tuning(logits, (np.arange(20) < 2).astype(int)).balanced_accuracy == []
+    assert len(BINARY.tuning(logits, (np.arange(20) < 3).astype(int)).balanced_accuracy) == len(MARGINS)
+
+
+def test_a_site_cannot_add_a_finding_or_send_impossible_aggregates():
+    curve = [0.5] * len(MARGINS)
+    assert decide([Tuning(FLAT, findings={"a": curve, "x": curve})], ["a", "b"]).thresholds == {"a": 0.5}
+    assert Tuning(FLAT, curve, {"a": curve}, [-1.0, 0.1]).problem() is None
+    for wrong in (
+        Tuning(FLAT[1:]),
+        Tuning([1e300] * len(FLAT)),
+        Tuning(FLAT, [2.0] * len(curve)),
+        Tuning(FLAT, findings={"a": []}),
+        Tuning(FLAT, log_distance=[0.1, 0.2, 0.3]),
+        Tuning(FLAT, log_distance=[1000.0, 0.1]),
+        Tuning(FLAT, log_distance=[0.0, -0.1]),
+    ):
+        assert wrong.problem()
+
+
+def test_the_cut_off_leaves_a_hundredth_of_the_sites_mixture_above_it():
+    def cut_off(*spreads):
+        return math.log(decide([Tuning(FLAT, log_distance=list(one)) for one in spreads]).unfamiliar_above)
+
+    assert cut_off((-1, 0.1)) == pytest.approx(-1 + 0.2326, abs=1e-4)
+    assert cut_off((-1, 0.1), (-5, 0.0)) == pytest.approx(-1 + 0.2054, abs=1e-4)
+
+
+def test_the_distance_is_the_root_mean_square_of_the_offset_and_the_log_variance_ratio():
+    model = torch.nn.Sequential(FedWinNorm2d(1, eps=0)).eval()
+    set_view(model, "unseen")
+    images = torch.tensor([[-2.0, 2.0], [0.0, 4.0], [-2 * math.e, 2 * math.e]]).view(3, 1, 1, 2)
+    assert logits_and_distance(model, images)[1] is None
+    set_bank(model, {"0": torch.tensor([[[0.0], [4.0]]])})
+    torch.testing.assert_close(logits_and_distance(model, images)[1], torch.tensor([0, 0.5, 2]).sqrt())
+
+
+def test_blank_frames_are_flagged_and_a_like_hospital_is_not(run, unseen):
+    bundle = Bundle(run.bundle)
+    blanks = bundle.predict_many([np.full((32, 32, 3), level, np.uint8) for level in (0, 128, 255)])
+    assert [one.unfamiliar for one in blanks] == [True] * 3
+    assert np.mean([one.unfamiliar for one in bundle.predict_many(list(unseen.rglob("*.png")))]) <= 0.1
+
+
+def test_a_held_out_site_has_no_say_in_the_decision(run, train):
+    assert (
+        Bundle(train("held_out=[]", "data.sites=[east,north,west]").bundle).model_hash
+        == Bundle(run.bundle).model_hash
+    )
+
+
+def test_a_refit_undoes_a_sites_shift():
+    logits, targets = shifted_site(4000)
+    decision = refitting.refit(BINARY, logits, targets, Decision())
+    assert decision.temperature == pytest.approx(2, rel=0.1)
+    assert decision.offsets["disease"] - decision.offsets["healthy"] == pytest.approx(-1, abs=0.15)
+    fresh = shifted_site(4000, seed=1)
+    before, after = (BINARY.score(*fresh, one).metrics for one in (Decision(), decision))
+    assert after["calibration_error"] < 0.03 < 0.1 < before["calibration_error"]
+    assert after["balanced_accuracy"] > before["balanced_accuracy"] + 0.02
+
+
+def test_a_refit_of_three_classes_serves_the_rare_one():
+    task, rng = Classification(["a", "b", "c"]), np.random.default_rng(0)
+    targets = rng.choice(3, 3000, p=[0.8, 0.15, 0.05])
+    logits = rng.normal(size=(3000, 3)) + 2 * np.eye(3)[targets]
+    unbiased = task.score(logits, targets).score
+    decision = refitting.refit(task, logits + np.array([3, 0, -1]), targets, Decision())
+    assert task.score(logits + np.array([3, 0, -1]), targets, decision).score == pytest.approx(
+        unbiased, abs=0.02
+    )
+    shares = softmax(decision.calibrated(logits + np.array([3, 0, -1]), task.classes), axis=1).mean(axis=0)
+    np.testing.assert_allclose(shares, np.bincount(targets) / 3000, atol=0.005)
+
+
+def test_a_finding_too_rare_to_refit_keeps_its_predictions():
+    task, original = Multilabel(["common", "rare"]), Decision(temperature=0.7, thresholds={"rare": 0.3})
+    logits, common = shifted_site(300)
+    logits, targets = logits[:, [1, 1]], np.c_[common, np.arange(300) < 4]
+    decision = refitting.refit(task, logits, targets, original)
+    before, after = (task.predicted(task.probabilities(logits, one), one) for one in (original, decision))
+    assert (before != after).any(axis=0).tolist() == [True, False]
+
+
+def test_cross_validation_never_fits_on_the_patient_that_it_predicts(monkeypatch):
+    logits, targets = shifted_site(60)
+    logits[:, 0] = np.arange(60)
+    patients, fitted = [f"p{row // 3}" for row in range(60)], []
+
+    def noted(task, seen, *rest):
+        fitted.append({patients[int(row)] for row in seen[:, 0]})
+        return Decision(temperature=1000, offsets={"disease": len(fitted) - 1.0})
+
+    monkeypatch.setattr(refitting, "refit", noted)
+    probabilities, _ = refitting.cross_validate(BINARY, logits, targets, patients, Decision(), None, 0)
+    folds = np.log(probabilities[:, 1] / probabilities[:, 0]).round().astype(int)
+    assert set(folds) == set(range(refitting.FOLDS))
+    assert not any(patient in fitted[fold] for patient, fold in zip(patients, folds, strict=True))
+
+
+def test_a_refit_needs_patients_and_for_a_sensitivity_a_positive_class():
+    with pytest.raises(UserError, match="at least 5 patients, and there are 2"):
+        refitting.check(BINARY, np.arange(20) % 2, ["a", "b"] * 10, None)
+    with pytest.raises(UserError, match="sensitivity= needs two classes"):
+        refitting.check(Classification(["a", "b", "c"]), np.arange(21) % 3, [""] * 21, 0.9)
+    with pytest.raises(UserError, match="needs a finding"):
+        refitting.check(Multilabel(["a"]), np.ones((20, 1), int), [""] * 20, None)

@@ -1,0 +1,194 @@
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from pydicom import Dataset, uid
+from pydicom.dataset import FileMetaDataset
+
+from fedwin import predict
+from fedwin.errors import UserError
+from fedwin.results import bundle as bundle_module
+from fedwin.results.bundle import Bundle
+
+
+@pytest.fixture
+def predicted(tmp_path, rows_of):
+    def call(bundle, images, *more):
+        out = tmp_path / "predictions.csv"
+        assert predict.main([f"bundle={bundle}", f"images={images}", f"out={out}", *more]) == 0
+        return rows_of(out)
+
+    return call
+
+
+@pytest.fixture
+def refused(tmp_path, capsys):
+    def call(bundle, images, *more):
+        assert predict.main([f"bundle={bundle}", f"images={images}", f"out={tmp_path / 'p.csv'}", *more]) == 1
+        return capsys.readouterr().err
+
+    return call
+
+
+def assert_same_predictions(rows, scores):
+    found = {row["path"]: row for row in rows}
+    assert scores
+    for row in scores:
+        assert float(found[row["path"]]["p_disease"]) == pytest.approx(float(row["p_disease"]), abs=1e-5)
+        assert found[row["path"]]["prediction"] == row["prediction"]
+
+
+def test_rows_start_with_the_contracts_columns_and_are_the_runs_own(run, unseen, predicted, rows_of):
+    rows = predicted(run.bundle, unseen, "batch_size=7")
+    assert list(rows[0])[:4] == ["path", "prediction", "p_disease", "p_healthy"]
+    assert {(row["status"], row["model_hash"]) for row in rows} == {("ok", Bundle(run.bundle).model_hash)}
+    assert_same_predictions(rows, rows_of(run.site("new") / "scores.csv"))
+
+
+def test_prediction_uses_the_positive_class_the_threshold_and_the_temperature(run, unseen, copy_of):
+    images, original = sorted(unseen.rglob("*.png")), Bundle(run.bundle)
+    assert original.description.positive_class == "disease"
+    logits = original.outputs(np.stack([np.asarray(Image.open(path)) for path in images])).logits
+    expected = 1 / (1 + np.exp((logits[:, 1] - logits[:, 0]) / 3))
+    cut = float(np.sort(expected)[-6:-4].mean())
+    edited = Bundle(
+        copy_of(run.bundle, lambda values: values["decision"].update(threshold=cut, temperature=3))
+    )
+    found = edited.predict_many(images)
+    np.testing.assert_allclose([one.probabilities["disease"] for one in found], expected, atol=1e-6)
+    assert [one.prediction for one in found].count("disease") == 5
+    assert edited.model_hash != original.model_hash
+    assert edited.predict_many([]) == []
+
+
+def test_awkward_files_get_a_row_each(run, unseen, tmp_path, predicted, monkeypatch, capsys):
+    folder = tmp_path / "inbox"
+    folder.mkdir()
+    good = next(unseen.rglob("*.png"))
+    for name in ("=1+1.png", "line\r=2.png"):
+        shutil.copy(good, folder / name)
+    (folder / "cut.png").write_bytes(good.read_bytes()[:200])
+    (folder / "empty.jpg").touch()
+    (folder / "film.avi").touch()
+    scan = Dataset()
+    scan.file_meta = FileMetaDataset()
+    scan.SOPClassUID = uid.SecondaryCaptureImageStorage
+    scan.set_pixel_data(np.asarray(Image.open(good)), "RGB", 8)
+    scan.SOPInstanceUID = "1.2.3.4"
+    scan.save_as(folder / "scan", enforce_file_format=True)
+
+    monkeypatch.chdir(folder)
+    rows = {row["path"].removeprefix("./"): row for row in predicted(run.bundle, ".", "batch_size=1")}
+    assert list(rows) == ["=1+1.png", "cut.png", "empty.jpg", "line\r=2.png", "scan"]
+    assert rows["empty.jpg"]["status"] == "unreadable: the file is empty"
+    assert rows["cut.png"]["status"].startswith("unreadable")
+    assert rows["cut.png"]["prediction"] == rows["cut.png"]["p_disease"] == ""
+    assert [row["instance_uid"] for row in rows.values()] == ["", "", "", "", "1.2.3.4"]
+    assert rows["scan"]["p_disease"] == rows["=1+1.png"]["p_disease"]
+    output = capsys.readouterr()
+    assert "Unreadable files: 2" in output.out
+    assert ".avi" in output.err
+    assert predicted(run.bundle, "=1+1.png")[0]["path"] == "'=1+1.png"
+
+
+def test_nothing_readable_is_an_error(run, tmp_path, refused):
+    assert "holds no image" in refused(run.bundle, tmp_path)
+    assert "does not exist" in refused(run.bundle, tmp_path / "absent")
+    (tmp_path / "empty.png").touch()
+    assert "empty.png: the file is empty" in refused(run.bundle, tmp_path)
+
+
+def test_only_a_batch_or_two_is_decoded_ahead_of_the_model(run, unseen, predicted, monkeypatch):
+    from fedwin.workflows import predict as workflow
+
+    read, ahead, outputs = [], [], Bundle.outputs
+    monkeypatch.setattr(
+        workflow, "read_image", lambda *args: read.append(1) or bundle_module.read_image(*args)
+    )
+    monkeypatch.setattr(
+        Bundle, "outputs", lambda *args: ahead.append(len(read) - 4 * len(ahead)) or outputs(*args)
+    )
+    assert len(predicted(run.bundle, unseen, "batch_size=4")) == 48
+    assert len(ahead) == 12
+    assert max(ahead) <= 8
+
+
+def test_earlier_predictions_are_kept(run, unseen, tmp_path, predicted, rows_of, capsys):
+    first, second = predicted(run.bundle, unseen / "disease"), predicted(run.bundle, unseen / "healthy")
+    predicted(run.bundle, unseen)
+    assert rows_of(tmp_path / "predictions.old-1.csv") == first
+    assert rows_of(tmp_path / "predictions.old-2.csv") == second
+    assert "predictions.old-2.csv" in capsys.readouterr().out
+
+
+def test_an_interrupted_job_leaves_the_earlier_file_and_nothing_else(
+    run, unseen, tmp_path, predicted, monkeypatch
+):
+    predicted(run.bundle, unseen)
+    out, outputs, calls = tmp_path / "predictions.csv", Bundle.outputs, []
+    before = out.read_bytes()
+
+    def interrupted(*args):
+        calls.append(1)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return outputs(*args)
+
+    monkeypatch.setattr(Bundle, "outputs", interrupted)
+    assert predict.main([f"bundle={run.bundle}", f"images={unseen}", f"out={out}", "batch_size=4"]) == 130
+    assert list(tmp_path.iterdir()) == [out]
+    assert out.read_bytes() == before
+
+
+def test_other_files_are_never_overwritten(run, unseen, hospitals, tmp_path, refused):
+    for out in (hospitals / "findings.csv", next(unseen.rglob("*.png"))):
+        before = out.read_bytes()
+        assert "left alone" in refused(run.bundle, unseen, f"out={out}")
+        assert out.read_bytes() == before
+    assert "inside the bundle" in refused(run.bundle, unseen, f"out={run.bundle / 'p.csv'}")
+    assert "not a file" in refused(run.bundle, unseen, f"out={tmp_path}")
+
+
+@pytest.mark.parametrize("keys", [(), ("method=silobn",)], ids=["fedwin", "silobn"])
+def test_site_state_gives_a_training_hospitals_own_predictions(train, hospitals, predicted, rows_of, keys):
+    folder, images = train(*keys), hospitals / "images" / "east"
+    own = predicted(folder.bundle, images, f"site_state={folder.site('east')}")
+    assert_same_predictions(own, rows_of(folder.site("east") / "scores.csv"))
+    plain = predicted(folder.bundle, images)
+    assert own[0]["p_disease"] != plain[0]["p_disease"]
+    assert own[0]["model_hash"] != plain[0]["model_hash"]
+    assert [row["distance"] for row in own] == [row["distance"] for row in plain]
+
+
+def test_pooled_site_state_needs_the_sites_name(train, findings, hospitals, predicted, refused, rows_of):
+    folder, images = train(*findings, "pooled=true"), hospitals / "images" / "north"
+    state = f"site_state={folder.site('pooled')}"
+    assert "site=NAME, from east, north, west" in refused(folder.bundle, images, state)
+    found = {
+        row["path"]: float(row["p_Spot"]) for row in predicted(folder.bundle, images, state, "site=north")
+    }
+    scores = rows_of(folder.site("pooled") / "scores-north.csv")
+    assert [found[row["path"]] for row in scores] == pytest.approx(
+        [float(r["p_Spot"]) for r in scores], abs=1e-5
+    )
+
+
+def test_a_site_state_that_does_not_belong_is_refused(run, train, findings, unseen, tmp_path, refused):
+    other = train(*findings, "pooled=false")
+    assert "from another run" in refused(run.bundle, unseen, f"site_state={other.site('east')}")
+    assert "did not train" in refused(run.bundle, unseen, f"site_state={run.site('new')}")
+    (tmp_path / "site_state.safetensors").write_bytes(
+        (run.site("east") / "site_state.safetensors").read_bytes()[:-9]
+    )
+    assert "damaged" in refused(run.bundle, unseen, f"site_state={tmp_path}")
+
+
+@pytest.mark.parametrize("method", ["silobn", "tent"])
+def test_a_method_that_adapts_reads_all_the_images_at_once(train, unseen, predicted, rows_of, method):
+    folder = train(f"method={method}")
+    rows = predicted(folder.bundle, unseen, "batch_size=5")
+    assert_same_predictions(rows, rows_of(folder.site("new") / "scores.csv"))
+    assert {(row["unfamiliar"], row["distance"]) for row in rows} == {("", "")}
+    with pytest.raises(UserError, match="at least 10 of one hospital at once, not 1"):
+        Bundle(folder.bundle).predict(rows[0]["path"])
