@@ -20,7 +20,7 @@ import torch
 from fedwin.runtime.worker import serve
 
 _BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[2:]; from fedwin.runtime.worker import main; main(sys.argv[1])"
+    "import sys; sys.path[:] = sys.argv[3:]; from fedwin.runtime.worker import main; main(*sys.argv[1:3])"
 )
 
 
@@ -37,10 +37,10 @@ def may_fork(threads: int) -> bool:
     )
 
 
-def spawn(device: str) -> "subprocess.Popen[bytes]":
+def spawn(device: str, kernel_lock: str) -> "subprocess.Popen[bytes]":
     """A new interpreter, in a process group of its own so that Ctrl-C reaches the driver alone."""
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, device, *map(str, sys.path)],
+        [sys.executable, "-c", _BOOTSTRAP, device, kernel_lock, *map(str, sys.path)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,
@@ -51,7 +51,7 @@ def spawn(device: str) -> "subprocess.Popen[bytes]":
 class Fork:
     """A copy of this process that serves as a worker, with the part of `Popen` that the driver uses."""
 
-    def __init__(self, device: str) -> None:
+    def __init__(self, device: str, kernel_lock: str) -> None:
         requests, replies = os.pipe(), os.pipe()
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
             stream.flush()
@@ -62,7 +62,7 @@ class Fork:
             if not self.pid:
                 try:
                     _leave_driver(keep={0, 1, 2, requests[0], replies[1]})
-                    serve(requests[0], replies[1], device)
+                    serve(requests[0], replies[1], device, kernel_lock)
                 finally:
                     os._exit(1)
         finally:

@@ -17,8 +17,8 @@ from fedwin.runtime.worker import read_frame, write_frame
 class ProcessWorker:
     """A `Worker`. A thread waits on its pipes, so that the driver never does."""
 
-    def __init__(self, device: str, fork: bool) -> None:
-        self._device = device
+    def __init__(self, device: str, fork: bool, kernel_lock: str) -> None:
+        self._arguments = device, kernel_lock
         self._launch(fork)
 
     def await_ready(self) -> None:
@@ -55,7 +55,7 @@ class ProcessWorker:
 
     def _launch(self, fork: bool) -> None:
         try:
-            self._process: Fork | subprocess.Popen[bytes] = (Fork if fork else spawn)(self._device)
+            self._process: Fork | subprocess.Popen[bytes] = (Fork if fork else spawn)(*self._arguments)
         except OSError as error:
             raise UserError(f"Cannot start a worker: {error.strerror}. Lower workers=.") from error
         self._thread = ThreadPoolExecutor(1, "fedwin-worker")
@@ -75,12 +75,12 @@ class ProcessWorker:
 
 
 @contextmanager
-def local_workers(devices: list[str], fork: bool) -> Iterator[list[Worker]]:
+def local_workers(devices: list[str], fork: bool, kernel_lock: str = "") -> Iterator[list[Worker]]:
     """A ready worker for each device. They end with the block."""
     with ExitStack() as stack:
         workers = []
         for device in devices:
-            workers.append(ProcessWorker(device, fork))
+            workers.append(ProcessWorker(device, fork, kernel_lock))
             stack.callback(workers[-1].close)
         for worker in workers:
             worker.await_ready()

@@ -16,6 +16,7 @@ from fedwin.runtime.placement import place, usable_cores
 from fedwin.runtime.pool import Pool
 from fedwin.runtime.processes import local_workers
 from fedwin.runtime.ray_session import ray_session, require_ray
+from fedwin.runtime.warm_up import kernel_lock, preload
 
 
 def check_runtime(config: RunConfig) -> None:
@@ -57,7 +58,9 @@ def _locally(
     if len(devices) == 1 or (not fork and _defined_in_script(config)):
         run_server(folder, setups, InProcess(devices[0]))
         return
-    with local_workers(devices, fork) as workers:
+    if fork:
+        preload()
+    with local_workers(devices, fork, kernel_lock(config, devices[0])) as workers:
         run_server(folder, setups, Pool(workers, sizes))
 
 

@@ -10,6 +10,7 @@ import queue
 import sys
 import threading
 import traceback
+from pathlib import Path
 from typing import IO, NoReturn
 
 
@@ -27,21 +28,24 @@ def read_frame(pipe: IO[bytes]) -> bytes:
     return content
 
 
-def main(device: str) -> NoReturn:
+def main(device: str, kernel_lock: str) -> NoReturn:
     """Serve over standard input and output. What a plug-in prints goes to standard error."""
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    serve(requests, replies, device)
+    serve(requests, replies, device, kernel_lock)
 
 
-def serve(requests: int, replies: int, device: str) -> NoReturn:
+def serve(requests: int, replies: int, device: str, kernel_lock: str) -> NoReturn:
     """Send an empty frame once ready, and then a frame for each that comes."""
     try:
         inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=_listen, args=(os.fdopen(requests, "rb"), inbox), daemon=True).start()
         from fedwin.runtime.in_process import answer_on
+        from fedwin.runtime.warm_up import compile_in_turn
 
+        if kernel_lock:
+            compile_in_turn(Path(kernel_lock))
         pipe = os.fdopen(replies, "wb")
         write_frame(pipe, b"")
         while True:
