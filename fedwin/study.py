@@ -20,11 +20,12 @@ from fedwin.errors import raise_problems
 
 
 def _study(config: StudyConfig) -> None:
+    from fedwin.cli.tables import print_study
     from fedwin.workflows.study import run_study
 
     with show_progress():
         outcome = run_study(config)
-    print(f"Results: {outcome.folder.path / 'results.csv'}")
+    print_study(outcome.tables["unseen_sites"], outcome.folder.path)
     raise_problems("Not every run finished; the same command tries these again", outcome.failures)
 
 

@@ -95,7 +95,7 @@ def read_image_scores(path: Path, task: Task, min_images: int = 1) -> ImageScore
     targets[:, (targets >= 0).sum(axis=0) < min_images] = -1
     predicted = np.array([[f"|{name}|" in f"|{text}|" for name in classes] for text in called], dtype=int)
     found = ImageScores(classes, None, targets, predicted.reshape(targets.shape), probabilities, columns)
-    return found.only((targets >= 0).any(axis=1))
+    return found.only(targets.max(axis=1) >= 0)
 
 
 def _read_columns(path: Path) -> dict[str, np.ndarray]:

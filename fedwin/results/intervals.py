@@ -46,7 +46,8 @@ def estimate(draws: Draws, *, bounded: bool = False) -> Estimate:
     """The mean over seeds, and the percentile interval of its resamples plus the seeds' Student-t error.
 
     With one seed that is the plain percentile bootstrap; where resampling changes nothing, it is the
-    t interval over seeds. `bounded` keeps the interval within 0 and 1.
+    t interval over seeds. `bounded` is for a score: its interval stays within 0 and 1, and is withheld if
+    it has no width, as when every image is right, because that would claim certainty.
     """
     rows = np.array([values for values in draws.values() if np.isfinite(values[0])])
     if not len(rows):
@@ -60,6 +61,8 @@ def estimate(draws: Draws, *, bounded: bool = False) -> Estimate:
         return Estimate(value, sd=sd, seeds=len(rows))
     ends = np.quantile(defined, [0.025, 0.975], method="hazen")
     low, high = (ends.clip(0, 1) if bounded else ends).tolist()
+    if bounded and high - low < 1e-12:
+        return Estimate(value, sd=sd, seeds=len(rows))
     return Estimate(value, low, high, sd, len(rows))
 
 

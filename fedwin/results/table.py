@@ -102,11 +102,12 @@ class Table:
         return f"**{_markdown(self.heading)}**\n\n{body}\n\n{_markdown(self.note)}".rstrip() + "\n"
 
     def latex(self) -> str:
-        """A `table` environment. It needs the package booktabs."""
+        """A `table` environment. It shrinks to fit, and needs the packages booktabs and graphicx."""
         lines = [
             r"\begin{table}",
             r"\centering",
             rf"\caption{{{_latex(f'{self.heading}. {self.note}')}}}",
+            r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
             rf"\begin{{tabular}}{{{''.join('l' if c.style == 'text' else 'r' for c in self.columns)}}}",
             r"\toprule",
             " & ".join(_latex(column.heading) for column in self.columns) + r" \\",
@@ -115,7 +116,7 @@ class Table:
             lines.append(r"\midrule")
             lines += [rf"\multicolumn{{{len(self.columns)}}}{{l}}{{\emph{{{_latex(name)}}}}} \\"] * bool(name)
             lines += [" & ".join(_latex_cell(*pair) for pair in row) + r" \\" for row in rows]
-        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+        return "\n".join([*lines, r"\bottomrule", r"\end{tabular}}", r"\end{table}", ""])
 
 
 def _markdown(text: str) -> str:

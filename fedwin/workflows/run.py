@@ -15,10 +15,10 @@ from fedwin.configs.schema import RunConfig
 from fedwin.data import Federation, Preprocessing, merge_classes, open_federation, quick_problems
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method, build_model
-from fedwin.models.running import pick_device
-from fedwin.results.curves import write_curves
+from fedwin.results.groups import check_column
+from fedwin.results.report import write_run_report
 from fedwin.results.run_folder import Roster, RunFolder
-from fedwin.runtime.simulation import simulate
+from fedwin.runtime.simulation import check_runtime, simulate
 from fedwin.tasks import build_task
 from fedwin.workflows.policies import simulated_policies
 
@@ -32,7 +32,7 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
     folder = RunFolder(Path(config.resume).expanduser()) if config.resume else RunFolder.unused(config.out)
     if not folder.finished:
         config = with_absolute_paths(config)
-        pick_device(config.device)
+        check_runtime(config)
         federation = _open(config)
         roster = _roster(config, federation)
         policies = simulated_policies(config, [*roster.clients, *roster.unseen])
@@ -49,7 +49,7 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
             logger.info(f"Run folder: {folder.path}")
             _simulate(config, folder, roster, federation)
     if plots:
-        write_curves(folder)
+        write_run_report(folder, group_by=config.group_by, example_images=config.example_images)
     return folder
 
 
@@ -83,7 +83,9 @@ def _open(config: RunConfig) -> Federation:
         raise UserError(f"min_sites={config.min_sites} is more than the {clients} that train.")
     for problem in quick_problems(federation):
         logger.warning(problem)
-    for site in (*federation.train.values(), *federation.unseen.values()):
+    sites = [*federation.train.values(), *federation.unseen.values()]
+    check_column(config.group_by, (name for site in sites for name in site.table.columns))
+    for site in sites:
         site.images(Preprocessing.of(config.data))
     return federation
 

@@ -44,12 +44,7 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         for name, site in sites.items()
         if site["metrics"] and folder.roster().simulated and (path := scores_path(folder, name)).is_file()
     }
-    metrics = {
-        name: estimates_of(scores[name], name)
-        if name in scores
-        else {metric: Estimate(value) for metric, value in site["metrics"].items()}
-        for name, site in sites.items()
-    }
+    metrics = {name: _estimates(name, site["metrics"], scores.get(name)) for name, site in sites.items()}
     unseen = {name: scores[name] for name in scores if sites[name]["role"] == "unseen"}
     detailed = unseen or scores  # the sites that get curves and matrices
     rows = [(ROLES[site["role"]], name, site["images"], metrics[name]) for name, site in sites.items()]
@@ -115,6 +110,12 @@ def examples_of(config: RunConfig, scores: dict[str, ImageScores], count: int) -
     return {
         name: errors(site) for name, site in (federation.unseen | federation.train).items() if name in scores
     }
+
+
+def _estimates(site: str, stated: dict[str, float | None], scores: ImageScores | None) -> dict[str, Estimate]:
+    """The summary's own figures, with intervals where there are per-image scores."""
+    found = estimates_of(scores, site) if scores else {}
+    return {name: dataclasses.replace(found.get(name, Estimate()), value=stated[name]) for name in stated}
 
 
 def _roc(scores: dict[str, ImageScores]) -> str | None:

@@ -14,7 +14,7 @@ from fedwin.tasks.metrics import LABELS
 
 _MARKERS = "os^DvPX<>"  # with more columns than these, they are drawn alike
 _SIGNS = {1: "#00694c", -1: "#b03a00", 0: GREY}
-_ROW = 0.3  # inches
+_ROW = 0.34  # inches
 
 
 @plot_style()
@@ -31,14 +31,14 @@ def main_chart(analysis: Analysis) -> dict[str, bytes]:
             "marker": _MARKERS[i * named],
             "color": COLOURS[i * named % 7],
             "linestyle": "",
-            "markersize": 4.5,
+            "markersize": 4,
         }
         for i, name in enumerate(columns)
     }
     for name, places in columns.items():
         values = {y: analysis.score(method, places=places).value for method, y in rows.items()}
-        points = {y: value for y, value in values.items() if value is not None}
-        scores.plot([*points.values()], [*points], alpha=0.7, markeredgewidth=0, **styles[name])
+        points = {y + 0.3: value for y, value in values.items() if value is not None}
+        scores.plot([*points.values()], [*points], alpha=0.85, markeredgewidth=0, **styles[name])
     for method, y in rows.items():
         _interval(scores, analysis.score(method), y, INK, ".3f")
     scores.set_yticks(list(rows.values()), [shortened(method) for method in rows])
@@ -53,7 +53,7 @@ def main_chart(analysis: Analysis) -> dict[str, bytes]:
         _frame(gains, depth, f"Difference from {shortened(analysis.reference)}")
     for heading, y in headings.items():
         for axes in figure.axes:
-            axes.axhspan(y - 0.4, y + 0.4, color="#f4f6f9", zorder=2.5, linewidth=0)
+            axes.axhspan(y - 0.35, y + 0.35, color="#f4f6f9", zorder=2.5, linewidth=0)
         where = scores.get_yaxis_transform()
         scores.text(0.01, y, heading, transform=where, va="center", color="#5b6572", size=8, style="italic")
     shown = styles if named else {"each site or fold": next(iter(styles.values()))}
@@ -87,7 +87,7 @@ def _interval(axes: Axes, found: Estimate, y: int, colour: str, form: str) -> No
 
 
 def _frame(axes: Axes, depth: int, title: str) -> None:
-    axes.set_ylim(depth - 0.4, -0.6)
+    axes.set_ylim(depth - 0.35, -0.55)
     axes.set_title(title, loc="left")
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.grid(axis="x")

@@ -6,11 +6,14 @@ runs/<method>/[<swept setting>/]<fold>/seed_<n>/     an ordinary run folder
 
 import dataclasses
 import secrets
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import FileLock
 
 from fedwin.configs.study_schema import FORMAT, read_study
 from fedwin.errors import UserError
@@ -90,6 +93,16 @@ class StudyFolder:
     def lock(self) -> AbstractContextManager[None]:
         return RunFolder(self.path).lock()
 
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Take turns at the results and tables: `report_only` may write them while the study runs."""
+        try:
+            held = FileLock(self.path / ".report.lock").acquire()
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        with held:
+            yield
+
     def run(self, job: Job) -> RunFolder:
         parts = (job.method, job.setting, job.fold, f"seed_{job.seed}")
         return RunFolder(self.path.joinpath("runs", *(safe_name(part) for part in parts if part)))
@@ -101,7 +114,8 @@ class StudyFolder:
     def design(self) -> Design:
         values = read_study(self.path)
         try:
-            return Design(**values | {"arms": {name: Arm(**arm) for name, arm in values["arms"].items()}})
+            values["arms"] = {name: Arm(**arm) for name, arm in values["arms"].items()}
+            return Design(**values)
         except (KeyError, TypeError) as error:
             raise UserError(f"{self.path / 'study.json'} is damaged: keys are missing or unknown.") from error
 

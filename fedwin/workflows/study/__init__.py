@@ -5,10 +5,14 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from fedwin.configs.study_schema import StudyConfig
-from fedwin.errors import UserError
+from fedwin.errors import UserError, raise_problems
 from fedwin.files import write_atomically
-from fedwin.results.study.folder import Design, Job, StudyFolder
-from fedwin.results.study.runs import chosen_runs, finished_runs, write_results
+from fedwin.results.report import write_study_report
+from fedwin.results.study.analysis import Analysis
+from fedwin.results.study.folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.results.study.runs import Candidate, chosen_runs, finished_runs, write_results
+from fedwin.results.study.tables import study_tables, write_tables
+from fedwin.results.table import Table
 from fedwin.runtime.placement import place
 from fedwin.workflows.study.design import Planner, joined, narrowed
 from fedwin.workflows.study.estimate import Estimate, spoken
@@ -20,6 +24,7 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Outcome:
     folder: StudyFolder
+    tables: dict[str, Table]
     failures: list[str]  # a line for each run that failed
 
 
@@ -29,10 +34,13 @@ def run_study(config: StudyConfig) -> Outcome:
         if config.out is None:
             raise UserError("report_only=true needs the study's folder: resume=STUDY.")
         folder = StudyFolder.at(config.out)
-        return _report(folder, narrowed(folder.design(), config), config, [])
+        design = narrowed(folder.design(), config)
+        _check_reference(config, design)
+        return _report(folder, design, config, [])
     folder = StudyFolder.at(config.out)
     planner = Planner(config)
     design = planner.design
+    _check_reference(config, design)
     if folder.started:
         joined(folder, folder.design(), design)
     jobs = [job for job in design.jobs() if not folder.run(job).finished]
@@ -43,9 +51,32 @@ def run_study(config: StudyConfig) -> Outcome:
         return _report(folder, design, config, _run(folder, planner, jobs, devices))
 
 
+def _check_reference(config: StudyConfig, design: Design) -> None:
+    """The default reference may be absent, and the report then has no differences."""
+    paired = [name for name in design.arms if name != DEEPALL]
+    if config.compare_to not in (*paired, StudyConfig.compare_to):
+        raise UserError(f"compare_to={config.compare_to} must be one of {', '.join(paired)}.")
+
+
+def _gather(folder: StudyFolder, design: Design) -> list[Candidate]:
+    """The finished runs, with `results.csv` brought up to date."""
+    with folder.reporting():
+        candidates = finished_runs(folder, design)
+        write_results(folder, design, chosen_runs(candidates))
+    return candidates
+
+
 def _report(folder: StudyFolder, design: Design, config: StudyConfig, failures: list[str]) -> Outcome:
-    write_results(folder, design, chosen_runs(finished_runs(folder, design)))
-    return Outcome(folder, failures)
+    candidates = _gather(folder, design)
+    if not candidates:
+        raise_problems("No run finished", failures)
+        raise UserError(f"No run of {folder.path} has finished yet, so there is nothing to report.")
+    analysis = Analysis(design, candidates, config.compare_to, config.resamples, config.group_by)
+    tables = study_tables(analysis)
+    with folder.reporting():
+        write_tables(folder.path / "tables", analysis, tables)
+        write_study_report(folder, analysis, tables, config.example_images)
+    return Outcome(folder, tables, failures)
 
 
 def _run(folder: StudyFolder, planner: Planner, jobs: list[Job], devices: list[str]) -> list[str]:
@@ -67,7 +98,7 @@ def _run(folder: StudyFolder, planner: Planner, jobs: list[Job], devices: list[s
             estimate.end(job, finished=event.error is None)
             if event.error is None:
                 folder.error_file(job).unlink(missing_ok=True)
-                write_results(folder, design, chosen_runs(finished_runs(folder, design)))
+                _gather(folder, design)
             else:
                 write_atomically(folder.error_file(job), event.details or f"{event.error}\n")
                 more = f" The traceback is in {folder.error_file(job)}." if event.details else ""

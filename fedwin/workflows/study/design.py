@@ -15,7 +15,9 @@ from fedwin.data.labels import name_key
 from fedwin.data.synthetic import hospital_names
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method
+from fedwin.results.groups import check_column
 from fedwin.results.study.folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.runtime.simulation import check_runtime
 from fedwin.workflows.run import check_model
 from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
 
@@ -28,6 +30,7 @@ class Planner:
     def __init__(self, study: StudyConfig) -> None:
         self.configs, shared = arm_configs(study), shared_config(study)
         self.sites = _open_sites(study)
+        check_column(study.group_by, (name for site in self.sites.values() for name in site.table.columns))
         self.design = Design(
             protocol=study.protocol,
             synthetic=study.data.path is None,
@@ -50,6 +53,7 @@ class Planner:
             if clients < 2 and build_method(config.method).needs_bank:
                 raise UserError(f"{method} needs two training sites, and a fold has one. Use fedwin instead.")
             try:
+                check_runtime(config)
                 check_model(config, classes)
             except UserError as error:
                 raise UserError(f"In the runs of {method}: {error}") from error
@@ -164,7 +168,8 @@ def _facts(site: Site) -> dict[str, Any]:
     return {
         "images": len(site),
         "patients": len({patient.casefold() for patient in site.table["patient"]} - {""}),
-        "classes": {name: labels[name] for name in site.classes},
+        "classes": {name: labels[name] for name in site.classes}
+        | {name: int((site.table[name] == 1).sum()) for name in site.findings},
         "fingerprint": site.fingerprint(),
     }
 
