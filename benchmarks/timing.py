@@ -58,5 +58,5 @@ def format_row(name: str, threads: int | str, ratio: Ratio, target: float) -> st
     """A line under `HEADING`."""
     return (
         f"{name:<46}{threads:>8}{1e3 * ratio.seconds:>10.2f}{1e3 * ratio.baseline_seconds:>10.2f}"
-        f"{ratio.value:>8.2f}{target:>9.2f}  {'met' if ratio.value <= target else 'MISSED'}"
+        f"{ratio.value:>8.3f}{target:>9.2f}  {'met' if ratio.value <= target else 'MISSED'}"
     )

@@ -115,6 +115,19 @@ def always_threaded(monkeypatch):
     torch.set_num_threads(1)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="torch may not be linked to GNU OpenMP here")
+def test_every_image_is_given_out_once_inside_torchs_pool(always_threaded):
+    ranges = []
+
+    def kernel(start, stop):
+        ranges.append((start, stop))
+
+    kernel.overloads = ["compiled"]
+    torch.set_num_threads(2)
+    threads.over_images(kernel, 5, 100)
+    assert sorted(ranges) == [(0, 2), (2, 5)]
+
+
 def test_threads_change_no_bit(always_threaded):
     layer, x = conditioned_layer(16, None), maps((6, 16, 6, 5))
     results = []
