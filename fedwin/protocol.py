@@ -76,9 +76,7 @@ class Request(Header):
     plan: str = Field(max_length=2**20)  # `Plan.to_json()`
     unseen: bool = False  # the site takes no part in training: it scores all its images
     state_round: Count | None = None  # the site's last accepted round, from whose state it starts
-    keep: list[Count] = Field(
-        default=[], max_length=16
-    )  # the rounds whose states the server may still ask for
+    keep: list[Count] = Field(default=[], max_length=16)  # rounds whose states the server may yet ask for
     decision: Decision | None = None
 
 

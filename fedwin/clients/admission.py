@@ -17,6 +17,8 @@ from fedwin.methods import build_method, built_in
 from fedwin.models import build_network
 from fedwin.protocol import Request, Rule
 
+LONGEST_MODEL_KEYS = 2000  # characters: a long list could describe any number of layers
+
 
 class Refusal(UserError):
     """The server learns `rule`. The text stays in the site's log."""
@@ -80,7 +82,9 @@ def _check_sizes(plan: Plan, policy: Policy, trains: bool) -> None:
         at_most("max_epochs", "train.epochs", plan.train.epochs)
         at_most("max_batch_size", "train.batch_size", plan.train.batch_size)
     if policy.max_parameters is not None:
-        count = _parameters(json.dumps(vars(plan.model)), max(len(plan.classes), 2))
+        if len(keys := json.dumps(vars(plan.model))) > LONGEST_MODEL_KEYS:
+            raise Refusal("max_parameters", "the model's arguments are too long to be tried.")
+        count = _parameters(keys, max(len(plan.classes), 2))
         at_most("max_parameters", "the model's number of parameters", count)
 
 

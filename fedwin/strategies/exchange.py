@@ -19,6 +19,7 @@ _FAILURES = {
     Failure.MALFORMED: "its reply cannot be read",
 }
 OFFLINE, LOST = "it is not connected", "its connection was lost"
+LIFETIME = 30 * 86400.0  # seconds: `deadline` ends a request, and not Flower's 12 hours
 
 
 class _Asked(NamedTuple):
@@ -58,7 +59,7 @@ class Exchange:
             self._offline.append(client)
             return []
         request = Request(nonce=secrets.token_hex(16), **header)
-        message = Message(encode(request, weights, banks), self._nodes[client], kind)
+        message = Message(encode(request, weights, banks), self._nodes[client], kind, ttl=LIFETIME)
         self._asked.append(_Asked(client, request, message))
         return [message]
 

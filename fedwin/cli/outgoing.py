@@ -1,0 +1,29 @@
+"""A dry run, as a list of the messages that would leave."""
+
+import json
+from typing import Any
+
+from fedwin.cli.console import console
+from fedwin.workflows.dry_run import DryRun
+
+
+def print_dry_run(result: DryRun) -> None:
+    for role, entries in (("a training site", result.training), ("an unseen site", result.unseen)):
+        console.print(f"As {role}, {'this' if entries else 'nothing'} would leave:", style="bold")
+        for entry in entries:
+            console.print(_text(entry))
+        console.print()
+    console.print("`train` and `evaluate` repeat every round. Nothing was sent.")
+    console.print(
+        f"To allow these settings only, put in policy.yaml: approved_config: {result.settings_hash}"
+    )
+
+
+def _text(entry: dict[str, Any]) -> str:
+    if "error" in entry:
+        return f"\n{entry['kind']}: only the error {json.dumps(entry['error'])}"
+    header = {key: value for key, value in entry["header"].items() if key != "nonce"}
+    lines = [f"\n{entry['kind']}: {entry['bytes']:,} bytes", f"  header: {json.dumps(header)}"]
+    lines += [f"  summary of {name} {shape}" for name, shape in entry["statistics"].items()]
+    lines += [f"  weight {name} {shape}" for name, shape in entry["weights"].items()]
+    return "\n".join(lines)

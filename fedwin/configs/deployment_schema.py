@@ -1,0 +1,82 @@
+"""The keys of `fedwin.serve` and `fedwin.node`. `docs/deployment.md` describes each."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.plan import PLUG_IN_KINDS
+from fedwin.configs.resume import compose_run
+from fedwin.configs.schema import RunConfig, device_problems, within
+
+
+def _address_problems(key: str, address: str | None) -> Iterator[str]:
+    found = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", address or "")
+    if address is not None and not (found and 0 < int(found[2]) < 65536):
+        yield f"{key}={address} must be HOST:PORT"
+
+
+@dataclass
+class ServeConfig(RunConfig):
+    min_contributors: int = 3
+    min_sites: int | None = None  # type: ignore[assignment]  # unset, more than half of those that train
+    deadline: float | None = 3600.0
+    kit: str | None = None
+    listen: str | None = None
+    wait: float = 86400.0
+    grace: float = 120.0
+    dry_run: bool = False
+    flower_app: bool = False
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
+        if self.kit is None and not (self.dry_run or (self.flower_app and (self.data.sites or self.resume))):
+            yield "kit= is needed: the folder `server` that fedwin.provision made"
+        yield from _address_problems("listen", self.listen)
+        yield from within("wait", self.wait, 0)
+        yield from within("grace", self.grace, 0)
+        for kind in PLUG_IN_KINDS:
+            if getattr(self, kind)._target_:
+                yield (
+                    f"{kind}._target_ cannot reach a node, which runs only installed code: declare an entry "
+                    f"point in the group fedwin.{kind}s, and give its name as {kind}.name"
+                )
+        for key in ("pooled", "policies", "group_by", "example_images"):
+            if getattr(self, key):
+                yield f"{key} is for simulation only"
+
+
+def compose_served(schema: type[ServeConfig], values: dict[str, Any]) -> ServeConfig:
+    """As `compose_run`, except that `held_out` may name more sites when a run is resumed."""
+    if not values.get("resume"):
+        return compose_run(schema, values)
+    config = compose_run(schema, {key: value for key, value in values.items() if key != "held_out"})
+    config.held_out = sorted({*config.held_out, *values.get("held_out", [])})
+    return config
+
+
+@dataclass
+class NodeConfig:
+    kit: str | None = None
+    data: DataConfig = field(default_factory=DataConfig)
+    device: str = "auto"
+    threads: int = 1
+    address: str | None = None  # unset, the kit's
+    proxy: str | None = None
+    heartbeat: float = 15.0
+    dry_run: bool = False
+    settings: str | None = None  # for `dry_run`: the file that `fedwin.serve dry_run=true` printed
+
+    def problems(self) -> Iterator[str]:
+        if self.kit is None:
+            yield "kit= is needed: this site's folder from fedwin.provision"
+        yield from self.data.problems()
+        yield from device_problems(self.device)
+        yield from within("threads", self.threads, 1)
+        yield from _address_problems("address", self.address)
+        if self.proxy is not None and not re.fullmatch(r"http://[^/\s]+:\d+/?", self.proxy):
+            yield "proxy must be http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT"
+        yield from within("heartbeat", self.heartbeat, 10, 1800)
+        if self.settings and not self.dry_run:
+            yield "settings= goes with dry_run=true; to pin them, set approved_config in policy.yaml"

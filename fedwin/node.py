@@ -1,0 +1,41 @@
+"""Run a hospital's node: it connects out to the server, and answers what its policy.yaml allows.
+
+  python -m fedwin.node kit=KITS/sites/a data.path=DIR             DIR/<class>/<image>, or a manifest
+  python -m fedwin.node kit=KITS/sites/a data.path=DIR dry_run=true    list what would leave; send nothing
+  python -m fedwin.node config=node.yaml                           the same keys, from a file
+
+It serves run after run until it is stopped. Its state, audit.jsonl and site.log are in the kit's folder.
+docs/deployment.md explains the keys, and docs/privacy.md what leaves.
+"""
+
+import contextlib
+import sys
+from collections.abc import Sequence
+
+from fedwin.cli import run_command, show_progress
+from fedwin.cli.service import as_service
+from fedwin.configs.deployment_schema import NodeConfig
+
+
+def _node(config: NodeConfig) -> None:
+    as_service()
+    if config.dry_run:
+        from fedwin.cli.outgoing import print_dry_run
+        from fedwin.workflows.dry_run import dry_run
+
+        with show_progress():
+            result = dry_run(config)
+        print_dry_run(result)
+        return
+    from fedwin.workflows.node import serve_site
+
+    with show_progress(), contextlib.suppress(KeyboardInterrupt):  # being stopped is how a node ends
+        serve_site(config)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    return run_command(NodeConfig, _node, __doc__, arguments)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

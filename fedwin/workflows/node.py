@@ -1,0 +1,57 @@
+"""A hospital's node: check what can be checked here, then serve."""
+
+import logging
+from collections import Counter
+from typing import NoReturn
+
+from filelock import FileLock, Timeout
+
+from fedwin.clients.policy import POLICY, Policy, read_policy
+from fedwin.clients.setup import Setup
+from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
+from fedwin.configs.deployment_schema import NodeConfig
+from fedwin.data import Federation, Preprocessing, open_site, quick_problems
+from fedwin.errors import UserError
+from fedwin.kits.folder import read_file
+from fedwin.kits.site import SiteKit
+from fedwin.models.running import pick_device
+from fedwin.runtime.resident import run_node
+
+logger = logging.getLogger(__name__)
+
+
+def open_node(config: NodeConfig) -> tuple[SiteKit, Setup, Policy]:
+    """Check the kit, the policy, the device and every image. Nothing is sent."""
+    kit = SiteKit.open(str(config.kit))
+    policy = read_policy(read_file(kit.folder / POLICY))
+    pick_device(config.device)
+    if {"train", "evaluate"} & set(policy.roles):
+        _check_data(config.data, kit.name)
+    return kit, Setup(kit.name, str(kit.folder), config.data, None, config.device, config.threads), policy
+
+
+def serve_site(config: NodeConfig) -> NoReturn:
+    kit, setup, _ = open_node(config)
+    try:
+        held = FileLock(kit.folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(f"Another node is running with the kit {kit.folder}. Stop it first.") from error
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to {kit.folder}, where the node keeps its state and logs: {error.strerror}."
+        ) from error
+    with held:
+        run_node(kit, setup, config.address or kit.address, config.proxy, config.heartbeat)
+
+
+def _check_data(data: DataConfig, name: str) -> None:
+    site = open_site(data, name)
+    site.images(Preprocessing.of(data))
+    counts = sorted(Counter(label for label in site.table["label"] if label).items())
+    logger.info(f"{name} has {len(site)} images" + "".join(f"; {label}: {n}" for label, n in counts))
+    if site.synthetic:
+        logger.warning("data.path is unset, so this node serves synthetic images.")
+    for problem in quick_problems(Federation({name: site}, {})):
+        logger.warning(problem)
+    if keys := [key for key in SHARED_KEYS if getattr(data, key) != getattr(DataConfig(), key)]:
+        logger.info(f"In a run, the server's settings replace data.{', data.'.join(keys)}.")

@@ -1,0 +1,109 @@
+"""Making a federation's kits, and changing who is in it."""
+
+import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
+
+from fedwin.clients.policy import POLICY, Policy
+from fedwin.configs.provision_schema import ProvisionConfig
+from fedwin.errors import UserError, raise_problems
+from fedwin.files import safe_name, write_atomically
+from fedwin.kits import certificates, server, site
+from fedwin.kits.certificates import PublicKey
+from fedwin.kits.folder import AUTHORITY, describe_kit, read_file, write_secret
+from fedwin.kits.server import Registration, Registry, ServerKit
+
+AUTHORITY_KEY = "authority/ca.key"  # needed only to renew the server's certificate
+
+
+def provision(config: ProvisionConfig) -> list[str]:
+    """Do what `config` asks, and return a line for each thing done. Nothing is written after a mistake."""
+    if config.new_key:
+        folder = Path(config.new_key).expanduser()
+        key = _new_key_pair(folder)
+        return [
+            f"Hand over {folder / site.PUBLIC_KEY} only. Its fingerprint: {certificates.fingerprint(key)}"
+        ]
+    root, names = Path(config.out).expanduser(), config.sites or config.add
+    if config.sites and root.exists() and (not root.is_dir() or any(root.iterdir())):
+        raise UserError(f"out={root} is not empty. Name a new folder, or add a site with add=[NAME].")
+    registry = Registry([]) if config.sites else ServerKit.open(root / "server").registry()
+    registry = _revoked(registry, config.revoke)
+    given = {
+        name: certificates.parse_public_key(read_file(Path(path).expanduser()), Path(path))
+        for name, path in config.public_keys.items()
+    }
+    raise_problems("Cannot add these sites", _clashes(registry, names, given))
+
+    done = [f"Revoked {name}." for name in config.revoke]
+    if config.sites:
+        _new_federation(root, str(config.host), config.port)
+    kit = ServerKit.open(root / "server")
+    if config.sites or config.renew:
+        _certify(root, kit, config.days)
+        done.append(f"Server: {kit.folder}, with a certificate for {config.days} days.")
+    added = []
+    for name in names:
+        folder = _unused(root / "sites" / safe_name(name))
+        added.append(Registration(name, _site_kit(kit, folder, name, given.get(name))))
+        done.append(f"{name}: {folder}, key {certificates.fingerprint(added[-1].key)}")
+    kit.store_registry(Registry(registry.sites + added))
+    return done
+
+
+def _revoked(registry: Registry, names: list[str]) -> Registry:
+    if unknown := sorted(set(names) - set(registry.names)):
+        raise UserError(f"revoke names {', '.join(unknown)}, but the sites are {', '.join(registry.names)}.")
+    return Registry(
+        [dataclasses.replace(one, revoked=one.revoked or one.name in names) for one in registry.sites]
+    )
+
+
+def _clashes(registry: Registry, names: list[str], given: dict[str, PublicKey]) -> Iterator[str]:
+    taken, keys = {name.casefold() for name in registry.names}, [one.key for one in registry.sites]
+    for name in names:
+        if name.casefold() in taken:
+            yield f"there is a site {name} already; to replace its key, name it in revoke= too"
+        if name in given and given[name] in keys:
+            yield f"the key of {name} is another site's, or was revoked; make a new one"
+        taken.add(name.casefold())
+        keys += [given[name]] if name in given else []
+
+
+def _new_federation(root: Path, host: str, port: int) -> None:
+    authority = certificates.new_key()
+    write_secret(root / AUTHORITY_KEY, certificates.private_bytes(authority))
+    write_secret(root / "server" / server.KEY, certificates.private_bytes(certificates.new_key()))
+    write_atomically(root / "server" / AUTHORITY, certificates.authority_certificate(authority))
+    describe_kit(root / "server", "server", host, port)
+
+
+def _certify(root: Path, kit: ServerKit, days: int) -> None:
+    authority = certificates.read_private_key(root / AUTHORITY_KEY)
+    key = certificates.read_private_key(kit.folder / server.KEY).public_key()
+    certificate = certificates.server_certificate(key, authority, kit.host, days)
+    write_atomically(kit.folder / server.CERTIFICATE, certificate)
+
+
+def _unused(folder: Path) -> Path:
+    """A replaced site's old kit may hold its state and audit log, so the new one goes beside it."""
+    number, candidate = 1, folder
+    while candidate.exists():
+        candidate = folder.with_name(f"{folder.name}.{(number := number + 1)}")
+    return candidate
+
+
+def _site_kit(kit: ServerKit, folder: Path, name: str, key: PublicKey | None) -> PublicKey:
+    key = key or _new_key_pair(folder)
+    describe_kit(folder, "site", kit.host, kit.port, name=name)
+    folder.chmod(0o700)
+    write_atomically(folder / AUTHORITY, read_file(kit.folder / AUTHORITY))
+    write_atomically(folder / POLICY, Policy().to_yaml())
+    return key
+
+
+def _new_key_pair(folder: Path) -> PublicKey:
+    key = certificates.new_key()
+    write_secret(folder / site.KEY, certificates.private_bytes(key, ssh=True))
+    write_atomically(folder / site.PUBLIC_KEY, certificates.public_text(key.public_key()) + "\n")
+    return key.public_key()

@@ -1,0 +1,155 @@
+"""A deployed run, new or resumed: the ServerApp against real nodes."""
+
+import dataclasses
+import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from flwr.app import Context, RecordDict
+
+from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
+from fedwin.configs.deployment_schema import ServeConfig
+from fedwin.configs.plan import Plan
+from fedwin.errors import UserError
+from fedwin.kits.server import ServerKit
+from fedwin.methods import build_method
+from fedwin.results.report import write_run_report
+from fedwin.results.run_folder import Roster, RunFolder
+from fedwin.runtime.stock import write_flower_app
+from fedwin.runtime.superlink import SuperLinkGrid, open_superlink
+from fedwin.strategies.app import app as server_app
+from fedwin.workflows.run import check_model, with_absolute_paths
+
+logger = logging.getLogger(__name__)
+
+
+def run_deployment(config: ServeConfig) -> RunFolder:
+    """Train and score. Whatever can be checked is checked before the folder is made."""
+    kit = ServerKit.open(str(config.kit))
+    folder, roster, config = _prepare(config, kit.registry().names)
+    address = config.listen or kit.listen
+    with open_superlink(kit, address) as grid, folder.lock():
+        _store(folder, config, roster)
+        logger.info(f"Run folder: {folder.path}\nListening on {address}")
+        logger.info(f"Hash of the settings, for approved_config: {Plan.of(config).digest()}")
+        with _watching(kit, grid, folder, config):
+            server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), _run_config(folder, config)))
+    write_run_report(folder)
+    return folder
+
+
+def prepare_flower_app(config: ServeConfig) -> Path:
+    """Make the run's folder, and in it an app that `flwr run` starts on a stock federation."""
+    names = ServerKit.open(config.kit).registry().names if config.kit else config.data.sites
+    folder, roster, config = _prepare(config, sorted({*names, *([] if config.kit else config.held_out)}))
+    with folder.lock():
+        _store(folder, config, roster)
+        return write_flower_app(folder.path / "flower", _run_config(folder, config))
+
+
+def _prepare(config: ServeConfig, registered: list[str]) -> tuple[RunFolder, Roster, ServeConfig]:
+    config = with_absolute_paths(config)
+    if config.resume:
+        folder = RunFolder(Path(config.resume).expanduser())
+        roster = _resumed_roster(folder, config, registered)
+    else:
+        folder, roster = RunFolder.unused(config.out), _new_roster(config, registered)
+        _check(config, roster)
+    config = dataclasses.replace(config, min_sites=config.min_sites or len(roster.clients) // 2 + 1)
+    if (config.min_sites or 0) > len(roster.clients):
+        raise UserError(f"min_sites={config.min_sites} is more than the {len(roster.clients)} that train.")
+    return folder, roster, config
+
+
+def _new_roster(config: ServeConfig, registered: list[str]) -> Roster:
+    _require_registered([*config.data.sites, *config.held_out], registered)
+    training = sorted(set(config.data.sites or registered) - set(config.held_out))
+    if not training:
+        raise UserError(f"No site is left to train on, of {', '.join(registered)}. Name fewer in held_out.")
+    if config.num_clients not in (None, len(training)):
+        raise UserError(f"num_clients={config.num_clients}, but these sites train: {', '.join(training)}.")
+    return Roster({name: [name] for name in training}, sorted(set(config.held_out)), simulated=False)
+
+
+def _resumed_roster(folder: RunFolder, config: ServeConfig, registered: list[str]) -> Roster:
+    roster = folder.roster()
+    if roster.simulated:
+        raise UserError(f"{folder.path} is a simulated run. Resume it with fedwin.simulate.")
+    if trained := sorted(roster.clients.keys() & set(config.held_out)):
+        raise UserError(f"held_out names {', '.join(trained)}, and a site that has trained is not unseen.")
+    _require_registered(sorted(set(config.held_out) - set(folder.config().held_out)), registered)
+    return _with_newcomers(roster, config, registered)
+
+
+def _with_newcomers(roster: Roster, config: ServeConfig, registered: list[str]) -> Roster:
+    """Sites that are added to the kit join as unseen ones, unless `data.sites` chose who takes part.
+
+    A revoked one leaves, so that nobody waits for it.
+    """
+    unseen = {*roster.unseen, *config.held_out, *([] if config.data.sites else registered)}
+    return dataclasses.replace(roster, unseen=sorted(unseen.intersection(registered) - roster.clients.keys()))
+
+
+def _require_registered(names: list[str], registered: list[str]) -> None:
+    if unknown := sorted(set(names) - set(registered)):
+        raise UserError(
+            f"{', '.join(unknown)}: no such site. The kit's sites are {', '.join(registered)}; "
+            "fedwin.provision add=[NAME] adds one."
+        )
+
+
+def _check(config: ServeConfig, roster: Roster) -> None:
+    method, count = build_method(config.method), len(roster.clients)
+    if method.conditioned and count < config.min_contributors:
+        short = (
+            f"A bank needs min_contributors={config.min_contributors} training sites, and {count} will train"
+        )
+        if method.needs_bank:
+            raise UserError(f"{short}. Use method=fedwin, or add sites.")
+        logger.warning(f"{short}, so the run will be plain WIN.")
+    own, default = vars(config.data), vars(DataConfig())
+    if keys := [key for key in own if key not in (*SHARED_KEYS, "sites") and own[key] != default[key]]:
+        logger.warning(f"No node is sent data.{', data.'.join(keys)}: each site sets its own.")
+    # The classes come from the sites. Any two show whether the model can be built.
+    check_model(config, [config.data.positive_class or "one", "another class"])
+
+
+def _store(folder: RunFolder, config: ServeConfig, roster: Roster) -> None:
+    if config.resume:
+        folder.store_config(config)
+        folder.store_roster(roster)
+    else:
+        folder.start(config, roster)
+
+
+def _run_config(folder: RunFolder, config: ServeConfig) -> dict[str, bool | int | float | str]:
+    return {"run": str(folder.path.absolute()), "wait": config.wait, "grace": config.grace}
+
+
+@contextmanager
+def _watching(kit: ServerKit, grid: SuperLinkGrid, folder: RunFolder, config: ServeConfig) -> Iterator[None]:
+    """Follow the kit's registry as sites are added and revoked, and show who is connected."""
+    stop = threading.Event()
+
+    def watch() -> None:
+        registry, connected, problem = None, [], None
+        while not stop.wait(0.5):
+            try:
+                if (now := kit.registry()) != registry:
+                    folder.store_roster(_with_newcomers(folder.roster(), config, now.names))
+                    grid.admit(registry := now)
+            except UserError as error:
+                if problem != str(error):
+                    logger.warning(problem := str(error))
+            if (names := sorted(node.name for node in grid.get_nodes())) != connected:
+                logger.info(f"Connected: {', '.join(connected := names) or 'no site'}")
+
+    thread = threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
