@@ -18,7 +18,7 @@ from fedwin.nn import record_conditioning
 from fedwin.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.results.familiarity import log_spread, outputs_of
 from fedwin.results.image_scores import image_scores_text, scores_name
-from fedwin.results.site_model import SITE_MODEL, dump_site_model
+from fedwin.results.site_model import SITE_MODEL, dump_site_model, run_of
 from fedwin.tasks import Decision, Scores
 
 
@@ -63,11 +63,19 @@ def score(job: Job) -> Packet[Evaluation]:
         more = {"unknown_images": unknown, "own_weight": own_weights.get(name, {})}
         sites[name] = _both_views(job, out, decision).model_copy(update=more)
     if learner.kept and not request.unseen:
-        names = [source.name for source in job.sources]
-        job.store.write(
-            SITE_MODEL, dump_site_model(request.run, request.round, names, job.weights, learner.own())
-        )
+        _keep_site_model(job)
     return _reply(job, sites)
+
+
+def _keep_site_model(job: Job) -> None:
+    """A node serves run after run, and an earlier run's bundle may still be in use."""
+    request, earlier = job.request, job.store.read(SITE_MODEL)
+    if earlier and (run := run_of(earlier)) not in (None, request.run):
+        job.store.write(f"models/{run}/{SITE_MODEL}", earlier)
+    names = [source.name for source in job.sources]
+    job.store.write(
+        SITE_MODEL, dump_site_model(request.run, request.round, names, job.weights, job.learner.own())
+    )
 
 
 def _rows(job: Job, source: Source) -> np.ndarray:

@@ -84,8 +84,9 @@ def find_columns(origin: str, header: list[str], data: DataConfig) -> Columns:
             roles[role] = best[0]
     for role in ("path",) if findings or "mask" in roles else ("path", "label"):
         if role not in roles:
+            several = " For a column a finding, give data.findings=[...]." * (role == "label")
             raise UserError(
-                f"{origin} has no {role} column. {listed} Name it with data.columns.{role}=HEADING."
+                f"{origin} has no {role} column. {listed} Name it with data.columns.{role}=HEADING.{several}"
             )
 
     others = dict(findings)

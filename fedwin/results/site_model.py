@@ -8,6 +8,7 @@ import safetensors.torch
 
 from fedwin.data import match_classes
 from fedwin.errors import UserError
+from fedwin.files import safe_name
 from fedwin.results import tensors
 from fedwin.results.tensors import Tensors
 
@@ -27,6 +28,14 @@ def dump_site_model(run: str, number: int, sites: list[str], shared: Tensors, ow
     """`own`, tied to the `shared` weights that it was trained with."""
     header = {"format": FORMAT, "run": run, "round": number, "sites": sites, "shared_sha256": _hash(shared)}
     return tensors.dump(header, own)
+
+
+def run_of(content: bytes) -> str | None:
+    """The run that a stored site model is from, or None if it is damaged."""
+    try:
+        return safe_name(str(tensors.load(content, FORMAT, SITE_MODEL)[0].get("run")))
+    except UserError:
+        return None
 
 
 def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> SiteModel:

@@ -19,7 +19,7 @@ def picture(rng, site, stripes, spot):
     """Noise with the site's tint, and faint stripes or a spot: a tiny net learns them, but not perfectly."""
     pixels = rng.normal(120, 25, (32, 32, 3)) + 6 * np.eye(4, 3)[SITES.index(site)]
     pixels[:, ::4] += stripes * rng.uniform(0, 70)
-    pixels[10:22, 10:22, 0] += spot * rng.uniform(10, 90)
+    pixels[10:22, 10:22, 0] += spot * rng.uniform(60, 130)
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
@@ -77,7 +77,8 @@ def run(train):
 
 @pytest.fixture(scope="session")
 def findings(hospitals):
-    return "task=multilabel", f"data.path={hospitals / 'findings.csv'}", "data.findings=[Stripes,Spot]"
+    keys = "task=multilabel", f"data.path={hospitals / 'findings.csv'}", "data.findings=[Stripes,Spot]"
+    return *keys, "train.epochs=8", "data.augment.crop=1", "data.augment.rotation=0"
 
 
 @pytest.fixture(scope="session")

@@ -15,7 +15,7 @@ pytest.importorskip("onnxscript")
 
 @pytest.mark.parametrize("task", ["classification", "multilabel"])
 def test_onnx_runtime_agrees_at_any_batch_size(train, findings, unseen, copy_of, tmp_path, task):
-    folder = train() if task == "classification" else train(*findings, "method=fedavg")
+    folder = train() if task == "classification" else train(*findings[:3], "method=fedavg")
 
     def recalibrate(values):
         values["decision"].update(temperature=0.5, offsets={values["classes"][0]: 0.7})

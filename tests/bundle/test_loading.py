@@ -189,10 +189,11 @@ def test_a_plug_in_runs_if_named_and_gets_text_only_from_the_user(
 def test_the_card_gives_the_runs_facts(run):
     card, summary = (run.bundle / "MODEL_CARD.md").read_text(), run.summary()
     east, new = summary["sites"]["east"], summary["sites"]["new"]
+    bundle_score = east["unseen_view"]["score"]
     for text in (
         "research software, not a medical device",
         "| Method | `fedwin` |",
-        f"| `east` | train | {east['train_images']} | {east['images']} | {east['unseen_view']['score']:.3f} |",
+        f"| `east` | train | {east['train_images']} | {east['images']} | {bundle_score:.3f} |",
         f"| `new` | unseen | 0 | 48 | {new['score']:.3f} |",
         "32 x 32",
         f"`disease` is predicted from the threshold {summary['threshold']:.3g}",

@@ -67,6 +67,7 @@ def test_a_run_scores_each_finding_and_its_bundle_predicts_them(
     new, west = summary["sites"]["new"], summary["sites"]["west"]
     assert (summary["metric"], summary["classes"]) == ("auc", ["Stripes", "Spot"])
     assert new["score"] == pytest.approx((new["metrics"]["auc/Stripes"] + new["metrics"]["auc/Spot"]) / 2)
+    assert new["score"] > 0.7  # chance is 0.5, give or take 0.06
     assert west["metrics"]["auc/Spot"] is None
     assert west["score"] == west["metrics"]["auc/Stripes"]
 
@@ -78,7 +79,7 @@ def test_a_run_scores_each_finding_and_its_bundle_predicts_them(
 
 
 def test_the_task_and_the_findings_need_each_other(train, findings):
-    task, path, columns = findings
+    task, path, columns = findings[:3]
     with pytest.raises(UserError, match=r"needs data\.findings"):
         train(task, path)
     with pytest.raises(UserError, match="Add task=multilabel"):

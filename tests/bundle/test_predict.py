@@ -10,6 +10,7 @@ from fedwin import predict
 from fedwin.errors import UserError
 from fedwin.results import bundle as bundle_module
 from fedwin.results.bundle import Bundle
+from fedwin.results.run_folder import RunFolder
 
 
 @pytest.fixture
@@ -172,6 +173,22 @@ def test_pooled_site_state_needs_the_sites_name(train, findings, hospitals, pred
     assert [found[row["path"]] for row in scores] == pytest.approx(
         [float(r["p_Spot"]) for r in scores], abs=1e-5
     )
+
+
+def test_a_later_run_keeps_the_earlier_site_state(run, simulate, tmp_path, monkeypatch):
+    earlier, start = (run.site("east") / "site_state.safetensors").read_bytes(), RunFolder.start
+
+    def start_in_a_used_folder(folder, *args):
+        start(folder, *args)
+        folder.site("hospital_01").mkdir(parents=True)
+        (folder.site("hospital_01") / "site_state.safetensors").write_bytes(earlier)
+
+    monkeypatch.setattr(RunFolder, "start", start_in_a_used_folder)
+    later = simulate(tmp_path / "later", "rounds=1")
+    assert Bundle(later.bundle, site_state=later.site("hospital_01")).in_site_view
+    assert Bundle(
+        run.bundle, site_state=later.site("hospital_01") / "models" / run.roster().run_id
+    ).in_site_view
 
 
 def test_a_site_state_that_does_not_belong_is_refused(run, train, findings, unseen, tmp_path, refused):
