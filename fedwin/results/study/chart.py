@@ -22,7 +22,8 @@ def main_chart(analysis: Analysis) -> dict[str, bytes]:
     """As "png" and as "svg"."""
     rows, headings = _rows(analysis)
     columns, depth = analysis.columns(), max(rows.values()) + 1
-    figure = Figure(figsize=(9, 1.35 + _ROW * depth), layout="constrained")
+    figure = Figure(figsize=(9, 1.5 + _ROW * depth))
+    figure.set_layout_engine("constrained", w_pad=0.1, h_pad=0.1)
     grid = figure.add_gridspec(1, 2, width_ratios=[5, 3]) if analysis.reference else figure.add_gridspec(1, 1)
     scores = figure.add_subplot(grid[0])
     named = len(columns) <= len(_MARKERS)
@@ -89,7 +90,7 @@ def _interval(axes: Axes, found: Estimate, y: int, colour: str, form: str) -> No
 def _frame(axes: Axes, depth: int, title: str) -> None:
     axes.set_ylim(depth - 0.35, -0.55)
     axes.set_title(title, loc="left")
-    axes.xaxis.set_major_locator(MaxNLocator(5))
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
     axes.grid(axis="x")
     axes.tick_params(axis="y", length=0)
     axes.spines["left"].set_visible(False)

@@ -19,10 +19,6 @@ SECTIONS = {
     DEEPALL: "References that pool images",
 }
 VERDICTS = {1: "better", -1: "worse", 0: "no clear difference"}
-_SPREAD = "Mean ± deviation over seeds. In brackets: 95% intervals over patients and seeds."
-_ONE_SEED = (
-    "In brackets: 95% intervals over patients. With one seed they leave out the variation of training."
-)
 _OPTIONAL = ("differences", "findings", "groups", "sweep")
 
 
@@ -73,7 +69,11 @@ def _label(analysis: Analysis) -> str:
 
 
 def _spread(analysis: Analysis) -> str:
-    return _SPREAD if len({run.job.seed for run in analysis.runs}) > 1 else _ONE_SEED
+    known = [bool(site["patients"]) for site in analysis.design.sites.values()]
+    units = "patients" if all(known) else "patients (images, where unknown)" if any(known) else "images"
+    if len({run.job.seed for run in analysis.runs}) > 1:
+        return f"Mean ± deviation over seeds. In brackets: 95% intervals over {units} and seeds."
+    return f"In brackets: 95% intervals over {units}. With one seed they leave out the variation of training."
 
 
 def _unseen_sites(analysis: Analysis) -> Table:
@@ -130,7 +130,9 @@ def _metrics(analysis: Analysis) -> Table:
 
     def cells(method: str) -> list[Cell]:
         site, worst = analysis.worst_site(method)
-        corrected = [analysis.corrected_auc(method)] if analysis.deepall else []
+        corrected: list[Cell] = []
+        if analysis.deepall:
+            corrected.append("" if method == analysis.deepall else analysis.corrected_auc(method))
         return [*(analysis.score(method, name) for name in names), *corrected, worst, site]
 
     return _by_method(analysis, "Every metric, as the mean over unseen sites", columns, cells, note)
