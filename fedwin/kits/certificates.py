@@ -13,7 +13,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedwin.errors import UserError
 from fedwin.kits.folder import ip_of, read_file, read_secret
 
-PrivateKey, PublicKey = ec.EllipticCurvePrivateKey, ec.EllipticCurvePublicKey
+PrivateKey = ec.EllipticCurvePrivateKey
+PublicKey = ec.EllipticCurvePublicKey
 
 AUTHORITY_DAYS = 3650
 _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "fedwin federation CA")])

@@ -1,6 +1,5 @@
 """The server's state, and its file: the only commit in a run."""
 
-import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,7 +53,7 @@ class ServerState:
 
 def save_checkpoint(folder: Path, state: ServerState) -> None:
     """Write the state atomically. The one before stays beside it, in case this one is ever damaged."""
-    header = {"format": FORMAT} | {key.name: getattr(state, key.name) for key in dataclasses.fields(state)}
+    header: dict[str, Any] = {"format": FORMAT, **vars(state)}
     stored: Tensors = {}
     for name in ("latest", "best"):
         shot = header[name]

@@ -55,7 +55,7 @@ class RunFolder:
         write_json(self.path / "run.json", {"format": FORMAT, **dataclasses.asdict(roster)})
 
     def store_config(self, config: RunConfig) -> None:
-        keys = {key: getattr(config, key) for key in field_types(RunConfig)} | {"out": None, "resume": None}
+        keys = {key: getattr(config, key) for key in field_types(RunConfig) if key not in ("out", "resume")}
         write_atomically(self.path / "config.yaml", to_yaml(RunConfig(**keys)))
 
     @contextmanager

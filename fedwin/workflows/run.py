@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 
@@ -23,6 +24,8 @@ from fedwin.tasks import build_task
 from fedwin.workflows.policies import simulated_policies
 
 logger = logging.getLogger(__name__)
+
+C = TypeVar("C", bound=RunConfig)
 
 POOLED = "pooled"  # the one client of `pooled=true`
 
@@ -60,7 +63,7 @@ def check_model(config: RunConfig, classes: list[str]) -> None:
     build_model(plan, build_method(config.method), start=config.model)
 
 
-def with_absolute_paths(config: RunConfig) -> RunConfig:
+def with_absolute_paths(config: C) -> C:
     """So that a resume, or a worker, finds the same files from any folder."""
     paths = {key: getattr(config.data, key) for key in ("path", "image_root", "cache")}
     absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}

@@ -134,7 +134,8 @@ def _watching(kit: ServerKit, grid: SuperLinkGrid, folder: RunFolder, config: Se
     stop = threading.Event()
 
     def watch() -> None:
-        registry, connected, problem = None, [], None
+        registry, problem = None, None
+        connected: list[str] = []
         while not stop.wait(0.5):
             try:
                 if (now := kit.registry()) != registry:

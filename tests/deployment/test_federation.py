@@ -1,0 +1,304 @@
+"""Real processes over TLS. Four resident nodes serve one run after another."""
+
+import contextlib
+import csv
+import json
+import select
+import signal
+import socket
+import socketserver
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import Context, Message, RecordDict
+
+from benchmarks.federations import Processes
+from fedwin import protocol, serve
+from fedwin.clients import training_site
+from fedwin.clients.app import app as client_app
+from fedwin.clients.setup import Setup
+from fedwin.configs.compose import compose
+from fedwin.configs.deployment_schema import NodeConfig
+from fedwin.configs.schema import RunConfig
+from fedwin.kits.site import SiteKit
+from fedwin.protocol import Request, Update, decode, encode, pack
+from fedwin.results.bundle import Bundle
+from fedwin.results.checkpoint import load_checkpoint
+from fedwin.results.run_folder import RunFolder
+from fedwin.runtime.fleet_client import Connection, Disconnected, Dropped
+from fedwin.workflows.run import run_simulation
+
+A, B, C, D = NAMES = [f"hospital_0{number}" for number in range(1, 5)]
+FOUR = f"data.sites=[{','.join(NAMES)}]"
+
+
+class Tunnel(socketserver.BaseRequestHandler):
+    """An HTTP CONNECT proxy that leads only to the test's own server."""
+
+    def handle(self):
+        self.server.asked.append(self.request.recv(4096).split()[:2])
+        with contextlib.suppress(OSError), socket.create_connection(self.server.target) as far:
+            self.request.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            while data := (source := select.select([self.request, far], [], [])[0][0]).recv(2**16):
+                (far if source is self.request else self.request).sendall(data)
+
+
+def listening(process):
+    """The local addresses on which a process and its descendants accept connections."""
+    own = set()
+    for path in (path for pid in process.family() for path in Path(f"/proc/{pid}/fd").iterdir()):
+        with contextlib.suppress(OSError):
+            own.add(str(path.readlink()))
+    tables = [path for path in (Path("/proc/net/tcp"), Path("/proc/net/tcp6")) if path.exists()]
+    rows = [line.split() for path in tables for line in path.read_text().splitlines()[1:]]
+    return [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in own]
+
+
+def received(run):
+    return [json.loads(line) for line in (run / "received.jsonl").read_text().splitlines()]
+
+
+def rounds_trained(run, name):
+    with (run / "metrics.csv").open() as file:
+        return [
+            int(r["round"]) for r in csv.DictReader(file) if (r["site"], r["metric"]) == (name, "train_loss")
+        ]
+
+
+@pytest.fixture(scope="module")
+def federation(tmp_path_factory, make_kits, site_keys, server_keys):
+    folder = tmp_path_factory.mktemp("federation")
+    kits = make_kits(folder / "kits", *NAMES)
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy, Processes(folder) as processes:
+        proxy.daemon_threads, proxy.asked, proxy.target = True, [], ("127.0.0.1", kits.port)
+        threading.Thread(target=proxy.serve_forever, daemon=True).start()
+
+        def node(name, *more):
+            return processes.fedwin("node", f"kit={kits.site(name)}", "heartbeat=10", *site_keys, *more)
+
+        keys = [f"kit={kits.server}", *server_keys, "wait=300", "deadline=300"]
+
+        nodes = {name: node(name) for name in (B, C, D)}
+        nodes[A] = node(A, f"proxy=http://127.0.0.1:{proxy.server_address[1]}")
+        yield SimpleNamespace(
+            kits=kits,
+            nodes=nodes,
+            node=node,
+            proxy=proxy,
+            serve=lambda *more: processes.fedwin("serve", *keys, *more),
+            serve_here=lambda *more: serve.main([*keys, *more]),
+        )
+        proxy.shutdown()
+
+
+@pytest.fixture(scope="module")
+def first_run(federation, tmp_path_factory):
+    run = tmp_path_factory.mktemp("first") / "run"
+    server = federation.serve(f"held_out=[{D}]", f"out={run}")
+    server.expect("Listening on")
+    ports, family = listening(server), server.family()
+    assert server.wait() == 0, server.output
+    return SimpleNamespace(path=run, server=server, ports=ports, family=family)
+
+
+def test_three_training_nodes_and_an_unseen_one_match_the_simulation(
+    first_run, simulate, same_weights, tmp_path
+):
+    simulated = simulate(tmp_path / "simulated")
+    same_weights(first_run.path, simulated.path)
+    assert RunFolder(first_run.path).summary() == simulated.summary()
+    files = {path.name for path in first_run.path.iterdir()}
+    assert {"config.yaml", "metrics.csv", "report.html", "learning_curve.png"} <= files
+    assert "sites" not in files
+
+
+def test_the_server_is_one_process_on_one_port_and_nodes_listen_on_none(first_run, federation):
+    assert len(first_run.family) == 1
+    assert [port[-13:] for port in first_run.ports] == [f"0100007F:{federation.kits.port:04X}"]
+    assert [listening(node) for node in federation.nodes.values()] == [[]] * 4
+    assert "Connected: hospital_" in first_run.server.output
+    assert [b"CONNECT", f"127.0.0.1:{federation.kits.port}".encode()] in federation.proxy.asked
+
+
+def test_the_unseen_site_hears_once_and_keeps_the_model(first_run, federation):
+    run = RunFolder(first_run.path).roster().run_id
+    assert [entry["kind"] for entry in federation.kits.audit(D) if entry["run"] == run] == [protocol.SCORE]
+    image = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
+    kept, original = federation.kits.site(D) / "models" / run, first_run.path / "model"
+    assert Bundle(kept).predict(image) == Bundle(original).predict(image)
+
+
+def test_a_site_that_withholds_summaries_trains_and_its_log_agrees(
+    federation, simulate, same_weights, tmp_path
+):
+    run = tmp_path / "run"
+    federation.kits.set_policy(B, summaries=False)
+    status = federation.serve_here(FOUR, f"out={run}")
+    federation.kits.set_policy(B, summaries=True)
+    assert status == 0
+
+    assert rounds_trained(run, B) == [1, 2]
+    assert sorted(load_checkpoint(run).latest.summaries) == [A, C, D]
+    run_id = RunFolder(run).roster().run_id
+    for name in NAMES:
+        left = [entry for entry in federation.kits.audit(name) if entry["run"] == run_id]
+        came = [entry for entry in received(run) if entry["site"] == name]
+        assert len(left) == 8
+        assert any(entry["statistics"] for entry in left) == (name != B)
+        for sent, got in zip(left, came, strict=True):
+            assert all(sent[key] == got[key] for key in ("round", "kind", "bytes", "sha256"))
+            assert all(len(sent[key]) == got[key] for key in ("weights", "statistics"))
+    simulated = simulate(tmp_path / "simulated", FOUR, "num_clients=4", f"policies.{B}.summaries=false")
+    same_weights(run, simulated.path)
+
+
+def misbehave(kit, setup, stop):
+    """A site that answers honestly, except that each round's update is bad in another way."""
+    context = Context(0, 0, setup.node_config(), RecordDict(), {})
+
+    def reply_to(request):
+        reply, number = client_app(request, context), decode(request.content, Request).header.round
+        if request.metadata.message_type != protocol.TRAIN:
+            return reply
+        update = decode(reply.content, Update)
+        weights = {
+            1: {"padding": torch.rand(3_000_000)},
+            2: {"repeated chunks": torch.zeros(8_000_000)},
+            3: {name: tensor * float("nan") for name, tensor in update.weights.items()},
+            4: update.weights,
+        }[number]
+        content = encode(update.header, pack(weights))
+        if number == 4:
+            content["weights"]["flat"].data = b"not safetensors"
+        return Message(content, reply_to=request)
+
+    while not stop.wait(0.2):
+        with (
+            contextlib.suppress(Disconnected),
+            contextlib.closing(Connection(kit, kit.address, None, 10)) as connection,
+        ):
+            while not stop.is_set():
+                with contextlib.suppress(Dropped):
+                    if found := connection.poll():
+                        connection.send(reply_to(connection.fetch(*found, 2**30)))
+
+
+def test_the_server_rejects_oversized_and_malformed_updates_and_goes_on(federation, site_keys, tmp_path):
+    kits, run, stop = federation.kits, tmp_path / "run", threading.Event()
+    kits.change("add=[faulty]")
+    data = compose(NodeConfig, ["kit=unused", *site_keys]).data
+    setup = Setup("faulty", str(kits.site("faulty")), data, device="cpu")
+    threading.Thread(
+        target=misbehave, args=(SiteKit.open(kits.site("faulty")), setup, stop), daemon=True
+    ).start()
+    try:
+        server = federation.serve(f"data.sites=[{A},{B},{C},faulty]", "rounds=4", f"out={run}")
+        assert server.wait() == 0, server.output
+    finally:
+        stop.set()
+        kits.change("revoke=[faulty]")
+    notes = RunFolder(run).summary()["notes"]
+    causes = ["larger than the request", "larger than the request", "NaN|type", "tensors cannot be read"]
+    for number, cause in enumerate(causes, 1):
+        (note,) = [note for note in notes if note.startswith(f"Round {number} goes on without faulty")]
+        assert any(part in note for part in cause.split("|")), note
+    assert rounds_trained(run, A) == [1, 2, 3, 4]
+    assert rounds_trained(run, "faulty") == []
+
+
+def test_a_run_survives_a_killed_node_and_a_killed_server(
+    federation, simulate, same_weights, tmp_path, monkeypatch, capsys
+):
+    run, nodes, keys = tmp_path / "run", federation.nodes, [FOUR, "rounds=16", "select=last"]
+    server = federation.serve(*keys, f"out={run}")
+    server.expect("Round 1/")
+    nodes[C].kill()
+    nodes[C] = federation.node(C)
+    server.expect(f"goes on without {C}: its connection was lost")
+    # A paused node holds the run back until the restarted one has joined.
+    nodes[D].popen.send_signal(signal.SIGSTOP)
+    try:
+        nodes[C].expect("Connected to")
+    finally:
+        nodes[D].popen.send_signal(signal.SIGCONT)
+    nodes[C].expect("Answered train", 2)
+    server.popen.send_signal(signal.SIGKILL)
+    server.wait()
+    committed = load_checkpoint(run).latest.round
+    assert max(entry["round"] for entry in received(run)) <= committed + 1 <= 16
+
+    # Neither a checkpoint that is cut short nor a full disk costs the last good one.
+    checkpoint, resume = run / "checkpoint.safetensors", [*keys, f"resume={run}"]
+    (run / ".checkpoint.safetensors.partial").unlink(missing_ok=True)
+    good = checkpoint.read_bytes()
+    checkpoint.write_bytes(good[:-100])
+    assert federation.serve_here(*resume) == 1
+    assert "checkpoint.safetensors is damaged or cut short" in capsys.readouterr().err
+    checkpoint.write_bytes(good)
+    (run / ".checkpoint.safetensors.partial").symlink_to("/dev/full")
+    assert federation.serve_here(*resume) == 1
+    assert "checkpoint.safetensors: No space left on device" in capsys.readouterr().err
+    assert checkpoint.read_bytes() == good
+
+    server = federation.serve(*resume)
+    assert server.wait() == 0, server.output
+    assert f"Starting round {committed + 1}" in server.output
+    trained = {name: rounds_trained(run, name) for name in NAMES}
+    assert trained[A] == list(range(1, 17))
+    assert (trained[C][0], trained[C][-1]) == (1, 16)
+
+    # The same absences in a simulation give the same weights only if the site came back with its DSBN.
+    def train(job, honest=training_site.train):
+        if job.request.round not in trained[job.setup.name]:
+            raise ConnectionError
+        return honest(job)
+
+    monkeypatch.setattr(training_site, "train", train)
+    same_weights(run, simulate(tmp_path / "simulated", *keys, "num_clients=4", "min_contributors=3").path)
+
+
+def test_a_site_that_joins_after_training_is_scored_and_added(first_run, federation, simulate, tmp_path):
+    before, late = RunFolder(first_run.path).summary(), "hospital_05"
+    federation.kits.change(f"add=[{late}]")
+    node = federation.node(late)
+    assert federation.serve_here(f"resume={first_run.path}") == 0
+    after = RunFolder(first_run.path).summary()
+    assert after == simulate(tmp_path / "simulated", "data.synthetic.unseen=2").summary()
+    assert after["sites"].keys() - before["sites"].keys() == {late}
+    assert late in (first_run.path / "report.html").read_text()
+    node.popen.terminate()
+    assert node.wait() == 0
+
+
+def test_revoking_a_site_ends_its_node_at_once_and_a_stopped_server_says_so(federation, tmp_path):
+    federation.kits.change("add=[absent]")
+    server = federation.serve(f"data.sites=[{D},absent]", f"out={tmp_path / 'run'}")
+    server.expect(f"Connected: .*{D}")
+    federation.kits.change(f"revoke=[{D}]")
+    node = federation.nodes[D]
+    assert node.wait() == 1
+    assert "its key was revoked" in node.output.splitlines()[-1]
+    server.expect(f"Refused {D}: its key was revoked")
+    server.popen.terminate()
+    assert server.wait() == 130
+    assert "Traceback" not in server.output + node.output
+
+
+def test_four_nodes_on_real_images_match_the_simulation(real_data, make_kits, same_weights, tmp_path):
+    images, names = real_data("wbc"), ["barcelona", "bccd", "cellavision", "tecom"]
+    kits = make_kits(tmp_path / "kits", *names)
+    keys = ["held_out=[tecom]", "rounds=1", "data.image_size=32", "model.args.widths=[8,8,12]", "device=cpu"]
+    keys += ["train.batch_size=64", "method.episodes.every=1", "method.episodes.steps=2"]
+    with Processes(tmp_path) as processes:
+        for name in names:
+            processes.fedwin("node", f"kit={kits.site(name)}", f"data.path={images / name}", "device=cpu")
+        server = processes.fedwin("serve", f"kit={kits.server}", *keys, f"out={tmp_path / 'run'}")
+        assert server.wait() == 0, server.output
+    config = compose(RunConfig, [*keys, f"data.path={images}", "workers=1", f"out={tmp_path / 'simulated'}"])
+    simulated = run_simulation(config, plots=False)
+    same_weights(tmp_path / "run", simulated.path)
+    assert RunFolder(tmp_path / "run").summary()["sites"] == simulated.summary()["sites"]
