@@ -82,7 +82,7 @@ class ConditioningConfig:
     rescale: bool = True
     scale_free: bool = True
     start_weight: float = 0.5
-    early_weight: float = 0.5
+    early_weight: float = 0.9
     bank_noise: float = 0.0
     regression: float = 0.01
 
@@ -167,7 +167,7 @@ class TrainingKeys:
     """What hospitals need to know in order to train alike."""
 
     seed: int = 0
-    rounds: int = 20
+    rounds: int = 40
     task: str = "classification"
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
