@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from fedwin.methods.win import Win
-from fedwin.nn import set_mixing
+from fedwin.nn import set_mixing, win_win_loss
 from fedwin.tasks import Criterion
 
 
@@ -16,9 +16,10 @@ class WinWin(Win):
             plain = model(images)
         finally:
             set_mixing(model, True)
-        target = plain.detach() if self.settings.detach_plain else plain
-        disagreement = criterion.consistency(mixed, target)
-        return (criterion(mixed) + criterion(plain)) / 2 + self.settings.consistency * disagreement
+        keys = self.settings
+        return win_win_loss(
+            mixed, plain, criterion, keys.consistency, keys.detach_plain, criterion.consistency
+        )
 
 
 METHOD = WinWin

@@ -103,8 +103,6 @@ class DomainConditionedNorm2d(Norm2d):
         error = None
         if target is not None:
             goal = target.running_mean.clone(), target.running_var.clone()
-            if noise is not None:
-                goal = widen(*goal, noise, bank[:, 1].mean(0))
             # Eq. 9 fits the auto-encoder; it does not pull the features towards the target.
             fitted = blend(weight, mean.detach(), bank_mean), blend(weight, var.detach(), bank_var)
             error = standardisation_error(*fitted, *goal, self.conditioning.scale_free, self.eps)

@@ -21,6 +21,7 @@ def win_win_loss(
     criterion: Callable[[Tensor], Tensor],
     weight: float = 1.0,
     detach_plain: bool = False,
+    divergence: Callable[[Tensor, Tensor], Tensor] = symmetric_kl,
 ) -> Tensor:
     """The mean of both passes' task losses (WIN Eq. 10) plus `weight` times their divergence (Eq. 9).
 
@@ -29,4 +30,4 @@ def win_win_loss(
     if detach_plain:
         plain_logits = plain_logits.detach()
     task = (criterion(mixed_logits) + criterion(plain_logits)) / 2
-    return task + weight * symmetric_kl(mixed_logits, plain_logits)
+    return task + weight * divergence(mixed_logits, plain_logits)

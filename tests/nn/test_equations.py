@@ -128,7 +128,7 @@ def test_fedwin_views_and_regression(path, scale_free):
     assert not any(p.grad is not None and p.grad.any() for p in layer.site.parameters())
 
 
-def test_bank_noise_moves_the_bank_and_the_target_in_training_only(path):
+def test_bank_noise_moves_the_bank_but_not_the_target_in_training_only(path):
     conditioning = nn.Conditioning(standardise=False, scale_free=False, bank_noise=1.0)
     layer, x = nn.FedWinNorm2d(C, conditioning=conditioning, eps=1e-12), images(MAP)
     layer.site.momentum = 0.0
@@ -136,7 +136,7 @@ def test_bank_noise_moves_the_bank_and_the_target_in_training_only(path):
     layer.unseen.draws.shift = lambda *_: torch.tensor([0.5, math.log(4)]).view(2, 1, 1).repeat(1, 1, C)
     y, error = run_views(layer, x, shared=True)
     assert_close(y[1:], (x - 2) / 4)
-    assert error.item() == pytest.approx((2 - 1) ** 2 + (16 - 4) ** 2, rel=1e-5)
+    assert error.item() == pytest.approx((2 - 0) ** 2 + (16 - 1) ** 2, rel=1e-5)
     assert_close(layer.unseen.eval()(x), (x - 1) / 2)
 
 

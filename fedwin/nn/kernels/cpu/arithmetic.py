@@ -136,21 +136,20 @@ def infer(moments: ndarray, sources: ndarray, weights: ndarray, factors: ndarray
 
 @kernel
 def regress(used: ndarray, goal: ndarray, eps: float, scale_free: bool, d_error: ndarray) -> float:
-    """Eq. 9 + Eq. 12 towards `goal` [N or 1, 4, C]; it fills `d_error` with the gradient of `used`."""
+    """Eq. 9 + Eq. 12 towards `goal` [4, C]; it fills `d_error` with the gradient of `used`."""
     images, _, channels = used.shape
     total, per_value = 0.0, 1 / (images * channels)
     for n in range(images):
-        g = n % len(goal)
         for k in range(4):
             for c in range(channels):
-                error, slope = used[n, k, c] - goal[g, k, c], 1.0
+                error, slope = used[n, k, c] - goal[k, c], 1.0
                 if scale_free and k < 2:
                     if k == 0:
-                        slope = 1 / math.sqrt(goal[g, 1, c] + eps)
+                        slope = 1 / math.sqrt(goal[1, c] + eps)
                         error *= slope
                     else:
                         slope = 1 / (used[n, 1, c] + eps)
-                        error = -math.log(np.float32((goal[g, 1, c] + eps) * slope))
+                        error = -math.log(np.float32((goal[1, c] + eps) * slope))
                     if abs(error) > LIMIT:
                         error, slope = LIMIT, 0.0
                 total += error * error

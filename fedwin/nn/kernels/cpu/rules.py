@@ -136,12 +136,6 @@ class Inferred:
         self.parameters = [*self.affine, *self.standardiser, *self.rescaler]
         self.error: float | None = None
 
-    def _widen(self, values: ndarray) -> None:
-        """Move the means and variances of `values` [N, rows, 4, C] by the noise."""
-        if self.noise is not None:
-            values[:, :, 0] += (self.noise[0] * np.sqrt(self.bank[:, 1].mean(0)))[:, None]
-            values[:, :, 1] *= np.exp(self.noise[1])[:, None]
-
     def forward(self, moments: ndarray, used: ndarray) -> None:
         images, (rows, given, channels) = len(moments), self.bank.shape
         pairs = images * rows
@@ -149,7 +143,9 @@ class Inferred:
         sources[:, :, :given] = self.bank
         if self.affine:
             sources[:, :, 2], sources[:, :, 3] = map(array, self.affine)
-        self._widen(sources)
+        if self.noise is not None:
+            sources[:, :, 0] += (self.noise[0] * np.sqrt(self.bank[:, 1].mean(0)))[:, None]
+            sources[:, :, 1] *= np.exp(self.noise[1])[:, None]
         self.sources = sources.reshape(pairs, 4, channels)
         self.distances = _operand(1, pairs, channels + 1)
         features = _operand(2, pairs, 2 * channels + 1)
@@ -167,11 +163,10 @@ class Inferred:
         arithmetic.infer(moments, self.sources, self.weights, self.factors, used)
         self.d_error = np.zeros(used.shape)
         if (target := self.target) is not None:
-            goal = np.empty((1 if self.noise is None else images, 1, 4, channels))
+            goal = np.empty((4, channels))
             for k, values in enumerate((target.running_mean, target.running_var, target.weight, target.bias)):
-                goal[:, 0, k] = array(values)
-            self._widen(goal)
-            self.error = arithmetic.regress(used, goal[:, 0], self.eps, self.scale_free, self.d_error)
+                goal[k] = array(values)
+            self.error = arithmetic.regress(used, goal, self.eps, self.scale_free, self.d_error)
 
     def backward(
         self, moments: ndarray, used: ndarray, d_used: ndarray, error_weight: float
