@@ -35,12 +35,12 @@ def run(*arguments: str, **keys: Any) -> "Run":
     return run(arguments, keys)
 
 
-def load(bundle: str | Path, *, device: str = "auto", targets: dict[str, str] | None = None) -> "Bundle":
+def load(bundle: str | Path, **options: Any) -> "Bundle":
     """Open a bundle (`RUN/model`) to predict with: `fedwin.load(bundle).predict(image)`.
 
-    A bundle never names code to run. If its model or method came from a `_target_`, repeat that
-    here: `targets={"model": "package.Net"}`.
+    `options` are `Bundle`'s, such as `device=` and `site_state=`. A bundle never names code to run:
+    if its model or method came from a `_target_`, repeat that, as `targets={"model": "package.Net"}`.
     """
     from fedwin.results.bundle import Bundle
 
-    return Bundle(bundle, device, targets)
+    return Bundle(bundle, **options)

@@ -82,13 +82,11 @@ class ConditioningConfig:
     rescale: bool = True
     scale_free: bool = True
     start_weight: float = 0.5
-    early_weight: float = 0.9
     bank_noise: float = 0.0
     regression: float = 0.01
 
     def problems(self) -> Iterator[str]:
         yield from within("method.dcn.start_weight", self.start_weight, 0.001, 0.999)
-        yield from within("method.dcn.early_weight", self.early_weight, 0.001, 0.999)
         yield from within("method.dcn.bank_noise", self.bank_noise, 0, 5)
         yield from within("method.dcn.regression", self.regression, 0)
 
@@ -117,6 +115,7 @@ class MethodConfig:
     detach_plain: bool = False
     keep_last: int = 0
     stages: list[int] | None = None
+    early_win: bool = True
     bank: str = "pooled"
     window: WindowConfig = field(default_factory=WindowConfig)
     dcn: ConditioningConfig = field(default_factory=ConditioningConfig)
@@ -178,6 +177,8 @@ class TrainingKeys:
         yield from within("seed", self.seed, 0)
         yield from within("rounds", self.rounds, 1)
         yield from one_of("task", self.task, TASKS)
+        if self.method.name == "tent" and self.task != "classification":
+            yield f"method=tent lowers the entropy of one class an image, so it cannot serve task={self.task}"
         if self.task == "multilabel" and not self.data.findings:
             yield "task=multilabel needs data.findings=[...], the manifest's column for each finding"
         for part in (self.data, self.model, self.method, self.train):

@@ -17,8 +17,12 @@ from fedwin.errors import raise_problems
 T = TypeVar("T")
 
 
-@functools.cache
 def field_types(schema: Any) -> dict[str, Any]:
+    return _field_types(schema)
+
+
+@functools.cache
+def _field_types(schema: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(schema)
     return {field.name: hints[field.name] for field in dataclasses.fields(schema)}
 

@@ -45,7 +45,7 @@ def build_model(
         if start is not None:
             load_pretrained(network, start)
         model = method.convert(network, plan.data.image_size, domains)
-    return model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return model.to(memory_format=torch.channels_last)
 
 
 def shared_weights(model: nn.Module, method: Method) -> dict[str, Tensor]:

@@ -70,11 +70,7 @@ class Method:
     @property
     def window(self) -> Window | None:
         keys = self.settings.window
-        return (
-            Window(region=keys.region, ratio=keys.ratio, alpha=keys.alpha, mix=keys.mix)
-            if keys.enabled
-            else None
-        )
+        return Window(keys.region, keys.ratio, keys.alpha, keys.mix) if keys.enabled else None
 
 
 def number(name: str, value: object, least: float, most: float = math.inf) -> float:

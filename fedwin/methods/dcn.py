@@ -1,6 +1,6 @@
-"""Domain-Conditioned Normalization: FedWIN's two views, with no window and no consistency loss.
+"""DCN: FedWIN's two views, in early stages too, with no window or consistency loss.
 
-Its settings, in `configs/method/dcn.yaml`, switch those two off.
+Its settings, in `configs/method/dcn.yaml`, make it so.
 """
 
 from fedwin.methods.fedwin import FedWin

@@ -2,10 +2,12 @@
 
 from torch import Tensor, nn
 
+from fedwin.errors import UserError
 from fedwin.methods.base import Batches, Method
 from fedwin.nn import (
     Conditioning,
     FedWinNorm2d,
+    WindowNorm2d,
     calibrate,
     conditioned_layers,
     find_stages,
@@ -15,7 +17,7 @@ from fedwin.nn import (
 )
 from fedwin.tasks import Criterion
 
-LATE_STAGES = 3  # the stages before these start from `method.dcn.early_weight`
+LATE_STAGES = 3  # with `method.early_win`, the stages before these get WIN alone
 
 
 class FedWin(Method):
@@ -23,21 +25,29 @@ class FedWin(Method):
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         keys = self.settings.dcn
+        conditioning = Conditioning(
+            standardise=keys.standardise,
+            rescale=keys.rescale,
+            scale_free=keys.scale_free,
+            start_weight=keys.start_weight,
+            bank_noise=keys.bank_noise,
+        )
         first_late = max(find_stages(network, image_size).values(), default=0) + 1 - LATE_STAGES
 
         def build(bn: nn.BatchNorm2d, stage: int) -> nn.Module:
-            conditioning = Conditioning(
-                standardise=keys.standardise,
-                rescale=keys.rescale,
-                scale_free=keys.scale_free,
-                start_weight=keys.early_weight if stage < first_late else keys.start_weight,
-                bank_noise=keys.bank_noise,
-            )
+            if self.settings.early_win and stage < first_late:
+                return WindowNorm2d(bn.num_features, window=self.window, eps=bn.eps)
             return FedWinNorm2d(
                 bn.num_features, window=self.window, conditioning=conditioning, domains=domains, eps=bn.eps
             )
 
-        return self.replace_norms(network, image_size, build)
+        model = self.replace_norms(network, image_size, build)
+        if not conditioned_layers(model):
+            raise UserError(
+                "These stages all get WIN alone, which leaves none for DSBN and DCN. "
+                "Set method.early_win=false, or use method=win_win."
+            )
+        return model
 
     def private(self, model: nn.Module) -> set[str]:
         return private_names(model)

@@ -2,10 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
 from fedwin.errors import UserError
+
+
+@dataclass
+class JointPass:
+    """One forward pass of both views: the site's in the first half of a batch, the unseen in the second.
+
+    A layer that gets only `shared_images` rows is where the views part: it gives those rows to both.
+    """
+
+    shared_images: int | None
+    errors: list[Tensor] = field(default_factory=list)
 
 
 class Norm2d(nn.Module):

@@ -1,7 +1,6 @@
 """The settings of WIN and DCN."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 from fedwin.errors import UserError
 
@@ -13,13 +12,13 @@ class Window:
     """How WIN perturbs an image's moments in training.
 
     Attributes:
-        region: one rectangle (WIN Eq. 6), or cells of a 7 x 7 grid (Eq. 7).
+        region: "window", one rectangle (WIN Eq. 6), or "block", cells of a 7 x 7 grid (Eq. 7).
         ratio: the least share of the map that a window covers, or the share of cells taken.
         alpha: lambda is drawn from Beta(alpha, alpha) per image and channel (Eq. 8).
         mix: False fixes lambda at 1, which leaves the region's moments alone.
     """
 
-    region: Literal["window", "block"] = "window"
+    region: str = "window"
     ratio: float = 0.7
     alpha: float = 0.1
     mix: bool = True

@@ -1,6 +1,5 @@
 """The FedWIN layer."""
 
-from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from fedwin.errors import UserError
 from fedwin.nn import kernels
-from fedwin.nn.base import Norm2d
+from fedwin.nn.base import JointPass, Norm2d
 from fedwin.nn.conditioned import DomainConditionedNorm2d
 from fedwin.nn.draws import Draws, Mix
 from fedwin.nn.dsbn import DomainBatchNorm2d
@@ -16,17 +15,6 @@ from fedwin.nn.settings import DEFAULT_CONDITIONING, DEFAULT_WINDOW, Conditionin
 from fedwin.nn.statistics import EPS
 
 View = Literal["site", "unseen"]
-
-
-@dataclass
-class JointPass:
-    """One forward pass of both views: the site's in the first half of a batch, the unseen in the second.
-
-    A layer that gets only `shared_images` rows is where the views part: it gives those rows to both.
-    """
-
-    shared_images: int | None
-    errors: list[Tensor] = field(default_factory=list)
 
 
 class FedWinNorm2d(Norm2d):

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.errors import UserError
-from fedwin.nn.base import evaluating
-from fedwin.nn.control import conditioned_layers
-from fedwin.nn.two_view import FedWinNorm2d, JointPass
+from fedwin.nn.base import JointPass, evaluating
+from fedwin.nn.two_view import FedWinNorm2d
+from fedwin.nn.window import WindowNorm2d
+
+Layers = list[FedWinNorm2d | WindowNorm2d]
 
 _stem_is_shared: WeakKeyDictionary[nn.Module, bool] = WeakKeyDictionary()
 
@@ -17,10 +19,10 @@ def forward_views(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor, Ten
     """The site view's logits, the unseen view's, and DCN Eq. 9 + Eq. 12 averaged over layers.
 
     The views run as one batch of 2N, so an ordinary BN sees both and updates once. What comes before
-    the first two-view layer runs once, unless some path goes round that layer.
+    the first two-view or WIN layer runs once, unless some path goes round that layer.
     """
-    layers = list(conditioned_layers(model).values())
-    if not layers:
+    layers: Layers = [layer for layer in model.modules() if isinstance(layer, FedWinNorm2d | WindowNorm2d)]
+    if not any(isinstance(layer, FedWinNorm2d) for layer in layers):
         raise UserError("This model has no two-view layer: call convert(model, 'fedwin') first.")
     if model not in _stem_is_shared:
         _stem_is_shared[model] = _can_share_stem(model, layers, images)
@@ -30,7 +32,7 @@ def forward_views(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor, Ten
 
 
 def _joint_pass(
-    model: nn.Module, layers: list[FedWinNorm2d], images: Tensor, share_stem: bool
+    model: nn.Module, layers: Layers, images: Tensor, share_stem: bool
 ) -> tuple[Tensor, list[Tensor]]:
     joint = JointPass(len(images) if share_stem else None)
     for layer in layers:
@@ -42,7 +44,7 @@ def _joint_pass(
             layer.joint = None
 
 
-def _can_share_stem(model: nn.Module, layers: list[FedWinNorm2d], images: Tensor) -> bool:
+def _can_share_stem(model: nn.Module, layers: Layers, images: Tensor) -> bool:
     """Try it on two images of noise: a path round the first layer fails, or changes the result."""
     generator = torch.Generator().manual_seed(0)
     probe = torch.randn(2, *images.shape[1:], generator=generator).to(images)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.nn import kernels
-from fedwin.nn.base import Norm2d
+from fedwin.nn.base import JointPass, Norm2d
 from fedwin.nn.draws import Draws
 from fedwin.nn.settings import DEFAULT_WINDOW, Window
 from fedwin.nn.statistics import EPS
@@ -14,7 +14,8 @@ class WindowNorm2d(Norm2d):
     """Instance norm whose moments are mixed, in training, with those of a random region (WIN Eq. 5-8).
 
     `mean = lambda * region mean + (1 - lambda) * map mean`, and the same for the variance. In eval mode,
-    or with `window=None`, it is plain instance norm.
+    or with `window=None`, it is plain instance norm. In `forward_views` its two views are WIN-WIN's two
+    passes: the site's is unmixed, and the unseen one mixed.
     """
 
     def __init__(
@@ -24,14 +25,19 @@ class WindowNorm2d(Norm2d):
         self.window = window
         self.mixing = True
         self.draws = Draws()
+        self.joint: JointPass | None = None
         self.weight = nn.Parameter(torch.ones(channels)) if affine else None
         self.bias = nn.Parameter(torch.zeros(channels)) if affine else None
 
     def forward(self, x: Tensor) -> Tensor:
         self.check(x)
+        if self.joint is not None and len(x) == self.joint.shared_images:
+            x = torch.cat([x, x])
         mix = None
         if self.training and self.mixing and self.window is not None:
-            mix = self.draws.mix(self.window, x.shape[0], x)
+            mix = self.draws.mix(self.window, len(x) if self.joint is None else len(x) // 2, x)
+            if self.joint is not None:
+                mix = mix._replace(share=torch.cat([torch.zeros_like(mix.share), mix.share]))
         weight, bias = self.weight, self.bias
         scale = x.new_ones(self.num_features) if weight is None else weight
         shift = x.new_zeros(self.num_features) if bias is None else bias

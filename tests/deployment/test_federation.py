@@ -24,6 +24,7 @@ from fedwin.clients.setup import Setup
 from fedwin.configs.compose import compose
 from fedwin.configs.deployment_schema import NodeConfig
 from fedwin.configs.schema import RunConfig
+from fedwin.kits.server import ServerKit
 from fedwin.kits.site import SiteKit
 from fedwin.protocol import Request, Update, decode, encode, pack
 from fedwin.results.bundle import Bundle
@@ -270,6 +271,28 @@ def test_a_site_that_joins_after_training_is_scored_and_added(first_run, federat
     assert after == simulate(tmp_path / "simulated", "data.synthetic.unseen=2").summary()
     assert after["sites"].keys() - before["sites"].keys() == {late}
     assert late in (first_run.path / "report.html").read_text()
+    node.popen.terminate()
+    assert node.wait() == 0
+
+
+def test_a_site_that_joins_during_training_is_scored_at_the_end(federation, tmp_path):
+    run, late, held = tmp_path / "run", "hospital_06", federation.nodes[A].popen
+    others = sorted(set(ServerKit.open(federation.kits.server).registry().names) - set(NAMES))
+    if others:
+        federation.kits.change(f"revoke=[{','.join(others)}]")
+    server = federation.serve("rounds=8", f"out={run}")
+    server.expect("Round 1/")
+    held.send_signal(signal.SIGSTOP)  # holds the round open
+    try:
+        federation.kits.change(f"add=[{late}]")
+        node = federation.node(late)
+        server.expect(f"Connected: .*{late}")
+    finally:
+        held.send_signal(signal.SIGCONT)
+    assert server.wait() == 0, server.output
+    site = RunFolder(run).summary()["sites"][late]
+    assert (site["role"], site["score"] is not None) == ("unseen", True)
+    assert [entry["kind"] for entry in federation.kits.audit(late)] == [protocol.SCORE]
     node.popen.terminate()
     assert node.wait() == 0
 

@@ -17,7 +17,7 @@ from fedwin.data import Preprocessing, open_site
 from fedwin.errors import UserError
 from fedwin.methods import build_method, build_model
 from fedwin.methods.mixstyle import mix_style
-from fedwin.nn import WindowNorm2d, conditioned_layers
+from fedwin.nn import FedWinNorm2d, WindowNorm2d, conditioned_layers
 from fedwin.results.checkpoint import load_checkpoint
 from fedwin.tasks import Criterion, Decision
 
@@ -46,10 +46,18 @@ def test_a_method_trains_and_its_bundle_gives_the_runs_score(simulate, tmp_path,
     )
 
 
-def test_fedwin_converts_all_but_the_last_stage_of_resnet18():
+def test_where_fedwin_puts_each_layer_in_resnet18():
     _, model = built("model=resnet18", "data.image_size=64")
-    assert len(conditioned_layers(model)) == 15
-    assert {name.split(".")[0] for name in names_of(model, nn.BatchNorm2d)} == {"layer4"}
+    for kind, parts in (
+        (WindowNorm2d, "bn1 layer1"),
+        (FedWinNorm2d, "layer2 layer3"),
+        (nn.BatchNorm2d, "layer4"),
+    ):
+        assert {name.split(".")[0] for name in names_of(model, kind)} == set(parts.split())
+    for keys in ("method.early_win=false", "method=dcn"):
+        assert len(conditioned_layers(built("model=resnet18", "data.image_size=64", keys)[1])) == 15
+    with pytest.raises(UserError, match="leaves none for DSBN"):
+        built("method.keep_last=3")
 
 
 def test_the_consistency_loss_is_what_win_win_adds():

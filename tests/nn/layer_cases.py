@@ -5,7 +5,7 @@ import copy
 import torch
 
 from fedwin.nn import FedWinNorm2d, WindowNorm2d, seed_layers, set_bank, use_reference
-from fedwin.nn.two_view import JointPass
+from fedwin.nn.base import JointPass
 
 
 def maps(shape):

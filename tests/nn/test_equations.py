@@ -11,8 +11,8 @@ from torch.func import functional_call
 from torch.testing import assert_close
 
 from fedwin import nn
+from fedwin.nn.base import JointPass
 from fedwin.nn.draws import Mix
-from fedwin.nn.two_view import JointPass
 
 C = 8  # enough channels for the kernels; all hold the same numbers
 MAP = [[1.0, 3.0], [5.0, 7.0]]  # mean 4, variance 5; its top row has mean 2, variance 1
@@ -138,6 +138,15 @@ def test_bank_noise_moves_the_bank_but_not_the_target_in_training_only(path):
     assert_close(y[1:], (x - 2) / 4)
     assert error.item() == pytest.approx((2 - 0) ** 2 + (16 - 1) ** 2, rel=1e-5)
     assert_close(layer.unseen.eval()(x), (x - 1) / 2)
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_win_mixes_only_the_unseen_view(path, shared):
+    layer, x = nn.WindowNorm2d(C, eps=1e-12), images(MAP)
+    layer.draws.mix = lambda *_: Mix(np.array([[True, True], [False, False]]), 2, torch.ones(1, C))
+    (y,) = run_views(layer, x if shared else torch.cat([x, x]), shared)
+    assert_close(y[:1], (x - 4) / math.sqrt(5))
+    assert_close(y[1:], x - 2)
 
 
 def test_dead_channels_stay_finite(path):

@@ -1,5 +1,6 @@
 name: dcn
 objective: win
 keep_last: 1
+early_win: false
 window:
   enabled: false
