@@ -214,7 +214,7 @@ class RunConfig(TrainingKeys):
     held_out: list[str] = field(default_factory=list)
     pooled: bool = False
     weighting: str = "images"
-    select: str = "best"
+    select: str = "late"
     min_images: int = 10
     policies: dict[str, dict[str, Any]] = field(default_factory=dict)  # {simulated site: {key: value}}
     min_contributors: int = 2
@@ -233,7 +233,7 @@ class RunConfig(TrainingKeys):
         yield from super().problems()
         yield from within("num_clients", self.num_clients, 1)
         yield from one_of("weighting", self.weighting, ("images", "equal"))
-        yield from one_of("select", self.select, ("best", "last"))
+        yield from one_of("select", self.select, ("late", "best", "last"))
         for key in ("min_images", "min_sites", "threads"):
             yield from within(key, getattr(self, key), 1)
         yield from within("min_contributors", self.min_contributors, 2)

@@ -140,7 +140,7 @@ class FedWinStrategy(Strategy):
         return self.requests(grid, protocol.VALIDATE, server_round, self.state.latest, arrays)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        """Keep the round with the training sites' best mean in the unseen view; of equals, the last."""
+        """Keep the candidate with the training sites' best mean in the unseen view; of equals, the last."""
         sites = self.evaluations(f"Round {server_round}", replies)
         gaps = {}
         for name, site in sites.items():
@@ -154,7 +154,8 @@ class FedWinStrategy(Strategy):
         if len(sites) < self.config.min_sites:
             score = None  # too few sites answered for this round to compete with the others
         latest, best = replace(self.state.latest, score=score), self.state.best
-        if self.config.select == "last" or best.score is None or (score is not None and score >= best.score):
+        competes = best.round >= first_candidate(self.config) and best.score is not None
+        if not competes or (score is not None and score >= (best.score or 0)):
             best = latest
         self.state = replace(self.state, latest=latest, best=best, gaps=gaps)
         return _metrics(score=score)
@@ -245,6 +246,11 @@ class FedWinStrategy(Strategy):
 
     def _record(self, rows: Iterable[Measurement]) -> None:
         self.state = replace(self.state, history=[*self.state.history, *rows])
+
+
+def first_candidate(config: RunConfig) -> int:
+    """The first round that may be kept. Early ones top small validation sets by chance, and travel worse."""
+    return {"best": 1, "late": config.rounds - config.rounds // 4, "last": config.rounds}[config.select]
 
 
 def _metrics(**values: float | None) -> MetricRecord:
