@@ -16,6 +16,7 @@ from flwr.app import Context, Error, Message
 from fedwin import protocol
 from fedwin.clients import audit
 from fedwin.clients.admission import Refusal, admit, role_of
+from fedwin.clients.allocator import keep_freed_memory
 from fedwin.clients.job import Job
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.policy import POLICY, read_policy
@@ -45,6 +46,7 @@ def answer(message: Message, context: Context, handler: Callable[[Job], Packet[A
     try:
         setup, store = Setup.of(context), open_store(context)
         torch.set_num_threads(setup.threads)
+        keep_freed_memory()
         policy, ledger = read_policy(store.read(POLICY)), Ledger.load(store)
         try:
             packet = decode(message.content, Request)

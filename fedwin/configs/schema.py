@@ -166,7 +166,7 @@ class TrainingKeys:
     """What hospitals need to know in order to train alike."""
 
     seed: int = 0
-    rounds: int = 40
+    rounds: int = 30
     task: str = "classification"
     data: DataConfig = field(default_factory=DataConfig)
     model: ModelConfig = field(default_factory=ModelConfig)

@@ -1,2 +1,4 @@
 name: fedwin
-keep_last: 1
+keep_last: 2
+dcn:
+  start_weight: 0.2
