@@ -50,12 +50,12 @@ def test_where_fedwin_puts_each_layer_in_resnet18():
     _, model = built("model=resnet18", "data.image_size=64")
     for kind, parts in (
         (WindowNorm2d, "bn1 layer1"),
-        (FedWinNorm2d, "layer2 layer3"),
-        (nn.BatchNorm2d, "layer4"),
+        (FedWinNorm2d, "layer2"),
+        (nn.BatchNorm2d, "layer3 layer4"),
     ):
         assert {name.split(".")[0] for name in names_of(model, kind)} == set(parts.split())
-    for keys in ("method.early_win=false", "method=dcn"):
-        assert len(conditioned_layers(built("model=resnet18", "data.image_size=64", keys)[1])) == 15
+    for keys in (["method.early_win=false", "method.keep_last=1"], ["method=dcn"]):
+        assert len(conditioned_layers(built("model=resnet18", "data.image_size=64", *keys)[1])) == 15
     with pytest.raises(UserError, match="leaves none for DSBN"):
         built("method.keep_last=3")
 
@@ -171,7 +171,7 @@ def test_a_model_and_a_method_from_outside_the_package(tiny, tmp_path, monkeypat
     with pytest.raises(UserError, match=r"plain_net.* is not built in or installed"):
         fedwin.load(run.bundle)  # a bundle cannot name code
     bundle = fedwin.load(run.bundle, targets={"model": targets["model"]})
-    assert len(conditioned_layers(bundle.model)) == 2
+    assert len(conditioned_layers(bundle.model)) == 1
     assert bundle.predict(np.zeros((32, 32, 3), np.uint8)).prediction in bundle.classes
 
     losses = []
