@@ -98,7 +98,7 @@ def train(message: Message, context: Context) -> Message:
         if keys.clip:
             nn.utils.clip_grad_norm_(model.parameters(), keys.clip, foreach=True)
         progress = (number - 1 + step / len(batches)) / config.rounds
-        optimiser.param_groups[0]["lr"] = keys.lr * rate_factor(keys.schedule, progress)
+        optimiser.param_groups[0]["lr"] = keys.lr * rate_factor(keys, progress)
         optimiser.step()
         total += loss.detach()
     metrics = MetricRecord({"loss": total.item() / len(batches), "num-examples": len(rows)})

@@ -2,6 +2,7 @@
 
   python -m fedwin.evaluate bundle=RUN/model data.path=DIR out=EVAL      DIR/<class>/<image>, or a manifest
   python -m fedwin.evaluate bundle=RUN/model data.path=DIR out=EVAL refit=true
+  python -m fedwin.evaluate bundle=RUN/model data.path=CIFAR-10-C        or Market-1501: see docs/papers.md
 
 Writes EVAL/summary.json, report.html and scores.csv. refit=true also fits the calibration and the
 threshold to these images, as the new bundle EVAL/model. docs/new-hospital.md explains each key.
@@ -20,11 +21,16 @@ from fedwin.configs.predict_schema import EvaluateConfig
 
 
 def _evaluate(config: EvaluateConfig) -> None:
-    from fedwin.workflows.evaluate import evaluate_site
+    from fedwin.cli.tables import print_table
+    from fedwin.workflows.measures import evaluate_bundle
 
     with show_progress():
-        summary = evaluate_site(config)
-    _print(summary, Path(config.out))
+        summary, table = evaluate_bundle(config)
+    if table is None:
+        _print(summary, Path(config.out))
+    else:
+        print_table(table)
+        console.print(f"Report: {Path(config.out) / 'report.html'}")
 
 
 def _print(summary: dict[str, Any], out: Path) -> None:

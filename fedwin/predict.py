@@ -4,7 +4,8 @@
   python -m fedwin.predict bundle=RUN/model images=DIR site_state=RUN/sites/NAME    at a training hospital
 
 Writes a row an image: path, prediction, p_<class> for each class, status, unfamiliar, distance,
-model_hash and instance_uid. Earlier predictions at `out` are kept. docs/new-hospital.md explains each key.
+model_hash and instance_uid. A segmentation model also writes a mask for each image, to a folder beside
+`out`. Earlier predictions are kept. docs/new-hospital.md explains each key.
 """
 
 import sys
@@ -25,6 +26,8 @@ def _predict(config: PredictConfig) -> None:
     if not tally.predicted:
         raise UserError(f"No image could be read; {config.out} gives each cause. {tally.first_problem}.")
     console.print(f"Wrote {tally.predicted} prediction{'s' * (tally.predicted != 1)} to {config.out}")
+    if tally.masks:
+        console.print(f"Masks: {tally.masks}")
     if tally.unreadable:
         console.print(f"Unreadable files: {tally.unreadable}. The column `status` says why.")
     if tally.unfamiliar:

@@ -55,5 +55,15 @@ def print_study(scores: results.Table, folder: Path) -> None:
     console.print(f"Runs:   {folder / 'results.csv'}")
 
 
+def print_table(figures: results.Table) -> None:
+    table = Table(*(column.heading for column in figures.columns), box=box.SIMPLE_HEAD)
+    for row in figures.rows:
+        table.add_row(
+            *(Text(column.text(cell)) for column, cell in zip(figures.columns, row.cells, strict=True))
+        )
+    console.print(f"\n{figures.heading}")
+    console.print(table)
+
+
 def _score(value: float | None, reason: str | None = None) -> str:
     return f"{value:.3f}" if value is not None else f"undefined ({reason})" if reason else "undefined"

@@ -11,7 +11,7 @@ from fedwin.clients.job import Job
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.policy import Policy
 from fedwin.configs.plan import Plan
-from fedwin.configs.schema import ModelConfig
+from fedwin.configs.schema import OWN_MODELS, ModelConfig
 from fedwin.errors import UserError
 from fedwin.methods import build_method, built_in
 from fedwin.models import build_network
@@ -66,7 +66,7 @@ def _check_names(plan: Plan, policy: Policy) -> None:
     model, method = plan.model.name, plan.method.name
     if method not in policy.plug_ins and method not in built_in():
         raise Refusal("plug_ins", f"the method {method!r:.80} is neither built in nor allowed.")
-    if model not in (*policy.plug_ins, "small") and not _from_timm(model):
+    if model not in (*policy.plug_ins, *OWN_MODELS) and not _from_timm(model):
         raise Refusal("plug_ins", f"the model {model!r:.80} is neither built in nor allowed.")
     if policy.methods is not None and method not in policy.methods:
         raise Refusal("methods", f"the method {method} is not one of {policy.methods}.")

@@ -6,6 +6,7 @@ in the unseen view, as the bundle would.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -26,12 +27,12 @@ from fedwin.tasks import Decision, Scores
 class _Outputs:
     source: Source
     rows: np.ndarray
-    unseen: np.ndarray
+    unseen: np.ndarray  # as `Task.collect` gives them
     site: np.ndarray | None = None
 
 
 def validate(job: Job) -> Packet[Evaluation]:
-    return _reply(job, {out.source.name: _both_views(job, out, None) for out in _outputs(job)})
+    return _reply(job, {out.source.name: _both_views(job, out, None) for out in _outputs(job, False)})
 
 
 def tune(job: Job) -> Packet[Evaluation]:
@@ -39,12 +40,15 @@ def tune(job: Job) -> Packet[Evaluation]:
     learner, sites = job.learner, {}
     learner.load(job.weights)
     for source, rows in _turns(job):
-        targets, known = _scorable(job, source, rows)
-        tuning = None
-        if known.sum() >= job.setup.min_images:
+        task, least, tuning = learner.task, job.setup.min_images, None
+        targets = source.targets(task)[rows]
+        if task.known(task.reportable(targets, least)).sum() >= least:
             batches = job.batches(source, rows)
-            logits, distances = outputs_of(learner.method.unseen_view(learner.model, batches), batches())
-            tuning = learner.task.tuning(_finite(logits)[known], targets[known])
+            model = learner.method.unseen_view(learner.model, batches)
+            logits, distances = outputs_of(
+                model, batches(), partial(task.collect, targets=targets, thorough=False)
+            )
+            tuning = task.tuning(*task.scorable(_finite(logits), targets, least))
             tuning = replace(tuning, log_distance=[] if distances is None else log_spread(distances))
         sites[source.name] = SiteEvaluation(tuning=tuning)
     return _reply(job, sites)
@@ -54,10 +58,10 @@ def score(job: Job) -> Packet[Evaluation]:
     learner, request, sites = job.learner, job.request, {}
     decision = request.decision or Decision()
     own_weights = _own_weights(job)
-    for out in _outputs(job):
+    for out in _outputs(job, True):
         name = out.source.name
-        probabilities = learner.task.probabilities(out.unseen if out.site is None else out.site, decision)
-        text = image_scores_text(out.source.site, out.rows, learner.task, probabilities, decision)
+        columns = learner.task.columns(out.unseen if out.site is None else out.site, decision)
+        text = image_scores_text(out.source.site, out.rows, columns)
         job.store.write(scores_name(job.setup.name, name), text.encode(errors="surrogateescape"))
         unknown = int((~learner.task.known(out.source.targets(learner.task))[out.rows]).sum())
         more = {"unknown_images": unknown, "own_weight": own_weights.get(name, {})}
@@ -89,15 +93,16 @@ def _turns(job: Job) -> Iterator[tuple[Source, np.ndarray]]:
         yield source, _rows(job, source)
 
 
-def _outputs(job: Job) -> list[_Outputs]:
+def _outputs(job: Job, thorough: bool) -> list[_Outputs]:
     learner, method = job.learner, job.learner.method
 
     def logits(source: Source, rows: np.ndarray, unseen: bool) -> np.ndarray:
+        collect = partial(learner.task.collect, targets=source.targets(learner.task)[rows], thorough=thorough)
         if not len(rows):
-            return np.zeros((0, len(job.plan.classes)), np.float32)
+            return collect([])
         batches = job.batches(source, rows)
         model = method.unseen_view(learner.model, batches) if unseen else method.site_view(learner.model)
-        return _finite(logits_of(model, batches()))
+        return _finite(logits_of(model, batches(), collect))
 
     learner.load(job.weights)
     outputs = [_Outputs(source, rows, logits(source, rows, True)) for source, rows in _turns(job)]
@@ -116,21 +121,14 @@ def _finite(logits: np.ndarray) -> np.ndarray:
     return logits
 
 
-def _scorable(job: Job, source: Source, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' targets, and which of them count."""
-    task = job.learner.task
-    targets = task.reportable(source.targets(task)[rows], job.setup.min_images)
-    return targets, task.known(targets)
-
-
 def _both_views(job: Job, out: _Outputs, decision: Decision | None) -> SiteEvaluation:
-    task = job.learner.task
-    targets, known = _scorable(job, out.source, out.rows)
+    task, least = job.learner.task, job.setup.min_images
 
-    def scores(logits: np.ndarray) -> Scores:
-        if known.sum() < job.setup.min_images:
-            return Scores(images=int(known.sum()), reason="too few images")
-        return task.score(logits[known], targets[known], decision)
+    def scores(outputs: np.ndarray) -> Scores:
+        outputs, targets = task.scorable(outputs, out.source.targets(task)[out.rows], least)
+        if len(targets) < least:
+            return Scores(images=len(targets), reason="too few images")
+        return task.score(outputs, targets, decision)
 
     return SiteEvaluation(unseen=scores(out.unseen), site=None if out.site is None else scores(out.site))
 

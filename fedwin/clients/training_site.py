@@ -1,6 +1,7 @@
 """What a training hospital does: describe its data, calibrate, train, and summarise."""
 
 import math
+from functools import partial
 
 import numpy as np
 import torch
@@ -77,8 +78,11 @@ def _validation_loss(job: Job) -> float | None:
     source, learner = job.sources[0], job.learner
     if len(job.sources) > 1 or len(source.validation) < job.setup.min_images:
         return None
-    logits = logits_of(learner.method.site_view(learner.model), job.batches(source, source.validation)())
     targets = source.targets(learner.task)[source.validation]
+    collect = partial(learner.task.collect, targets=targets, thorough=False)
+    logits = logits_of(
+        learner.method.site_view(learner.model), job.batches(source, source.validation)(), collect
+    )
     if not np.isfinite(logits).all() or learner.task.known(targets).sum() < job.setup.min_images:
         return None
     return learner.task.mean_loss(logits, targets)

@@ -1,5 +1,6 @@
 """From `key=value` arguments to a checked configuration, through Hydra."""
 
+import copy
 import dataclasses
 import re
 import typing
@@ -23,7 +24,8 @@ from fedwin.errors import UserError, raise_problems
 
 T = TypeVar("T")
 
-GROUPS = {"data": "default", "model": "small", "method": "fedwin", "runtime": "local"}
+GROUPS = {"data": "default", "model": "small", "method": "fedwin", "runtime": "local", "experiment": None}
+MASK_SIZE = 128  # the default size of real images with masks: thin structures vanish at a classifier's
 ALIASES = {"objective": "method.objective", "bank": "method.bank"}
 _LIST_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+?))\s*(?:,|$)""")
 
@@ -34,7 +36,8 @@ def group_options(group: str) -> list[str]:
 
 
 def groups_of(schema: type) -> list[str]:
-    return [group for group in GROUPS if dataclasses.is_dataclass(field_types(schema).get(group))]
+    groups = [group for group in GROUPS if dataclasses.is_dataclass(field_types(schema).get(group))]
+    return groups + ["experiment"] * ("model" in groups)
 
 
 def compose(schema: type[T], arguments: Sequence[str] = ()) -> T:
@@ -60,24 +63,34 @@ def read_arguments(schema: type, arguments: Sequence[str]) -> dict[str, Any]:
 
 
 def compose_values(schema: type[T], values: dict[str, Any]) -> T:
-    """Defaults, then the chosen groups, then the file `config`, then the other dotted keys in `values`."""
+    """Defaults, the chosen groups, the `experiment`, the file `config`, then the other keys in `values`."""
     values = {ALIASES.get(key, key): value for key, value in values.items()}
     file, folder = values.pop("config", None), values.pop("config_dir", None)
     chosen = {group: values.pop(group) for group in groups_of(schema) if isinstance(values.get(group), str)}
+    defaults = {group: GROUPS[group] for group in groups_of(schema)}
     known = flatten(dataclasses.asdict(schema()))  # type: ignore[call-overload]
     raise_problems(
         "Invalid configuration", (unknown_key(k, known) for k in values if _hint(schema, k) is None)
     )
 
-    tree = _from_groups({group: chosen.get(group, GROUPS[group]) for group in groups_of(schema)}, folder)
-    tree = {key: value for key, value in tree.items() if key in field_types(schema)}
-    if file is not None:
-        stored = read_yaml(Path(file))
-        _merge(tree, {key: value for key, value in stored.items() if key not in (*chosen, "out", "resume")})
+    stored = {} if file is None else read_yaml(Path(file))
+    own = {key: value for key, value in stored.items() if key not in (*chosen, "out", "resume")}
     for key, value in values.items():
         for part in reversed(key.split(".")):
             value = {part: value}
-        _merge(tree, value)
+        _merge(own, value)
+
+    def layered(tree: dict[str, Any], defaults: dict[str, str | None]) -> dict[str, Any]:
+        groups = _from_groups(defaults, chosen, folder)
+        _merge(tree, {key: value for key, value in groups.items() if key in field_types(schema)})
+        _merge(tree, copy.deepcopy(own))
+        return tree
+
+    tree = layered({}, defaults)
+    data = tree["data"] if isinstance(tree.get("data"), dict) else {}
+    if "model" in defaults and tree.get("task", data.get("masks") and "segmentation") == "segmentation":
+        base = {"task": "segmentation", "data": {"image_size": MASK_SIZE} if data.get("path") else {}}
+        tree = layered(base, defaults | {"model": "unet"})
     return parse(schema, tree)
 
 
@@ -97,15 +110,18 @@ def to_yaml(config: Any) -> str:
     return yaml.safe_dump(dataclasses.asdict(config), sort_keys=False, allow_unicode=True)
 
 
-def _from_groups(choices: dict[str, str], folder: str | None) -> dict[str, Any]:
-    for group, option in choices.items():
+def _from_groups(
+    defaults: dict[str, str | None], chosen: dict[str, str], folder: str | None
+) -> dict[str, Any]:
+    """An experiment may change the `defaults`, but not what the user has `chosen`."""
+    for group, option in chosen.items():
         own = [path.stem for path in Path(folder, group).glob("*.yaml")] if folder else []
         if option not in (options := [*group_options(group), *own]):
             raise UserError(f"{group}={option} does not exist. Choose from {', '.join(options)}.")
-    if not choices:
+    if not defaults:
         return {}
     primary = {
-        "defaults": [*({group: option} for group, option in choices.items()), "_self_"],
+        "defaults": [*({group: option} for group, option in defaults.items()), "_self_"],
         "hydra": {"searchpath": [f"file://{Path(folder).resolve()}"] if folder else []},
     }
     ConfigStore.instance().store(name="fedwin_command", node=primary)
@@ -113,9 +129,8 @@ def _from_groups(choices: dict[str, str], folder: str | None) -> dict[str, Any]:
     GlobalHydra.instance().clear()
     try:
         with initialize_config_module("fedwin.configs", version_base="1.3"):
-            return typing.cast(
-                dict[str, Any], OmegaConf.to_container(hydra_compose("fedwin_command"), resolve=True)
-            )
+            composed = hydra_compose("fedwin_command", [f'{key}="{value}"' for key, value in chosen.items()])
+            return typing.cast(dict[str, Any], OmegaConf.to_container(composed, resolve=True))
     except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
         raise UserError(f"Cannot compose the configuration: {' '.join(str(error).split())}") from error
     finally:

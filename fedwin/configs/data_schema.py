@@ -1,5 +1,6 @@
 """The typed schema of the `data.*` keys. docs/data.md explains each one."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,14 +16,29 @@ SHARED_KEYS = (
     "val_fraction",
     "positive_class",
     "findings",
+    "masks",
+    "structures",
 )
 
 FITS = ("stretch", "pad", "crop")
 FRAMES = ("middle", "first", "refuse")
-LAYOUTS = ("auto", "folders", "camelyon17", "pacs", "vlcs", "office_home", "digits_dg", "medmnist")
+LAYOUTS = (
+    "auto",
+    "folders",
+    "camelyon17",
+    "pacs",
+    "vlcs",
+    "office_home",
+    "digits_dg",
+    "medmnist",
+    "dofe",
+    "cifar",
+    "market1501",
+)
 COLUMN_ROLES = ("path", "site", "label", "patient", "split", "mask")
 IMAGE_SIZES = (8, 2048)
 MOST_SYNTHETIC_SITES = 100
+MOST_MASK_CLASSES = 127  # higher values are grey levels
 
 
 def _outside(key: str, value: float, low: float, high: float) -> Iterator[str]:
@@ -45,11 +61,30 @@ def _label_map_problems(key: str, entries: dict[Any, Any], *, per_site: bool) ->
             yield f"{key}.{label}={to} must be a class's name, or null to drop the label."
 
 
+def mask_value(text: str) -> tuple[int, ...] | None:
+    """A key of `data.mask_values`: one number, or a colour as red/green/blue."""
+    if not re.fullmatch(r"[0-9]{1,5}|[0-9]{1,3}/[0-9]{1,3}/[0-9]{1,3}", text):
+        return None
+    numbers = tuple(map(int, text.split("/")))
+    return numbers if len(numbers) == 1 or max(numbers) < 256 else None
+
+
+def _mask_values_problems(key: str, entries: dict[Any, Any], *, per_site: bool) -> Iterator[str]:
+    for value, number in entries.items():
+        if isinstance(number, dict) and per_site:
+            yield from _mask_values_problems(f"{key}.{value}", number, per_site=False)
+        elif mask_value(str(value)) is None:
+            yield f"{key} names {value}, which is neither a whole number nor a colour such as 255/0/0."
+        elif type(number) is not int or not 0 <= number < MOST_MASK_CLASSES:
+            yield f"{key}.{value}={number} must be a class's number, from 0 to {MOST_MASK_CLASSES - 1}."
+
+
 @dataclass
 class AugmentConfig:
     """Random changes to training images, drawn for each image. 0 switches one off; for `crop`, 1 does."""
 
     crop: float = 0.7  # the smallest share of the area that is kept
+    fixed_crop: bool = False  # always keep just that share, as a square
     flip: bool = True
     vertical_flip: bool = False
     rotation: float = 15.0  # degrees, either way
@@ -61,12 +96,22 @@ class AugmentConfig:
     gamma: float = 0.0  # the largest logarithm of the exponent
     grey: float = 0.0  # probability
     blur: float = 0.0  # probability
+    rand_augment: float = 0.0  # probability
 
     def problems(self) -> Iterator[str]:
         yield from _outside("data.augment.crop", self.crop, 0.01, 1)
         yield from _outside("data.augment.rotation", self.rotation, 0, 180)
         yield from _outside("data.augment.hue", self.hue, 0, 0.5)
-        for name in ("brightness", "contrast", "saturation", "channel_gain", "gamma", "grey", "blur"):
+        for name in (
+            "brightness",
+            "contrast",
+            "saturation",
+            "channel_gain",
+            "gamma",
+            "grey",
+            "blur",
+            "rand_augment",
+        ):
             yield from _outside(f"data.augment.{name}", getattr(self, name), 0, 1)
 
 
@@ -104,6 +149,8 @@ class DataConfig:
     sheet: str | None = None  # of an xlsx manifest
     encoding: str | None = None  # of a text manifest; unset, detected
     label_map: dict[Any, Any] = field(default_factory=dict)  # {label: class} or {site: {label: class}}
+    mask_values: dict[Any, Any] = field(default_factory=dict)  # {value: class} or {site: {value: class}}
+    snap_masks: bool = False  # move a mask's values to the nearest known one, as is done for JPEG
     skip_bad: bool = False
     cache: str | None = None  # unset, $FEDWIN_CACHE or the user's cache folder
     decode_threads: int = 0  # 0: one a core, up to 8
@@ -117,6 +164,8 @@ class DataConfig:
     val_fraction: float = 0.2
     positive_class: str | None = None
     findings: list[str] = field(default_factory=list)
+    masks: bool = False  # each image has one; task=segmentation sets this
+    structures: dict[str, list[int]] = field(default_factory=dict)  # {name: its classes}; unset, a class each
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
 
@@ -140,5 +189,13 @@ class DataConfig:
             if finding in COLUMN_ROLES or not finding.strip():
                 yield f"data.findings cannot name a column {finding!r}. Rename it in the manifest."
         yield from _label_map_problems("data.label_map", self.label_map, per_site=True)
+        yield from _mask_values_problems("data.mask_values", self.mask_values, per_site=True)
+        for name, classes in self.structures.items():
+            if not (isinstance(name, str) and name.strip()):
+                yield f"data.structures needs a name as text, not {name!r}."
+            if not classes or not all(0 < number < MOST_MASK_CLASSES for number in classes):
+                yield f"data.structures.{name}={classes} must list classes from 1 to {MOST_MASK_CLASSES - 1}."
+        if self.masks and self.augment.rand_augment:
+            yield "data.augment.rand_augment would move an image and not its mask. Set it to 0."
         yield from self.augment.problems()
         yield from self.synthetic.problems()

@@ -42,7 +42,7 @@ class ServeConfig(RunConfig):
                     f"{kind}._target_ cannot reach a node, which runs only installed code: declare an entry "
                     f"point in the group fedwin.{kind}s, and give its name as {kind}.name"
                 )
-        for key in ("pooled", "policies", "group_by", "example_images"):
+        for key in ("pooled", "policies", "group_by", "example_images", "evaluate_on"):
             if getattr(self, key):
                 yield f"{key} is for simulation only"
 

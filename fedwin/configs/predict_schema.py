@@ -6,7 +6,7 @@ from typing import Any
 
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import PLUG_IN_KINDS
-from fedwin.configs.schema import device_problems, within
+from fedwin.configs.schema import device_problems, one_of, within
 
 
 @dataclass
@@ -59,9 +59,11 @@ class PredictConfig(RunningKeys):
 @dataclass
 class EvaluateConfig(RunningKeys):
     out: str = "evaluation"
+    measure: str = "auto"
     refit: bool = False
     sensitivity: float | None = None
     group_by: str | None = None
+    example_images: int = 0
     min_images: int = 10
     seed: int = 0
     data: DataConfig = field(default_factory=DataConfig)
@@ -71,8 +73,10 @@ class EvaluateConfig(RunningKeys):
         if not self.data.path:
             yield "data.path= is needed: your <class>/<image> folder, or a manifest"
         yield from self.data.problems()
+        yield from one_of("measure", self.measure, ("auto", "scores", "corruption", "retrieval"))
         yield from within("sensitivity", self.sensitivity, 0.01, 1)
         yield from within("min_images", self.min_images, 1)
+        yield from within("example_images", self.example_images, 0, 100)
         yield from within("seed", self.seed, 0)
         if self.sensitivity is not None and not self.refit:
             yield "sensitivity= is what a refitted threshold aims for, so it needs refit=true"

@@ -13,7 +13,7 @@ T = TypeVar("T", bound=RunConfig)
 
 # They change where a run is computed, or how long it waits, and not what it learns from the same replies.
 FREE_KEYS = ["resume", "device", "workers", "runtime", "deadline", "min_sites", "data.path", "data.cache"]
-FREE_KEYS += ["group_by", "example_images"]  # these change only the report
+FREE_KEYS += ["group_by", "example_images", "evaluate_on"]  # these change only the reports
 
 
 def compose_run(schema: type[T], values: dict[str, Any]) -> T:

@@ -8,7 +8,8 @@ from typing import Any
 
 from fedwin.configs.data_schema import DataConfig
 
-TASKS = ("classification", "multilabel")
+TASKS = ("classification", "multilabel", "segmentation")
+OWN_MODELS = ("small", "unet")  # any other name is timm's, or a plug-in's
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 
 
@@ -53,9 +54,9 @@ class ModelConfig:
         return source.endswith(WEIGHT_SUFFIXES) or "/" in source.removeprefix("timm/")
 
     def problems(self) -> Iterator[str]:
-        if self.pretrained is True and self.name == "small":
-            yield "model.pretrained=true: the small net has no published weights; use model=resnet18"
-        if self.name == "small" and "widths" in self.args:
+        if self.pretrained is True and self.name in OWN_MODELS:
+            yield f"model.pretrained=true: model={self.name} has no published weights, as resnet18 has"
+        if self.name in OWN_MODELS and "widths" in self.args:
             # With fewer channels, PyTorch's strided 1 x 1 convolution corrupts memory on AVX2 CPUs.
             widths = self.args["widths"]
             if not (isinstance(widths, list) and widths and all(type(w) is int and w >= 8 for w in widths)):
@@ -69,9 +70,15 @@ class WindowConfig:
     ratio: float = 0.7
     alpha: float = 0.1
     mix: bool = True
+    moments: str = "both"
+    noise: float = 0.1
 
     def problems(self) -> Iterator[str]:
-        yield from one_of("method.window.region", self.region, ("window", "block"))
+        yield from one_of(
+            "method.window.region", self.region, ("window", "block", "pixel", "mask", "global", "speckle")
+        )
+        yield from one_of("method.window.moments", self.moments, ("both", "mean", "variance"))
+        yield from within("method.window.noise", self.noise, 0, 1)
         yield from within("method.window.ratio", self.ratio, 0.05, 1)
         yield from positive("method.window.alpha", self.alpha)
 
@@ -112,6 +119,7 @@ class MethodConfig:
     name: str = "fedwin"
     objective: str = "win_win"
     consistency: float = 1.0
+    consistency_on: str = "logits"
     detach_plain: bool = False
     keep_last: int = 0
     stages: list[int] | None = None
@@ -127,6 +135,9 @@ class MethodConfig:
         yield from one_of("method.objective", self.objective, ("win", "win_win"))
         yield from one_of("method.bank", self.bank, ("pooled", "per_site"))
         yield from within("method.consistency", self.consistency, 0)
+        yield from one_of("method.consistency_on", self.consistency_on, ("logits", "features"))
+        if self.consistency_on == "features" and self.detach_plain:
+            yield "method.detach_plain is for logits, so it needs method.consistency_on=logits"
         yield from within("method.keep_last", self.keep_last, 0)
         for part in (self.window, self.dcn, self.episodes):
             yield from part.problems()
@@ -139,9 +150,14 @@ class TrainConfig:
     optimizer: str = "sgd"
     lr: float = 0.05
     momentum: float = 0.9
+    nesterov: bool = True
+    beta2: float = 0.999
     weight_decay: float = 0.0005
     autoencoder_lr: float = 0.001
     schedule: str = "cosine"
+    warmup: float = 0.0
+    milestones: list[float] = field(default_factory=lambda: [0.8])
+    decay: float = 0.1
     clip: float = 5.0
     balance: bool = True
     precision: str = "float32"
@@ -155,7 +171,12 @@ class TrainConfig:
         yield from within("train.momentum", self.momentum, 0, 0.999)
         yield from within("train.weight_decay", self.weight_decay, 0)
         yield from positive("train.autoencoder_lr", self.autoencoder_lr)
-        yield from one_of("train.schedule", self.schedule, ("cosine", "constant"))
+        yield from one_of("train.schedule", self.schedule, ("cosine", "step", "constant"))
+        yield from within("train.beta2", self.beta2, 0, 0.99999)
+        yield from within("train.warmup", self.warmup, 0, 0.9)
+        yield from within("train.decay", self.decay, 0, 1)
+        for milestone in self.milestones:
+            yield from within("train.milestones", milestone, 0, 1)
         yield from within("train.clip", self.clip, 0)
         yield from one_of("train.precision", self.precision, ("float32", "bf16", "fp16"))
         yield from within("train.summary_images", self.summary_images, 2)
@@ -173,12 +194,20 @@ class TrainingKeys:
     method: MethodConfig = field(default_factory=MethodConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
 
+    def __post_init__(self) -> None:
+        if self.task == "segmentation" and isinstance(self.data, DataConfig):
+            self.data.masks = True
+
     def problems(self) -> Iterator[str]:
         yield from within("seed", self.seed, 0)
         yield from within("rounds", self.rounds, 1)
         yield from one_of("task", self.task, TASKS)
-        if self.method.name == "tent" and self.task != "classification":
+        if self.method.name == "tent" and self.task == "multilabel":
             yield f"method=tent lowers the entropy of one class an image, so it cannot serve task={self.task}"
+        if self.task == "segmentation" and self.method.consistency_on == "features":
+            yield "method.consistency_on=features needs one vector an image, which task=segmentation lacks"
+        if self.task != "segmentation" and (self.data.masks or self.data.structures):
+            yield f"data.masks and data.structures need task=segmentation, not task={self.task}"
         if self.task == "multilabel" and not self.data.findings:
             yield "task=multilabel needs data.findings=[...], the manifest's column for each finding"
         for part in (self.data, self.model, self.method, self.train):
@@ -226,6 +255,7 @@ class RunConfig(TrainingKeys):
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     group_by: str | None = None
     example_images: int = 0
+    evaluate_on: str | None = None
     out: str | None = None
     resume: str | None = None
 

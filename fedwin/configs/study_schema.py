@@ -31,6 +31,7 @@ class StudyConfig(RunConfig):
     report_only: bool = False
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         self.given: dict[str, Any] = {}  # the keys that the user set, from which each run is composed
 
     @property
@@ -83,6 +84,8 @@ def compose_study(schema: type[StudyConfig], values: dict[str, Any]) -> StudyCon
             stored = {key: stored[key] for key in stored.keys() & {"compare_to", "group_by", "resamples"}}
         values = stored | values | {"out": folder}
     config = compose_values(schema, copy.deepcopy(values))
+    if "experiment" in values:  # `report_only` recalls these two, and not the experiment
+        values |= {"compare_to": config.compare_to, "group_by": config.group_by}
     config.given = values
     return config
 

@@ -7,7 +7,7 @@ from fedwin.data.labels import default_positive, match_classes, merge_classes
 from fedwin.data.preprocessing import Preprocessing
 from fedwin.data.site import Site
 from fedwin.data.splits import split_site
-from fedwin.data.tensors import augment, to_tensor
+from fedwin.data.tensors import augment, augment_with_masks, to_tensor
 from fedwin.data.walk import find_images
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Preprocessing",
     "Site",
     "augment",
+    "augment_with_masks",
     "default_positive",
     "find_images",
     "instance_uid",

@@ -27,6 +27,8 @@ def quick_problems(federation: Federation) -> list[str]:
 def table_problems(federation: Federation) -> list[str]:
     sites = {**federation.train, **federation.unseen}
     found = [f"{name}: {problem}" for name, site in sites.items() for problem in _within(site)]
+    if any(site.has_masks for site in sites.values()):
+        return [*found, *_shared(sites, "patient"), *_shared(sites, "path")]
     return [*found, *_classes(federation), *_shared(sites, "patient"), *_shared(sites, "path")]
 
 
@@ -50,10 +52,12 @@ def _within(site: Site) -> Iterator[str]:
 def _classes(federation: Federation) -> Iterator[str]:
     classes = merge_classes(site.classes for site in federation.train.values())
     keys = {name: set(map(name_key, site.classes)) for name, site in federation.train.items()}
+    own: dict[str, list[str]] = {}
     for label in classes if len(keys) > 1 else ():
-        holders = [name for name in keys if name_key(label) in keys[name]]
-        if len(holders) == 1:
-            yield f"The class {label} is only at {holders[0]}, so a model can learn the site in its place."
+        if len(holders := [name for name in keys if name_key(label) in keys[name]]) == 1:
+            own.setdefault(holders[0], []).append(label)
+    for name, labels in own.items():
+        yield f"The class {some(labels)} is only at {name}, so a model can learn the site in its place."
     for name, site in federation.unseen.items():
         places = match_classes(site.classes, classes)
         if new := [label for label, place in zip(site.classes, places, strict=True) if place < 0]:

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import Counter
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,12 +19,18 @@ _LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
 _JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
 
 
-def label_map_of(data: DataConfig, site: str) -> dict[str, str | None]:
-    """The entries for every site, then this site's own. None drops a label."""
-    entries = {label: to for label, to in data.label_map.items() if not isinstance(to, Mapping)}
-    for name, own in data.label_map.items():
+def site_entries(setting: Mapping[Any, Any], site: str) -> dict[Any, Any]:
+    """Of {key: value} and {site: {key: value}}, the entries for every site, then this site's own."""
+    entries = {key: value for key, value in setting.items() if not isinstance(value, Mapping)}
+    for name, own in setting.items():
         if isinstance(own, Mapping) and name_key(str(name)) == name_key(site):
             entries.update(own)
+    return entries
+
+
+def label_map_of(data: DataConfig, site: str) -> dict[str, str | None]:
+    """None drops a label."""
+    entries = site_entries(data.label_map, site)
     return {name_key(str(label)): None if to is None else str(to) for label, to in entries.items()}
 
 
@@ -86,7 +93,7 @@ def _drop_repeats(listing: Listing, findings: list[str]) -> int:
     repeated = table["path"].duplicated(keep=False).to_numpy()
     if not repeated.any():
         return 0
-    compared = ["label", *findings, "patient", "split"]
+    compared = ["label", *findings, "patient", "split", *(["mask"] if "mask" in table else [])]
     groups: dict[str, list[tuple]] = {}
     for row, path, *values in table.loc[repeated, ["path", *compared]].itertuples(name=None):
         groups.setdefault(path, []).append((row, *values))

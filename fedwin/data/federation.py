@@ -91,6 +91,9 @@ def unused_entries(data: DataConfig, catalogue: Catalogue) -> list[str]:
         name: {name_key(label) for label in set(s.table["label"])} for name, s in catalogue.sites.items()
     }
     unused = []
+    matched_sites(
+        "data.mask_values", [k for k, v in data.mask_values.items() if isinstance(v, Mapping)], [*labels]
+    )
     for key, value in data.label_map.items():
         if isinstance(value, Mapping):
             (site,) = matched_sites("data.label_map", [key], in_order(labels))

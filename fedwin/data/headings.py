@@ -23,7 +23,7 @@ _OTHER_NAMES = {
     "label": ("class diagnosis labels classname classlabel dx", "category target grade"),
     "patient": ("patientid patientnumber patientno subject subjectid mrn", "pid caseid case"),
     "split": ("datasplit", "subset partition set"),
-    "mask": ("maskpath maskfile maskfilename",),
+    "mask": ("maskpath maskfile maskfilename maskname", "segmentation seg gt groundtruth"),
 }
 _RANKS = {
     name: (role, rank)
@@ -71,7 +71,7 @@ def find_columns(origin: str, header: list[str], data: DataConfig) -> Columns:
     findings = {finding: place(finding, "data.findings") for finding in data.findings}
     taken = {*roles.values(), *findings.values()}
     for role in COLUMN_ROLES:
-        if role in data.columns or (role == "label" and findings):
+        if role in data.columns or (role == "label" and (findings or data.masks)):
             continue
         ranks = {i: _RANKS[key][1] for i, key in enumerate(keys) if i not in taken and _role(key) == role}
         best = [index for index, rank in ranks.items() if rank == min(ranks.values())]
@@ -82,7 +82,8 @@ def find_columns(origin: str, header: list[str], data: DataConfig) -> Columns:
             )
         if best:
             roles[role] = best[0]
-    for role in ("path",) if findings or "mask" in roles else ("path", "label"):
+    answer = ["mask"] if data.masks else [] if findings or "mask" in roles else ["label"]
+    for role in ("path", *answer):
         if role not in roles:
             several = " For a column a finding, give data.findings=[...]." * (role == "label")
             raise UserError(

@@ -8,7 +8,7 @@ from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin, Unidentif
 
 from fedwin.data import dicom
 from fedwin.data.pixels import MOST_PIXELS, check_size, from_array, from_picture
-from fedwin.data.preprocessing import Preprocessing
+from fedwin.data.preprocessing import Placement, Preprocessing
 from fedwin.errors import UserError
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -18,11 +18,32 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "WEBP", "GIF", "JPEG2000")
 
 def read_image(source: ImageSource, preprocessing: Preprocessing) -> np.ndarray:
     """A file, picture or array as the model's input, uint8 [S, S, 3]."""
+    return read_placed(source, preprocessing)[0]
+
+
+def read_placed(source: ImageSource, preprocessing: Preprocessing) -> tuple[np.ndarray, Placement]:
+    """As `read_image`, and where in that square the image lies."""
     try:
         return preprocessing.apply(_decode(source, preprocessing.frame))
     except Exception as error:  # decoders raise almost anything on a damaged file
-        name = source if isinstance(source, str | os.PathLike) else "The image"
-        raise UserError(f"{name} cannot be read: {_cause(error, source)}.") from error
+        raise unreadable(
+            str(source) if isinstance(source, str | os.PathLike) else "The image", source, error
+        ) from error
+
+
+def unreadable(name: str, source: ImageSource, error: Exception) -> UserError:
+    return UserError(f"{name} cannot be read: {_cause(error, source)}.")
+
+
+def open_picture(path: str | os.PathLike[str]) -> ImageFile.ImageFile:
+    """With its header read and its size checked, and nothing decoded yet."""
+    picture = Image.open(path, formats=_FORMATS)
+    try:
+        check_size(*picture.size)
+    except ValueError:
+        picture.close()
+        raise
+    return picture
 
 
 def describe(source: str | np.ndarray) -> tuple[int, int, str]:
@@ -57,8 +78,7 @@ def _decode(source: ImageSource, frame: str) -> Image.Image:
         raise TypeError(f"it is a {type(source).__name__}, not a path, a PIL image or a NumPy array")
     if dicom.is_dicom(source):
         return from_array(dicom.decode(source, frame))
-    with Image.open(source, formats=_FORMATS) as picture:
-        check_size(*picture.size)
+    with open_picture(source) as picture:
         if _has_deep_colour(picture):
             return _deep_colour(picture, Path(source))
         picture.load()

@@ -10,13 +10,16 @@ import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data.archives import read_medmnist
+from fedwin.data.cifar import read_cifar
 from fedwin.data.folders import federation_catalogue, read_folders, read_tree
 from fedwin.data.headings import heading_key
 from fedwin.data.labels import name_key, tidy
-from fedwin.data.listing import Catalogue, Listing, passed_over
+from fedwin.data.listing import Catalogue, Listing, passed_over, text_table
 from fedwin.data.manifest import catalogue_of_rows
+from fedwin.data.mask_folders import read_mask_folders
+from fedwin.data.people import Sighting, people_folder, sightings
 from fedwin.data.sheets import Row, open_sheet
-from fedwin.data.walk import entries, is_folder
+from fedwin.data.walk import entries, inside, is_folder
 from fedwin.errors import UserError, raise_problems
 
 _CAMELYON_COLUMNS = ("patient", "node", "x_coord", "y_coord", "tumor", "slide", "center", "split")
@@ -24,16 +27,8 @@ _PACS_CLASSES = ("dog", "elephant", "giraffe", "guitar", "horse", "house", "pers
 _PACS_LIST = re.compile(r"(.+)_(train|crossval|test)_kfold\.txt")
 
 
-def _inside(root: Path, *names: str) -> Path:
-    """Past the archive's own top folders, so that `data.path` may name them or their parent."""
-    if not root.is_dir():
-        raise UserError(f"data.path={root} must be the data set's folder.")
-    inner = [Path(entry.path) for entry in entries(root) if is_folder(entry) and entry.name.lower() in names]
-    return _inside(inner[0], *names) if inner else root
-
-
 def _camelyon17(root: Path, data: DataConfig) -> Catalogue:
-    root = _inside(root, "camelyon17_v1.0")
+    root = inside(root, "camelyon17_v1.0")
     file, wanted = root / "metadata.csv", [heading_key(name) for name in _CAMELYON_COLUMNS]
     sheet = open_sheet(
         file, lambda row: len(set(map(heading_key, row)) & {*wanted}), sheet=None, encoding=None
@@ -82,8 +77,8 @@ def _pacs_rows(file: Path, domain: str, split: str) -> list[Row]:
 
 
 def _pacs(root: Path, data: DataConfig) -> Catalogue:
-    top = _inside(root, "pacs")
-    images = _inside(top, "kfold", "images")
+    top = inside(root, "pacs")
+    images = inside(top, "kfold", "images")
     lists: dict[str, dict[str, Path]] = {}
     for folder in filter(Path.is_dir, (images.parent / "splits", top / "splits", top, images)):
         for entry in entries(folder):
@@ -112,7 +107,7 @@ def _pacs(root: Path, data: DataConfig) -> Catalogue:
 
 def _vlcs(root: Path, data: DataConfig) -> Catalogue:
     """A domain's `full` repeats its `train` and `crossval`, so it is read only where they are absent."""
-    root, passed = _inside(root, "vlcs"), Counter[str]()
+    root, passed = inside(root, "vlcs"), Counter[str]()
     tree = read_tree(root, passed)
     with_train = {folders[0] for folders in tree if folders[1:2] == ("train",)}
     for folders in [folders for folders in tree if folders[1:2] == ("full",)]:
@@ -127,13 +122,35 @@ def _vlcs(root: Path, data: DataConfig) -> Catalogue:
 def _office_home(root: Path, data: DataConfig) -> Catalogue:
     """Domains are named as in `real_world`, whichever packaging it is."""
     catalogue = read_folders(
-        _inside(root, "officehomedataset_10072016", "office_home", "office_home_dg"), None
+        inside(root, "officehomedataset_10072016", "office_home", "office_home_dg"), None
     )
     return replace(catalogue, sites={name_key(n).replace(" ", "_"): s for n, s in catalogue.sites.items()})
 
 
 def _digits_dg(root: Path, data: DataConfig) -> Catalogue:
-    return read_folders(_inside(root, "digits_dg"), None)
+    return read_folders(inside(root, "digits_dg"), None)
+
+
+def _dofe(root: Path, data: DataConfig) -> Catalogue:
+    return read_mask_folders(inside(root, "fundus"), None)
+
+
+def _cifar(root: Path, data: DataConfig) -> Catalogue:
+    return read_cifar(inside(root, "cifar-10-batches-bin", "cifar-100-binary"))
+
+
+def _market1501(root: Path, data: DataConfig) -> Catalogue:
+    """The training images: a camera is a site, and a person a class."""
+    cameras: dict[int, list[Sighting]] = {}
+    for one in sightings(people_folder(root) / "bounding_box_train"):
+        cameras.setdefault(one.camera, []).append(one)
+    tables = {
+        f"camera_{camera}": text_table(
+            {"path": [s.path for s in seen], "label": [str(s.person) for s in seen]}
+        )
+        for camera, seen in cameras.items()
+    }
+    return Catalogue({name: Listing(table) for name, table in tables.items()})
 
 
 PUBLIC_LAYOUTS: dict[str, Callable[[Path, DataConfig], Catalogue]] = {
@@ -143,4 +160,7 @@ PUBLIC_LAYOUTS: dict[str, Callable[[Path, DataConfig], Catalogue]] = {
     "office_home": _office_home,
     "digits_dg": _digits_dg,
     "medmnist": read_medmnist,
+    "dofe": _dofe,
+    "cifar": _cifar,
+    "market1501": _market1501,
 }

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fedwin.data.labels import name_key, tidy
 from fedwin.data.listing import some
+from fedwin.data.mask_folders import sort_files
 from fedwin.data.walk import IMAGE_SUFFIXES, entries, is_folder, stem_of, suffix_of, walk
 from fedwin.files import plain_cell
 
@@ -50,8 +51,8 @@ def _closest(name: str, paths: list[str]) -> list[str]:
 class Locator:
     """Finds files under `root`. A search never strays into the folder of another of the `sites`."""
 
-    def __init__(self, root: Path, sites: Iterable[str]) -> None:
-        self.root = str(root)
+    def __init__(self, root: Path, sites: Iterable[str], *, masks: bool = False) -> None:
+        self.root, self._masks = str(root), masks
         self._sites = {name_key(site) for site in sites}
         self._folders: dict[str, tuple[dict[str, list[str]], Index]] = {}
 
@@ -102,9 +103,10 @@ class Locator:
 
     @cached_property
     def _everything(self) -> dict[tuple[str, str], list[str]]:
-        """Every image by (the site whose folder holds it, or ""; its id)."""
+        """Every image, or mask, by (the site whose folder holds it, or ""; its id)."""
         index: dict[tuple[str, str], list[str]] = {}
-        for path in walk(Path(self.root), Counter()):
+        root = Path(self.root)
+        for path in map(str, sort_files(root, Counter())[1]) if self._masks else walk(root, Counter()):
             *folders, name = path[len(self.root) :].split(os.sep)  # noqa: PTH206
             owner = next((key for key in map(name_key, folders) if key and key in self._sites), "")
             index.setdefault((owner, _id_key(name)), []).append(path)

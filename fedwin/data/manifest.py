@@ -66,6 +66,8 @@ def catalogue_of_rows(
     if not root.is_dir():
         raise UserError(f"data.image_root={root} is not a folder.")
     _check_cells(cells, sites, Locator(root, spelt), data)
+    if data.masks or not (data.findings or "label" in found.roles):
+        _check_masks(cells, sites, Locator(root, spelt, masks=True))
 
     places: dict[str, list[int]] = {}
     for place, site in enumerate(sites):
@@ -117,7 +119,7 @@ def _check_cells(cells: _Cells, sites: list[str], locator: Locator, data: DataCo
             columns["path"][place] = locator.find(text, site)
         except LookupError as error:
             cells.fault(place, str(error))
-    if data.findings:
+    if data.findings or data.masks:
         columns.pop("label", None)
     for place, text in enumerate(columns.get("label", [])):
         if not name_key(text):
@@ -136,3 +138,16 @@ def _check_cells(cells: _Cells, sites: list[str], locator: Locator, data: DataCo
     if "patient" in columns:
         patients = {text: patient_named(text) for text in set(columns["patient"])}
         columns["patient"] = [patients[text] for text in columns["patient"]]
+
+
+def _check_masks(cells: _Cells, sites: list[str], locator: Locator) -> None:
+    masks = cells.columns["mask"]
+    for place, (text, image, site) in enumerate(zip(masks, cells.columns["path"], sites, strict=True)):
+        try:
+            if not text:
+                raise LookupError("the mask is blank.")
+            masks[place] = locator.find(text, site)
+            if masks[place] == image:
+                raise LookupError(f"the mask {text} is the image itself.")
+        except LookupError as error:
+            cells.fault(place, str(error))

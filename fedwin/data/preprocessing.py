@@ -13,6 +13,35 @@ from fedwin.errors import UserError, raise_problems
 _BORDER_LEVEL = 0.1  # of a picture's bright level: darker pixels may be border
 _CONTENT_SHARE = 0.05  # of a row or column: fewer bright pixels are a caption or noise
 
+Box = tuple[int, int, int, int]  # left, top, right, bottom
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The part `source` of a picture of `size` (width, height) fills `target` in a square of `side`."""
+
+    size: tuple[int, int]
+    source: Box
+    side: int
+    target: Box
+
+    def squared(self, picture: Image.Image, resampling: Image.Resampling) -> Image.Image:
+        part = picture if _size(self.source) == picture.size else picture.crop(self.source)
+        canvas = Image.new(picture.mode, (self.side, self.side))
+        canvas.paste(part.resize(_size(self.target), resampling), self.target[:2])
+        return canvas
+
+    def restored(self, chances: np.ndarray) -> np.ndarray:
+        """From [classes, S, S] to each pixel's likeliest class in the picture. What was cut off is 0."""
+        (left, top, right, bottom), classes = self.source, np.zeros(self.size[::-1], np.uint8)
+        best = np.full((bottom - top, right - left), -np.inf, np.float32)
+        for index, plane in enumerate(chances.astype(np.float32)):
+            part = Image.fromarray(plane).crop(self.target)
+            chance = np.asarray(part.resize(_size(self.source), Image.Resampling.BILINEAR))
+            classes[top:bottom, left:right][chance > best] = index
+            np.maximum(best, chance, out=best)
+        return classes
+
 
 @dataclass(frozen=True)
 class Preprocessing:
@@ -43,35 +72,37 @@ class Preprocessing:
         raise_problems(heading, DataConfig(**stored).problems())
         return cls(**stored)
 
-    def apply(self, picture: Image.Image) -> np.ndarray:
-        """An 8-bit grey or RGB picture as uint8 [S, S, 3]."""
+    def apply(self, picture: Image.Image) -> tuple[np.ndarray, Placement]:
+        """An 8-bit grey or RGB picture as uint8 [S, S, 3], and how it was placed there."""
         if self.greyscale:
             picture = picture.convert("L")
-        if self.trim_border:
-            picture = _trimmed(picture)
-        return np.array(self._squared(picture).convert("RGB"))
+        placement = self._place(picture)
+        return np.array(placement.squared(picture, Image.Resampling.BICUBIC).convert("RGB")), placement
 
-    def _squared(self, picture: Image.Image) -> Image.Image:
-        size, (width, height) = self.image_size, picture.size
+    def _place(self, picture: Image.Image) -> Placement:
+        left, top, right, bottom = _field(picture) if self.trim_border else (0, 0, *picture.size)
+        side, width, height = self.image_size, right - left, bottom - top
+        across = down = side
         if self.fit == "pad":
-            inner = [max(1, round(side * size / max(width, height))) for side in (width, height)]
-            canvas = Image.new(picture.mode, (size, size))
-            resized = picture.resize((inner[0], inner[1]), Image.Resampling.BICUBIC)
-            canvas.paste(resized, ((size - inner[0]) // 2, (size - inner[1]) // 2))
-            return canvas
-        if self.fit == "crop":
-            side = min(width, height)
-            left, top = (width - side) // 2, (height - side) // 2
-            picture = picture.crop((left, top, left + side, top + side))
-        return picture.resize((size, size), Image.Resampling.BICUBIC)
+            across, down = (max(1, round(length * side / max(width, height))) for length in (width, height))
+        elif self.fit == "crop":
+            shorter = min(width, height)
+            left, top = left + (width - shorter) // 2, top + (height - shorter) // 2
+            right, bottom = left + shorter, top + shorter
+        x, y = (side - across) // 2, (side - down) // 2
+        return Placement(picture.size, (left, top, right, bottom), side, (x, y, x + across, y + down))
 
 
-def _trimmed(picture: Image.Image) -> Image.Image:
-    """Without the dark margin that a fundus camera leaves around its field."""
+def _field(picture: Image.Image) -> Box:
+    """All but the dark margin that a fundus camera leaves."""
     grey = np.asarray(picture.convert("L"))
     bright = grey > _BORDER_LEVEL * np.percentile(grey[::4, ::4], 95)
     rows = np.flatnonzero(bright.mean(axis=1) > _CONTENT_SHARE)
     columns = np.flatnonzero(bright.mean(axis=0) > _CONTENT_SHARE)
     if not len(rows) or not len(columns):
-        return picture
-    return picture.crop((int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1))
+        return 0, 0, *picture.size
+    return int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1
+
+
+def _size(box: Box) -> tuple[int, int]:
+    return box[2] - box[0], box[3] - box[1]

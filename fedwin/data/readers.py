@@ -14,6 +14,7 @@ from fedwin.data.folders import read_folders
 from fedwin.data.layouts import PUBLIC_LAYOUTS
 from fedwin.data.listing import Catalogue
 from fedwin.data.manifest import catalogue_of_rows, read_manifest
+from fedwin.data.mask_folders import read_mask_folders
 from fedwin.data.walk import absolute, entries, suffix_of
 from fedwin.errors import UserError
 
@@ -37,6 +38,8 @@ def read_catalogue(data: DataConfig, alone: str | None = None) -> Catalogue:
         raise UserError(f"data.findings names a manifest's columns, and {path} has no manifest in use.")
     if data.layout in PUBLIC_LAYOUTS:
         return PUBLIC_LAYOUTS[data.layout](path, replace(data, columns={}))
+    if data.masks:
+        return read_mask_folders(path, alone)
     return read_folders(path, alone, guess=data.layout == "auto")
 
 

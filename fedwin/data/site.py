@@ -1,21 +1,25 @@
 """One hospital's images and what is known about them."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import PIL
+from PIL import Image
 
 from fedwin import __version__
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data.cache import Cache, Decoded, digest
-from fedwin.data.images import read_image
+from fedwin.data.images import read_placed
 from fedwin.data.labels import in_order
 from fedwin.data.listing import Listing
+from fedwin.data.masks import SEPARATOR, MaskReader
 from fedwin.data.preprocessing import Preprocessing
 from fedwin.errors import UserError, raise_problems
 
@@ -35,6 +39,9 @@ class Site:
         self.name = name
         self.findings = list(data.findings)
         self.listing = listing
+        self.has_masks = "mask" in listing.table and (
+            data.masks or not (data.findings or listing.table["label"].any())
+        )
         self._data = data
         self._skipped = skipped
         self._cache = Cache(data.cache, data.decode_threads)
@@ -61,7 +68,22 @@ class Site:
 
     @cached_property
     def classes(self) -> list[str]:
-        return in_order(set(self.table["label"]) - {""})
+        """Its labels or, with masks, the numbers from 0 to the highest class in them or in a structure."""
+        if not self.has_masks:
+            return in_order(set(self.table["label"]) - {""})
+        named = [number for classes in self._data.structures.values() for number in classes]
+        highest = max(named or [int(self.masks(Preprocessing.of(self._data)).max()) if len(self) else 1])
+        return [str(number) for number in range(max(highest, 1) + 1)]
+
+    def counts(self) -> dict[str, int]:
+        """How many images there are of each class, or that show each finding or class of a mask."""
+        if self.has_masks:
+            masks = self.masks(Preprocessing.of(self._data)) if len(self) else np.empty(0)
+            shown = Counter(number for mask in masks for number in np.unique(mask).tolist())
+            return {name: shown[number] for number, name in enumerate(self.classes) if number}
+        labels = Counter(self.table["label"])
+        findings = {name: int((self.table[name] == 1).sum()) for name in self.findings}
+        return {name: labels[name] for name in self.classes} | findings
 
     @property
     def skipped(self) -> int:
@@ -75,9 +97,21 @@ class Site:
 
     def images(self, preprocessing: Preprocessing) -> np.ndarray:
         """uint8 [N, S, S, 3], read-only and memory-mapped."""
+        return self._pixels(preprocessing)[..., :3]
+
+    def masks(self, preprocessing: Preprocessing) -> np.ndarray:
+        """uint8 [N, S, S]: each pixel's class."""
+        if not self.has_masks:
+            raise UserError(f"Site {self.name} has no masks: its data hold a class for each image.")
+        return self._pixels(preprocessing)[..., 3]
+
+    def _pixels(self, preprocessing: Preprocessing) -> np.ndarray:
         decoded = self.decode(preprocessing)
         failures = (cause for row, cause in decoded.failures.items() if row not in self._unreadable)
-        raise_problems(f"Site {self.name} has images that cannot be read ({SKIP_HINT})", failures)
+        raise_problems(
+            f"Site {self.name} has images{' or masks' * self.has_masks} that cannot be read ({SKIP_HINT})",
+            failures,
+        )
         if len(decoded.pixels) > len(self):  # some that were skipped do decode with this preprocessing
             rows = np.delete(np.arange(len(self.listing.table)), list(decoded.failures))
             return decoded.pixels[~np.isin(rows, list(self._unreadable))]
@@ -85,29 +119,38 @@ class Site:
             raise_problems(f"Site {self.name} has no readable image", self.problems)
         return decoded.pixels
 
-    def masks(self, preprocessing: Preprocessing) -> np.ndarray:
-        """uint8 [N, S, S]: 0 background, 1 rim, 2 cup."""
-        raise UserError(f"Site {self.name} has no masks: only the synthetic hospitals come with them.")
-
     def decode(self, preprocessing: Preprocessing) -> Decoded:
-        """The pixels of the listing's rows, and the rows that fail, which raise nothing here."""
+        """The pixels of the listing's rows, and the rows that fail, which raise nothing here.
+
+        A mask is a fourth channel.
+        """
         if preprocessing not in self._decoded:
             self._decoded[preprocessing] = self._decode(preprocessing)
         return self._decoded[preprocessing]
 
     def _decode(self, preprocessing: Preprocessing) -> Decoded:
         paths, store = self.listing.table["path"].tolist(), self.listing.store
+        masks = self.listing.table["mask"].tolist() if self.has_masks else []
+        reader = MaskReader(self.name, masks, self._data)
 
         def state() -> Iterator[object]:
             yield __version__, PIL.__version__
             yield from ((path, store.stamp(path)) for path in paths)
+            yield from ((mask, *map(store.stamp, mask.split(SEPARATOR))) for mask in masks)
+
+        def read(row: int) -> np.ndarray:
+            pixels, placement = read_placed(store.fetch(paths[row]), preprocessing)
+            if not masks:
+                return pixels
+            mask = placement.squared(reader.read(masks[row], placement.size), Image.Resampling.NEAREST)
+            return np.dstack([pixels, np.asarray(mask)])
 
         return self._cache.get(
-            slot=digest([self._folder, self.name, preprocessing]),
+            slot=digest([self._folder, self.name, preprocessing, masks and reader.settings]),
             state=digest(state()),
             rows=len(paths),
-            shape=(preprocessing.image_size, preprocessing.image_size, 3),
-            decode=lambda row: read_image(store.fetch(paths[row]), preprocessing),
+            shape=(preprocessing.image_size, preprocessing.image_size, 4 if masks else 3),
+            decode=read,
             title=f"Reading {self.name}",
         )
 
@@ -118,12 +161,14 @@ class Site:
         return start[: start.rfind(os.sep) + 1]
 
     def fingerprint(self) -> str:
-        """Changes with the images' names, sizes, labels, patients and splits, but not with their place."""
+        """Changes with the images' names, sizes, labels, masks, patients and splits, not their place."""
         rows = self.table[["path", "label", "patient", "split", *self.findings]].itertuples(False, None)
         start, store = len(self._folder), self.listing.store
-        return digest(
-            (path[start:].replace(os.sep, "/"), store.stamp(path)[0], *rest) for path, *rest in rows
+        images = ((path[start:].replace(os.sep, "/"), store.stamp(path)[0], *rest) for path, *rest in rows)
+        masks = (
+            path for cell in (self.table["mask"] if self.has_masks else ()) for path in cell.split(SEPARATOR)
         )
+        return digest(chain(images, (store.stamp(path)[0] for path in masks)))
 
     def part(self, name: str, rows: np.ndarray, *, first: bool) -> "Site":
         """Some of the listing's rows as a site of their own. The first part answers for the skipped ones."""

@@ -19,6 +19,8 @@ from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 
 DEFAULT_HOSPITALS = 7
+MASK_CLASSES = ["0", "1: rim", "2: cup"]
+STRUCTURES = {"disc": [1, 2], "cup": [2]}
 
 
 def hospital_names(count: int) -> list[str]:
@@ -62,6 +64,9 @@ class SyntheticSite(Site):
         listing, _ = cleaned(name, Listing(text_table(columns)), data)
         super().__init__(name, listing, replace(data, skip_bad=False))
         self.eyes = [eyes[path] for path in listing.table["path"]]
+        self.has_masks = data.masks
+        if data.masks:
+            self.classes = MASK_CLASSES
 
     def _drawn(
         self, kind: object, shape: tuple[int, ...], draw: Callable[[fundus.Eye], np.ndarray]

@@ -21,6 +21,7 @@ _TO_GREY = _LUMA.expand(3, 3)
 _TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, -0.523, 0.312]])
 _QUARTER_TURN = _TO_YIQ.inverse() @ torch.tensor([[0.0, 0, 0], [0, 0, -1], [0, 1, 0]]) @ _TO_YIQ
 _LARGEST_ASPECT = 4 / 3
+_DRAWS = 18  # for each image
 
 Device = torch.device | str
 
@@ -49,12 +50,28 @@ def augment(
     images: np.ndarray | Tensor, config: AugmentConfig, generator: torch.Generator, device: Device
 ) -> Tensor:
     """`to_tensor` with random changes. The draws are made on the CPU, so every device gets the same."""
+    return _augmented(images, torch.rand(len(images), _DRAWS, generator=generator), config, device)
+
+
+def augment_with_masks(
+    images: np.ndarray | Tensor,
+    masks: Tensor,
+    config: AugmentConfig,
+    generator: torch.Generator,
+    device: Device,
+) -> tuple[Tensor, Tensor]:
+    """As `augment`, and the masks [N, S, S] moved with their images."""
+    draws = torch.rand(len(images), _DRAWS, generator=generator)
+    moved = _moved(masks.to(device)[:, None].float(), draws, config, "nearest")
+    return _augmented(images, draws, config, device), moved[:, 0].long()
+
+
+def _augmented(images: np.ndarray | Tensor, draws: Tensor, config: AugmentConfig, device: Device) -> Tensor:
+    if config.rand_augment:
+        images = _rand_augmented(images, draws[:, 17] < config.rand_augment)
     pixels = _on_device(images, device)
     count, height, width, _ = pixels.shape
-    draws = torch.rand(count, 18, generator=generator)
-    planes = pixels.permute(0, 3, 1, 2)
-    if config.crop < 1 or config.rotation or config.flip or config.vertical_flip:
-        planes = _resampled(planes, _geometry(draws[:, :7], config).to(device))
+    planes = _moved(pixels.permute(0, 3, 1, 2), draws, config, "bilinear")
     if config.blur:
         planes = _blurred(planes, (draws[:, 7] < config.blur).to(device))
     flat = planes.flatten(2)
@@ -70,6 +87,8 @@ def augment(
 def _geometry(draws: Tensor, config: AugmentConfig) -> Tensor:
     """[N, 2, 3]: from a place in the result to its place in the image, both from -1 to 1."""
     area, aspect, across, down, turn, mirror, upend = draws.unbind(1)
+    if config.fixed_crop:
+        area, aspect = torch.ones_like(area), torch.full_like(aspect, 0.5)
     area = 1 - (1 - config.crop) * area
     aspect = torch.exp((2 * aspect - 1) * (-area.log()).clamp(max=math.log(_LARGEST_ASPECT)))
     width, height = (area * aspect).sqrt(), (area / aspect).sqrt()
@@ -83,12 +102,25 @@ def _geometry(draws: Tensor, config: AugmentConfig) -> Tensor:
     return torch.stack([width * cos, -height * sin, left, width * sin, height * cos, top], 1).view(-1, 2, 3)
 
 
-def _resampled(planes: Tensor, geometry: Tensor) -> Tensor:
+def _moved(planes: Tensor, draws: Tensor, config: AugmentConfig, mode: str) -> Tensor:
+    if not (config.crop < 1 or config.rotation or config.flip or config.vertical_flip):
+        return planes
+    geometry = _geometry(draws[:, :7], config).to(planes.device)
     count, _, height, width = planes.shape
     y, x = ((torch.arange(side, device=planes.device) * 2 + 1) / side - 1 for side in (height, width))
     places = torch.stack([x.repeat(height), y.repeat_interleave(width), x.new_ones(height * width)])
     grid = (geometry @ places).transpose(1, 2).reshape(count, height, width, 2)
-    return F.grid_sample(planes, grid, padding_mode="reflection", align_corners=False)
+    return F.grid_sample(planes, grid, mode, padding_mode="reflection", align_corners=False)
+
+
+def _rand_augmented(images: np.ndarray | Tensor, chosen: Tensor) -> Tensor:
+    """torchvision's RandAugment, an image at a time. It draws from torch's own generator."""
+    from torchvision.transforms.v2 import RandAugment
+
+    result, transform = torch.tensor(np.asarray(images)), RandAugment()
+    for row in chosen.nonzero().flatten().tolist():
+        result[row] = transform(result[row].permute(2, 0, 1)).permute(1, 2, 0)
+    return result
 
 
 def _blurred(planes: Tensor, chosen: Tensor) -> Tensor:

@@ -75,6 +75,14 @@ def is_folder(entry: os.DirEntry[str]) -> bool:
         return False
 
 
+def inside(root: Path, *names: str) -> Path:
+    """Past the archive's own top folders, so that a user may name them or their parent."""
+    if not root.is_dir():
+        raise UserError(f"{root} must be the data set's folder.")
+    inner = [Path(entry.path) for entry in entries(root) if is_folder(entry) and entry.name.lower() in names]
+    return inside(inner[0], *names) if inner else root
+
+
 def _starts_as_image(path: str) -> bool:
     try:
         with Path(path).open("rb") as file:
@@ -84,12 +92,14 @@ def _starts_as_image(path: str) -> bool:
     return head.startswith(_SIGNATURES) or starts_as_dicom(head)
 
 
-def _is_mask(stem: str, stems: set[str]) -> bool:
+def is_mask(stem: str, stems: set[str]) -> bool:
     other = _MASK_OF.fullmatch(stem)
     return bool(_MASK.fullmatch(stem) or (other and other[1] in stems))
 
 
-def walk(folder: Path, passed: Counter[str], above: tuple[Path, ...] = ()) -> Iterator[str]:
+def walk(
+    folder: Path, passed: Counter[str], above: tuple[Path, ...] = (), *, with_masks: bool = False
+) -> Iterator[str]:
     """The paths of the images under `folder`, following links. `passed` counts what else was seen."""
     real = folder.resolve()
     if any(earlier.is_relative_to(real) for earlier in above):
@@ -100,14 +110,14 @@ def walk(folder: Path, passed: Counter[str], above: tuple[Path, ...] = ()) -> It
     for entry in found:
         suffix = suffix_of(entry.name)
         if is_folder(entry):
-            if _MASK_FOLDER.fullmatch(entry.name):
+            if not with_masks and _MASK_FOLDER.fullmatch(entry.name):
                 passed["folders of masks"] += 1
             else:
-                yield from walk(Path(entry.path), passed, (*above, real))
+                yield from walk(Path(entry.path), passed, (*above, real), with_masks=with_masks)
         elif suffix in _NOTE_SUFFIXES or entry.name.endswith("~"):
             continue
         elif suffix in IMAGE_SUFFIXES or (Path(entry.path).is_file() and _starts_as_image(entry.path)):
-            if _is_mask(stem_of(entry.name), stems):
+            if not with_masks and is_mask(stem_of(entry.name), stems):
                 passed["masks"] += 1
             else:
                 yield entry.path

@@ -1,14 +1,16 @@
 """What a method can change. The defaults are FedAvg's."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedwin.configs.schema import MethodConfig, within
 from fedwin.errors import UserError, raise_problems
-from fedwin.nn import Window, convert
+from fedwin.nn import Window, convert, nt_xent, record_features
 from fedwin.tasks import Criterion
 
 # Each call starts a new pass over a site's unaugmented images.
@@ -44,6 +46,9 @@ class Method:
     def start_round(self, model: nn.Module) -> None:
         """Called when the model holds the server's weights and is about to train."""
 
+    def start_site(self, model: nn.Module) -> None:
+        """Called in training when the model has been turned to another site's DSBN and bank."""
+
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
         return criterion(model(images))
 
@@ -70,7 +75,20 @@ class Method:
     @property
     def window(self) -> Window | None:
         keys = self.settings.window
-        return Window(keys.region, keys.ratio, keys.alpha, keys.mix) if keys.enabled else None
+        if not keys.enabled:
+            return None
+        return Window(keys.region, keys.ratio, keys.alpha, keys.mix, keys.moments, keys.noise)
+
+    @contextmanager
+    def disagreement(
+        self, model: nn.Module, criterion: Criterion
+    ) -> Iterator[Callable[[Tensor, Tensor], Tensor]]:
+        """The consistency loss of two views' logits, for the passes made inside: see `consistency_on`."""
+        if self.settings.consistency_on == "logits":
+            yield criterion.consistency
+            return
+        with record_features(model) as features:
+            yield lambda logits, _: nt_xent(*torch.cat(features)[-2 * len(logits) :].chunk(2))
 
 
 def number(name: str, value: object, least: float, most: float = math.inf) -> float:

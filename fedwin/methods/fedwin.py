@@ -60,11 +60,12 @@ class FedWin(Method):
         calibrate(model, batches())
 
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
-        site, unseen, regression = forward_views(model, images)
+        with self.disagreement(model, criterion) as divergence:
+            site, unseen, regression = forward_views(model, images)
         loss = (criterion(site) + criterion(unseen)) / 2 + self.settings.dcn.regression * regression
         if self.settings.objective == "win_win":
             target = site.detach() if self.settings.detach_plain else site
-            loss = loss + self.settings.consistency * criterion.consistency(unseen, target)
+            loss = loss + self.settings.consistency * divergence(unseen, target)
         return loss
 
     def site_view(self, model: nn.Module) -> nn.Module:

@@ -10,16 +10,15 @@ from fedwin.tasks import Criterion
 class WinWin(Win):
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
         """The WIN paper's Eq. 9 and 10."""
-        mixed = model(images)
-        set_mixing(model, False)
-        try:
-            plain = model(images)
-        finally:
-            set_mixing(model, True)
         keys = self.settings
-        return win_win_loss(
-            mixed, plain, criterion, keys.consistency, keys.detach_plain, criterion.consistency
-        )
+        with self.disagreement(model, criterion) as divergence:
+            mixed = model(images)
+            set_mixing(model, False)
+            try:
+                plain = model(images)
+            finally:
+                set_mixing(model, True)
+            return win_win_loss(mixed, plain, criterion, keys.consistency, keys.detach_plain, divergence)
 
 
 METHOD = WinWin

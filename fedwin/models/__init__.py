@@ -1,5 +1,7 @@
 """Networks, with ordinary batch norm: a method converts them."""
 
+from typing import Any
+
 from torch import nn
 
 from fedwin import plugins
@@ -7,16 +9,19 @@ from fedwin.configs.schema import ModelConfig
 from fedwin.errors import UserError
 from fedwin.models.pretrained import load_pretrained
 from fedwin.models.small import SmallNet
+from fedwin.models.unet import UNet
 
-__all__ = ["SmallNet", "build_network", "load_pretrained"]
+__all__ = ["SmallNet", "UNet", "build_network", "load_pretrained"]
+
+_OWN: dict[str, Any] = {"small": SmallNet, "unet": UNet}
 
 
 def build_network(settings: ModelConfig, outputs: int) -> nn.Module:
     """The architecture with random weights. It reads no file and downloads nothing."""
     if settings._target_:
         factory = plugins.by_target("model._target_", settings._target_)
-    elif settings.name == "small":
-        factory = SmallNet
+    elif settings.name in _OWN:
+        factory = _OWN[settings.name]
     elif settings.name not in plugins.installed("model") and _in_timm(settings.name):
         if settings.args:  # timm's arguments include paths and downloads, and settings may come from afar
             raise UserError(f"model.args: {settings.name} takes no arguments.")

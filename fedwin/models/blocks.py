@@ -9,13 +9,14 @@ from fedwin.nn import find_stages
 def residual_stages(network: nn.Module, image_size: int) -> list[list[nn.Module]]:
     """The blocks of each stage, from the highest resolution down.
 
-    A block is a module, other than a plain sequence, with two batch norms or more of its own.
+    A block is a module, other than a plain sequence, with two batch norms or more of its own. A
+    decoder's blocks, which return to a higher resolution, are left out.
     """
     stage_of = find_stages(network, image_size)
     stages: dict[int, list[nn.Module]] = {}
     for path, module in network.named_modules():
         own = [stage_of[key] for name, _ in module.named_children() if (key := f"{path}.{name}") in stage_of]
-        if len(own) >= 2 and not isinstance(module, nn.Sequential):
+        if len(own) >= 2 and not isinstance(module, nn.Sequential) and own[-1] >= max(stages, default=0):
             stages.setdefault(own[-1], []).append(module)
     if not stages:
         raise UserError(

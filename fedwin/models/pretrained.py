@@ -18,7 +18,7 @@ def load_pretrained(network: nn.Module, settings: ModelConfig) -> None:
     if source is None:
         return
     weights = _from_file(Path(source)) if settings.weights_file else _from_hub(source)
-    linear = [name for name, module in network.named_modules() if isinstance(module, nn.Linear)]
+    linear = [name for name, module in network.named_modules() if isinstance(module, nn.Linear)] or ["head"]
     wanted = {
         name: tensor
         for name, tensor in network.state_dict().items()

@@ -1,6 +1,6 @@
 """Running a network: on which device, and over images in batches."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from fedwin.data import to_tensor
 from fedwin.errors import UserError
+
+Collect = Callable[[Iterable[Tensor]], np.ndarray]  # from batches of logits to what is kept of them
 
 
 def pick_device(name: str) -> torch.device:
@@ -32,6 +34,10 @@ def batches_of(
         yield to_tensor(images[part], device)
 
 
+def joined(logits: Iterable[Tensor]) -> np.ndarray:
+    return torch.cat(list(logits)).cpu().numpy()
+
+
 @torch.no_grad()
-def logits_of(model: nn.Module, batches: Iterable[Tensor]) -> np.ndarray:
-    return torch.cat([model(batch).float() for batch in batches]).cpu().numpy()
+def logits_of(model: nn.Module, batches: Iterable[Tensor], collect: Collect = joined) -> np.ndarray:
+    return collect(model(batch).float() for batch in batches)

@@ -4,9 +4,11 @@ from fedwin.nn.autoencoders import Rescaler, Standardiser
 from fedwin.nn.conditioned import Conditioned, DomainConditionedNorm2d
 from fedwin.nn.control import (
     autoencoder_parameters,
+    bank_from_domains,
     conditioned_layers,
     private_names,
     record_conditioning,
+    record_features,
     seed_layers,
     set_bank,
     set_domain,
@@ -16,7 +18,7 @@ from fedwin.nn.control import (
 from fedwin.nn.conversion import convert
 from fedwin.nn.dsbn import DomainBatchNorm2d
 from fedwin.nn.kernels import use_reference
-from fedwin.nn.losses import symmetric_kl, win_win_loss
+from fedwin.nn.losses import nt_xent, symmetric_kl, win_win_loss
 from fedwin.nn.rectifiers import fuse_relu
 from fedwin.nn.settings import Conditioning, Window
 from fedwin.nn.stages import find_stages
@@ -37,6 +39,7 @@ __all__ = [
     "Window",
     "WindowNorm2d",
     "autoencoder_parameters",
+    "bank_from_domains",
     "calibrate",
     "conditioned_layers",
     "convert",
@@ -44,8 +47,10 @@ __all__ = [
     "find_stages",
     "forward_views",
     "fuse_relu",
+    "nt_xent",
     "private_names",
     "record_conditioning",
+    "record_features",
     "rescaling_error",
     "seed_layers",
     "set_bank",

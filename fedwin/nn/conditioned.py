@@ -73,7 +73,7 @@ class DomainConditionedNorm2d(Norm2d):
         """The normalised map and, given a target and a bank, Eq. 9 + Eq. 12 towards that target."""
         if self.bank is None and self.recorder is None:
             return kernels.window_norm(x, self.weight, self.bias, mix, self.eps, relu), None
-        if self.bank is not None and kernels.on_numba(x, self.weight):
+        if self.bank is not None and kernels.on_numba(x, self.weight, mix):
             from fedwin.nn.kernels.cpu import layers
 
             return layers.unseen_view(self, self.bank, x, mix, noise, target, relu)

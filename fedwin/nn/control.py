@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TypeVar
 
+import torch
 from torch import Tensor, nn
 
 from fedwin.errors import UserError, raise_problems
@@ -87,6 +88,21 @@ def set_bank(model: nn.Module, bank: Mapping[str, Tensor] | None) -> None:
         layer.bank = None if bank is None else bank[name].detach().to(layer.weight).contiguous()
 
 
+def bank_from_domains(model: nn.Module, apart: bool) -> None:
+    """Make each two-view layer's bank from its other domains' DSBN values, where it has any.
+
+    `apart` keeps a row for each, with its scale and shift. Otherwise their moments are pooled.
+    """
+    for layer in conditioned_layers(model).values():
+        names = ("running_mean", "running_var", "weight", "bias")[: 4 if apart else 2]
+        others = [values for values in layer.site.domains if values is not layer.site.current]
+        if others:
+            rows = torch.stack(
+                [torch.stack([getattr(one, name).detach() for name in names]) for one in others]
+            )
+            layer.unseen.bank = rows if apart else rows.mean(0, keepdim=True)
+
+
 def private_names(model: nn.Module) -> set[str]:
     """The `state_dict` keys of every DSBN's scales, shifts and running values."""
     return {
@@ -127,3 +143,14 @@ def record_conditioning(model: nn.Module) -> Iterator[dict[str, Conditioned]]:
     finally:
         for layer, recorder in zip(layers.values(), earlier, strict=True):
             layer.recorder = recorder
+
+
+@contextmanager
+def record_features(model: nn.Module) -> Iterator[list[Tensor]]:
+    """Yield a list that gains, with each pass, what the model's last linear layer reads: [N, D]."""
+    linear = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    if not linear:
+        raise UserError("Features are the input of a model's last nn.Linear, and this model has none.")
+    features: list[Tensor] = []
+    with linear[-1].register_forward_pre_hook(lambda _, inputs: features.append(inputs[0].flatten(1))):
+        yield features

@@ -21,11 +21,26 @@ SMALLEST_POOL = 1 << 17
 
 
 class Mix(NamedTuple):
-    """One step's perturbation: a region [H, W] of booleans, its area, and lambda [N, C]."""
+    """One step's perturbation: a region [H, W] of booleans, its area, and lambda [N, C].
+
+    The last two fields serve ablations, which only the reference computes. `speckle`, [2, N, C],
+    multiplies the region's mean and deviation.
+    """
 
     region: np.ndarray
     area: int
     share: Tensor
+    moments: str = "both"
+    speckle: Tensor | None = None
+
+    @property
+    def rare(self) -> bool:
+        return self.moments != "both" or self.speckle is not None
+
+    def after_unmixed(self) -> "Mix":
+        """For twice the images, of which the first half is left alone."""
+        speckle = None if self.speckle is None else self.speckle.repeat(1, 2, 1)
+        return self._replace(share=torch.cat([torch.zeros_like(self.share), self.share]), speckle=speckle)
 
     def region_on(self, device: torch.device) -> Tensor:
         """The region as a tensor, copied without making the host wait."""
@@ -67,7 +82,33 @@ def block_region(rng: random.Random, ratio: float, height: int, width: int) -> n
     return cells[row[:, None] * columns + column]
 
 
-REGION_SAMPLERS = {"window": window_region, "block": block_region}
+def pixel_region(rng: random.Random, ratio: float, height: int, width: int) -> np.ndarray:
+    """Single pixels, drawn without replacement."""
+    order = np.random.default_rng(rng.getrandbits(64)).permutation(height * width)
+    return (order < round(ratio * order.size)).reshape(height, width)
+
+
+def mask_region(rng: random.Random, ratio: float, height: int, width: int) -> np.ndarray:
+    """All but one rectangle of the map's own shape, which covers 1 - `ratio` of it."""
+    rows, columns = (round(math.sqrt(1 - ratio) * side) for side in (height, width))
+    top, left = rng.randint(0, height - rows), rng.randint(0, width - columns)
+    region = np.ones((height, width), dtype=bool)
+    region[top : top + rows, left : left + columns] = False
+    return region
+
+
+def whole_region(rng: random.Random, ratio: float, height: int, width: int) -> np.ndarray:
+    return np.ones((height, width), dtype=bool)
+
+
+REGION_SAMPLERS = {
+    "window": window_region,
+    "block": block_region,
+    "pixel": pixel_region,
+    "mask": mask_region,
+    "global": whole_region,
+    "speckle": whole_region,
+}
 
 
 @lru_cache(maxsize=32)
@@ -106,10 +147,15 @@ class Draws:
         area = int(np.count_nonzero(region))
         if area < 2:  # one pixel has no variance
             region[:], area = True, region.size
-        if not window.mix:
-            return Mix(region, area, torch.ones(images, channels, dtype=torch.float32, device=x.device))
-        share = _take(rng, "beta", (window.alpha, window.alpha), images * channels, x.device)
-        return Mix(region, area, share.view(images, channels))
+        if window.mix:
+            share = _take(rng, "beta", (window.alpha, window.alpha), images * channels, x.device)
+        else:
+            share = torch.ones(images * channels, dtype=torch.float32, device=x.device)
+        speckle = None
+        if window.region == "speckle":
+            normal = _take(rng, "normal", (0.0, 1.0), 2 * images * channels, x.device)
+            speckle = 1 + window.noise * normal.view(2, images, channels)
+        return Mix(region, area, share.view(images, channels), window.moments, speckle)
 
     def shift(self, strength: float, images: int, x: Tensor) -> Tensor:
         """As `draw_shift`, on the device of `x`."""

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from fedwin.errors import UserError
 
-REGIONS = ("window", "block")
+REGIONS = ("window", "block", "pixel", "mask", "global", "speckle")
+MOMENTS = ("both", "mean", "variance")
 
 
 @dataclass(frozen=True)
@@ -12,20 +13,30 @@ class Window:
     """How WIN perturbs an image's moments in training.
 
     Attributes:
-        region: "window", one rectangle (WIN Eq. 6), or "block", cells of a 7 x 7 grid (Eq. 7).
-        ratio: the least share of the map that a window covers, or the share of cells taken.
+        region: "window", one rectangle (WIN Eq. 6), or "block", cells of a 7 x 7 grid (Eq. 7). The
+            paper's ablations: random "pixel"s; all but a square, "mask"; the whole map, "global"; and
+            "speckle", the whole map's mean and deviation, each times 1 + `noise` N(0, 1).
+        ratio: the least share of the map that a window covers, or the share of cells or pixels taken.
         alpha: lambda is drawn from Beta(alpha, alpha) per image and channel (Eq. 8).
         mix: False fixes lambda at 1, which leaves the region's moments alone.
+        moments: perturb "both", or only the "mean" or the "variance".
+        noise: the strength of "speckle".
     """
 
     region: str = "window"
     ratio: float = 0.7
     alpha: float = 0.1
     mix: bool = True
+    moments: str = "both"
+    noise: float = 0.1
 
     def __post_init__(self) -> None:
         if self.region not in REGIONS:
-            raise UserError(f"Window region {self.region!r} is unknown: use {' or '.join(REGIONS)}.")
+            raise UserError(f"Window region {self.region!r} is unknown: use one of {', '.join(REGIONS)}.")
+        if self.moments not in MOMENTS:
+            raise UserError(f"Window moments {self.moments!r} is unknown: use one of {', '.join(MOMENTS)}.")
+        if not self.noise >= 0:
+            raise UserError(f"Window noise must be 0 or more, not {self.noise}.")
         if not 0 < self.ratio <= 1:
             raise UserError(f"Window ratio must be above 0 and at most 1, not {self.ratio}.")
         if not self.alpha > 0:

@@ -66,7 +66,7 @@ class FedWinNorm2d(Norm2d):
         self, x: Tensor, images: int, mix: Mix | None, noise: Tensor | None
     ) -> tuple[Tensor, Tensor | None]:
         site, unseen = self.site, self.unseen
-        if site.training and unseen.recorder is None and kernels.on_numba(x, unseen.weight):
+        if site.training and unseen.recorder is None and kernels.on_numba(x, unseen.weight, mix):
             from fedwin.nn.kernels.cpu import layers
 
             return layers.both_views(site, unseen, x, images, mix, noise, self.rectify)

@@ -37,7 +37,7 @@ class WindowNorm2d(Norm2d):
         if self.training and self.mixing and self.window is not None:
             mix = self.draws.mix(self.window, len(x) if self.joint is None else len(x) // 2, x)
             if self.joint is not None:
-                mix = mix._replace(share=torch.cat([torch.zeros_like(mix.share), mix.share]))
+                mix = mix.after_unmixed()
         weight, bias = self.weight, self.bias
         scale = x.new_ones(self.num_features) if weight is None else weight
         shift = x.new_zeros(self.num_features) if bias is None else bias

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from fedwin.results.image_scores import ImageScores
+from fedwin.results.image_scores import AnyScores, MaskScores
 from fedwin.seeding import derive_seed
 from fedwin.tasks.metrics import CALIBRATION_BINS
 
@@ -20,7 +20,7 @@ _BLOCK = 4_000_000  # counts held at once
 
 
 def resampled_metrics(
-    scores: ImageScores, site: str = "", resamples: int = RESAMPLES, seed: int = 0
+    scores: AnyScores, site: str = "", resamples: int = RESAMPLES, seed: int = 0
 ) -> dict[str, np.ndarray]:
     """Each metric as [1 + resamples]: on the images themselves, then on each resample. NaN is undefined.
 
@@ -36,8 +36,10 @@ def resampled_metrics(
     return metrics
 
 
-def weighted_metrics(scores: ImageScores, patients: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
+def weighted_metrics(scores: AnyScores, patients: np.ndarray, counts: np.ndarray) -> dict[str, np.ndarray]:
     """Each metric, for each column of `counts`: [patients, resamples]."""
+    if isinstance(scores, MaskScores):
+        return _mask_means(scores.values, _Weights(patients, counts))
     if not scores.multilabel:
         arrays = scores.targets, scores.predicted, scores.probabilities
         return _one_class_each(*arrays, scores.positive, _Weights(patients, counts))
@@ -73,6 +75,16 @@ class _Weights:
         for row in range(1, len(below)):  # several times faster than cumsum along this axis
             below[row] += below[row - 1]
         return _ratio(np.einsum("lr,lr->r", positives, below[:-1]), positives.sum(axis=0) * below[-1])
+
+
+def _mask_means(values: dict[str, np.ndarray], weights: _Weights) -> dict[str, np.ndarray]:
+    each: dict[str, dict[str, np.ndarray]] = {}
+    for name, column in values.items():
+        defined = np.isfinite(column).astype(int)
+        total, images = weights.sums(defined, 2, np.nan_to_num(column))[1], weights.sums(defined, 2)[1]
+        each.setdefault(name.partition("/")[0], {})[name] = _ratio(total, images)
+    means = {metric: _mean(np.stack([*parts.values()])) for metric, parts in each.items()}
+    return means | {name: found for parts in each.values() for name, found in parts.items()}
 
 
 def _one_class_each(

@@ -1,17 +1,19 @@
 """The model bundle: all that an unseen hospital needs. Loading one runs no code from it."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from fedwin.data import Preprocessing, read_image
+from fedwin.data import Preprocessing
+from fedwin.data.images import read_placed
+from fedwin.data.preprocessing import Placement
 from fedwin.errors import UserError
 from fedwin.methods import build_method
-from fedwin.models.running import batches_of, logits_of, pick_device
+from fedwin.models.running import Collect, batches_of, joined, logits_of, pick_device
 from fedwin.nn import set_domain
 from fedwin.results.bundle_files import DESCRIPTION, read_tensors, read_weights, save_bundle, write_bundle
 from fedwin.results.bundle_model import read_plan, restore_model
@@ -19,7 +21,7 @@ from fedwin.results.description import Refit, read_description
 from fedwin.results.familiarity import outputs_of
 from fedwin.results.site_model import SiteModel, load_site_model
 from fedwin.results.tensors import mismatch
-from fedwin.tasks import Decision, build_task
+from fedwin.tasks import Decision, Segmentation, build_task
 
 __all__ = ["Bundle", "Outputs", "Prediction", "save_bundle"]
 
@@ -28,16 +30,20 @@ FEWEST_TO_ADAPT = 10
 
 @dataclass(frozen=True)
 class Outputs:
-    logits: np.ndarray  # [N, classes]
+    logits: np.ndarray  # [N, classes], or [N, classes, S, S] for masks
     distances: np.ndarray | None  # [N], if the bundle has a bank
 
 
 @dataclass(frozen=True)
 class Prediction:
+    """For a mask, `prediction` names the structures found, and `areas` gives their shares of the image."""
+
     prediction: str
     probabilities: dict[str, float]
     unfamiliar: bool | None = None  # None if the bundle cannot tell
     distance: float | None = None
+    areas: dict[str, float] = field(default_factory=dict)
+    mask: np.ndarray | None = field(default=None, repr=False, compare=False)  # classes, at the input's size
 
 
 class Bundle:
@@ -88,8 +94,8 @@ class Bundle:
         """Whether it fits itself to the images that it is given, so that they must come all at once."""
         return not (self.method.single_image or self.in_site_view)
 
-    def outputs(self, images: np.ndarray, batch_size: int = 64) -> Outputs:
-        """For decoded images, uint8 [N, S, S, 3]."""
+    def outputs(self, images: np.ndarray, batch_size: int = 64, collect: Collect = joined) -> Outputs:
+        """For decoded images, uint8 [N, S, S, 3]. `collect` may reduce the logits as they come."""
         if self.adapts and len(images) < FEWEST_TO_ADAPT:
             raise UserError(
                 f"method={self.plan.method.name} adapts to the images that it is given, and needs at least "
@@ -101,13 +107,13 @@ class Bundle:
             return batches_of(images, rows, self.device, batch_size)
 
         if self.in_site_view:
-            logits, distances = logits_of(self.method.site_view(self.model), batches()), None
+            logits, distances = logits_of(self.method.site_view(self.model), batches(), collect), None
             if self.has_bank:
-                distances = outputs_of(self.method.unseen_view(self.model, batches), batches())[1]
+                distances = outputs_of(self.method.unseen_view(self.model, batches), batches(), collect)[1]
         else:
             # Adaptation reads the batches that it read in the run, whatever `batch_size` is.
             model = self.method.unseen_view(self.model, lambda: batches_of(images, rows, self.device))
-            logits, distances = outputs_of(model, batches())
+            logits, distances = outputs_of(model, batches(), collect)
         if not np.isfinite(logits).all():
             raise UserError(f"The model in {self.folder} gives outputs that are not finite. Do not use it.")
         return Outputs(logits, distances)
@@ -116,19 +122,39 @@ class Bundle:
         """[N, classes] for decoded images, uint8 [N, S, S, 3]."""
         return self.task.probabilities(self.outputs(images, batch_size).logits, self.decision)
 
-    def interpret(self, outputs: Outputs) -> Iterator[Prediction]:
-        probabilities = self.task.probabilities(outputs.logits, self.decision)
+    def unfamiliar(self, outputs: Outputs) -> np.ndarray | None:
+        """Which images lie beyond the cut-off, if the bundle can tell."""
         cut_off = self.decision.unfamiliar_above
-        for row, name in enumerate(self.task.predictions(probabilities, self.decision)):
+        return (
+            None
+            if outputs.distances is None or cut_off is None
+            else outputs.distances.astype(float) > cut_off
+        )
+
+    def interpret(self, outputs: Outputs, placements: Sequence[Placement] = ()) -> Iterator[Prediction]:
+        """`placements` take masks back to their images' sizes."""
+        task, flags = self.task, self.unfamiliar(outputs)
+        for row in range(len(outputs.logits)):
+            chances = task.probabilities(outputs.logits[row : row + 1], self.decision)
+            flag = None if flags is None else bool(flags[row])
             distance = None if outputs.distances is None else float(outputs.distances[row])
-            unfamiliar = None if distance is None or cut_off is None else distance > cut_off
-            by_class = dict(zip(self.classes, probabilities[row].tolist(), strict=True))
-            yield Prediction(name, by_class, unfamiliar, distance)
+            if isinstance(task, Segmentation):
+                mask = (
+                    placements[row].restored(chances[0])
+                    if placements
+                    else task.predicted(chances, self.decision)[0]
+                )
+                yield Prediction(task.names(mask[None])[0], {}, flag, distance, task.areas(mask), mask)
+            else:
+                by_class = dict(zip(self.classes, chances[0].tolist(), strict=True))
+                yield Prediction(task.predictions(chances, self.decision)[0], by_class, flag, distance)
 
     def predict_many(self, images: Sequence[Any], batch_size: int = 64) -> list[Prediction]:
         """Predict files, PIL images or arrays."""
-        pixels = [read_image(image, self.preprocessing) for image in images]
-        return list(self.interpret(self.outputs(np.stack(pixels), batch_size))) if pixels else []
+        if not len(images):
+            return []
+        pixels, placements = zip(*(read_placed(image, self.preprocessing) for image in images), strict=True)
+        return list(self.interpret(self.outputs(np.stack(pixels), batch_size), placements))
 
     def predict(self, image: Any) -> Prediction:
         return self.predict_many([image])[0]

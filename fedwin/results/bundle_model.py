@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fedwin import plugins
 from fedwin.configs.plan import PLUG_IN_KINDS, Plan
+from fedwin.configs.schema import OWN_MODELS
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import Method, build_model, built_in, shared_weights
 from fedwin.results.bank import layer_widths, load_bank
@@ -34,7 +35,7 @@ def restore_model(
     plan: Plan, method: Method, weights: Tensors, bank: Tensor | None, folder: Path, domains: int
 ) -> nn.Module:
     misfit = f"The weights in {folder} do not fit the architecture that it describes"
-    if plan.model.name == "small" and not plan.model._target_:
+    if plan.model.name in OWN_MODELS and not plan.model._target_:
         # Each width costs its square in weights: refuse before the memory is taken.
         needed = sum(width**2 for width in plan.model.args.get("widths", []))
         if needed > sum(tensor.numel() for tensor in weights.values()):

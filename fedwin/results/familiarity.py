@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedwin.models.running import Collect, joined
 from fedwin.nn import conditioned_layers, record_conditioning
 from fedwin.nn.statistics import relative
 
@@ -34,11 +35,18 @@ def logits_and_distance(model: nn.Module, images: Tensor) -> tuple[Tensor, Tenso
 
 
 @torch.no_grad()
-def outputs_of(model: nn.Module, batches: Iterable[Tensor]) -> tuple[np.ndarray, np.ndarray | None]:
+def outputs_of(
+    model: nn.Module, batches: Iterable[Tensor], collect: Collect = joined
+) -> tuple[np.ndarray, np.ndarray | None]:
     """`logits_and_distance` over batches, as arrays."""
-    logits, distances = zip(*(logits_and_distance(model, batch) for batch in batches), strict=True)
-    joined = torch.cat(logits).cpu().numpy()
-    return joined, None if distances[0] is None else torch.cat(distances).cpu().numpy()
+    distances: list[Tensor] = []
+
+    def logits(batch: Tensor) -> Tensor:
+        found, distance = logits_and_distance(model, batch)
+        distances.extend([] if distance is None else [distance])
+        return found
+
+    return collect(map(logits, batches)), joined(distances) if distances else None
 
 
 def log_spread(distances: np.ndarray) -> list[float]:

@@ -11,7 +11,7 @@ from fedwin.data import Site, match_classes
 from fedwin.errors import UserError
 from fedwin.files import csv_text, plain_cell, safe_name
 from fedwin.results.run_folder import RunFolder
-from fedwin.tasks import Classification, Decision, Task
+from fedwin.tasks import Classification, Segmentation, Task
 
 
 def scores_name(client: str, site: str) -> str:
@@ -19,20 +19,29 @@ def scores_name(client: str, site: str) -> str:
     return "scores.csv" if client == site else f"scores-{safe_name(site)}.csv"
 
 
-def image_scores_text(
-    site: Site, rows: np.ndarray, task: Task, probabilities: np.ndarray, decision: Decision
-) -> str:
-    """The site's own columns for `rows`, then `prediction`, and `p_<class>` for each class."""
-    ours = ["prediction", *(f"p_{name}" for name in task.classes)]
+def image_scores_text(site: Site, rows: np.ndarray, ours: dict[str, list[object]]) -> str:
+    """The site's own columns for `rows`, then those of `Task.columns`."""
     table = site.table.iloc[rows]
     header = [f"manifest_{column}" if column in ours else column for column in table.columns]
-    predictions = task.predictions(probabilities, decision)
-    cells = zip(table.itertuples(index=False), predictions, probabilities.tolist(), strict=True)
-    return csv_text([*header, *ours], ([*own, prediction, *values] for own, prediction, values in cells))
+    cells = zip(table.itertuples(index=False), *ours.values(), strict=True)
+    return csv_text([*header, *ours], ([*own, *values] for own, *values in cells))
+
+
+class _Images:
+    columns: dict[str, np.ndarray]  # the site's own columns, as text
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def patients(self) -> np.ndarray:
+        """Each image's patient, numbered from 0. An image of no known patient stands alone."""
+        names = self.columns.get("patient", [""] * len(self))
+        keys = [name.casefold() or row for row, name in enumerate(names)]
+        return pd.factorize(np.array(keys, dtype=object))[0]
 
 
 @dataclass(frozen=True)
-class ImageScores:
+class ImageScores(_Images):
     """The images of a scores file that have a known target.
 
     `targets` and `predicted` are class indices, [N]. With findings they are [N, findings], and a target
@@ -44,7 +53,7 @@ class ImageScores:
     targets: np.ndarray
     predicted: np.ndarray
     probabilities: np.ndarray
-    columns: dict[str, np.ndarray]  # the site's own columns, as text
+    columns: dict[str, np.ndarray]
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -52,12 +61,6 @@ class ImageScores:
     @property
     def multilabel(self) -> bool:
         return self.targets.ndim == 2
-
-    def patients(self) -> np.ndarray:
-        """Each image's patient, numbered from 0. An image of no known patient stands alone."""
-        names = self.columns.get("patient", [""] * len(self))
-        keys = [name.casefold() or row for row, name in enumerate(names)]
-        return pd.factorize(np.array(keys, dtype=object))[0]
 
     def only(self, rows: np.ndarray) -> "ImageScores":
         return replace(
@@ -69,6 +72,23 @@ class ImageScores:
         )
 
 
+@dataclass(frozen=True)
+class MaskScores(_Images):
+    """`values` has each image's `dice/<structure>` and `hd95/<structure>`, NaN where undefined."""
+
+    values: dict[str, np.ndarray]
+    columns: dict[str, np.ndarray]
+
+    def __len__(self) -> int:
+        return len(next(iter(self.values.values())))
+
+    def only(self, rows: np.ndarray) -> "MaskScores":
+        return MaskScores(*({k: v[rows] for k, v in part.items()} for part in (self.values, self.columns)))
+
+
+AnyScores = ImageScores | MaskScores
+
+
 def scores_path(folder: RunFolder, site: str) -> Path:
     """Where a simulated site's scores are."""
     clients = folder.roster().clients
@@ -76,10 +96,12 @@ def scores_path(folder: RunFolder, site: str) -> Path:
     return folder.site(client) / scores_name(client, site)
 
 
-def read_image_scores(path: Path, task: Task, min_images: int = 1) -> ImageScores:
-    """Undo `image_scores_text`. A finding known for fewer than `min_images` images counts as unknown."""
+def read_image_scores(path: Path, task: Task, min_images: int = 1) -> AnyScores:
+    """Undo `image_scores_text`. A finding or structure with fewer than `min_images` images is left out."""
     columns, classes = _read_columns(path), task.classes
     try:
+        if isinstance(task, Segmentation):
+            return _mask_scores(columns, task, min_images)
         probabilities = np.stack([columns.pop(f"p_{name}").astype(float) for name in classes], axis=1)
         called = columns.pop("prediction")
         if isinstance(task, Classification):
@@ -96,6 +118,14 @@ def read_image_scores(path: Path, task: Task, min_images: int = 1) -> ImageScore
     predicted = np.array([[f"|{name}|" in f"|{text}|" for name in classes] for text in called], dtype=int)
     found = ImageScores(classes, None, targets, predicted.reshape(targets.shape), probabilities, columns)
     return found.only(targets.max(axis=1) >= 0)
+
+
+def _mask_scores(columns: dict[str, np.ndarray], task: Segmentation, min_images: int) -> MaskScores:
+    known, values = columns.pop("loss") != "", {}
+    for name in task.measured:
+        column = np.array([float(cell or "nan") for cell in columns.pop(name.replace("/", "_", 1))])
+        values[name] = column if np.isfinite(column).sum() >= min_images else np.full(len(column), np.nan)
+    return MaskScores(values, columns).only(known)
 
 
 def _read_columns(path: Path) -> dict[str, np.ndarray]:

@@ -9,8 +9,9 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fedwin.results.bootstrap import RESAMPLES, resampled_metrics
-from fedwin.results.image_scores import read_image_scores
+from fedwin.results.image_scores import AnyScores, read_image_scores
 from fedwin.tasks import Task
+from fedwin.tasks.metrics import largest
 
 # A quantity by seed, as `resampled_metrics` gives it: on the images, then on each resample.
 Draws = dict[int, np.ndarray]
@@ -38,16 +39,22 @@ def site_intervals(
     path: Path, task: Task, *, site: str = "", resamples: int = RESAMPLES, seed: int = 0, min_images: int = 1
 ) -> dict[str, Estimate]:
     """Every metric of one site's per-image scores file, by the names in `Scores.metrics`."""
-    metrics = resampled_metrics(read_image_scores(path, task, min_images), site, resamples, seed)
-    return {name: estimate({0: values}, bounded=True) for name, values in metrics.items()}
+    return estimates_of(read_image_scores(path, task, min_images), site, resamples, seed)
 
 
-def estimate(draws: Draws, *, bounded: bool = False) -> Estimate:
+def estimates_of(
+    scores: AnyScores, site: str, resamples: int = RESAMPLES, seed: int = 0
+) -> dict[str, Estimate]:
+    metrics = resampled_metrics(scores, site, resamples, seed)
+    return {name: estimate({0: values}, bounded=True, most=largest(name)) for name, values in metrics.items()}
+
+
+def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0) -> Estimate:
     """The mean over seeds, and the percentile interval of its resamples plus the seeds' Student-t error.
 
     With one seed that is the plain percentile bootstrap; where resampling changes nothing, it is the
-    t interval over seeds. `bounded` is for a score: its interval stays within 0 and 1, and is withheld if
-    it has no width, as when every image is right, because that would claim certainty.
+    t interval over seeds. `bounded` is for a score: its interval stays within 0 and `most`, and is withheld
+    if it has no width, as when every image is right, because that would claim certainty.
     """
     rows = np.array([values for values in draws.values() if np.isfinite(values[0])])
     if not len(rows):
@@ -60,7 +67,7 @@ def estimate(draws: Draws, *, bounded: bool = False) -> Estimate:
     if len(defined) <= len(replicates) / 2:
         return Estimate(value, sd=sd, seeds=len(rows))
     ends = np.quantile(defined, [0.025, 0.975], method="hazen")
-    low, high = (ends.clip(0, 1) if bounded else ends).tolist()
+    low, high = (ends.clip(0, most) if bounded else ends).tolist()
     if bounded and high - low < 1e-12:
         return Estimate(value, sd=sd, seeds=len(rows))
     return Estimate(value, low, high, sd, len(rows))

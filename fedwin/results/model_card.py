@@ -6,12 +6,16 @@ from collections.abc import Iterable, Iterator
 from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
 from fedwin.results.description import Description, Refit, Training
-from fedwin.tasks import build_task
+from fedwin.tasks import Segmentation, build_task
 from fedwin.tasks.metrics import LABELS
 
 _FITS = {"stretch": "stretched to", "pad": "padded with black to", "crop": "cropped at the centre to"}
 
-_LIMITS = """\
+_RISK = """\
+- A probability depends on how common each class is. Refit it on your images (`refit=true`) before
+  you read it as a risk.
+"""
+_LIMITS = f"""\
 ## Limits
 
 - Scores elsewhere do not say how it works on your images. Measure that first:
@@ -19,9 +23,7 @@ _LIMITS = """\
 - Training hospitals' validation images also chose the round, the threshold and the temperature, so
   their scores are optimistic. Only an unseen hospital's score is an independent test.
 - It knows only the classes above, and gives probabilities for any image whatever.
-- A probability depends on how common each class is. Refit it on your images (`refit=true`) before
-  you read it as a risk.
-- An image that is not flagged `unfamiliar` can still be predicted wrongly.
+{_RISK}- An image that is not flagged `unfamiliar` can still be predicted wrongly.
 - It was not tested by age, sex, ethnicity or device.
 - The weights and the bank were learned from patients' images without differential privacy, and may
   reveal something about them."""
@@ -45,7 +47,7 @@ def model_card(description: Description, plan: Plan, single_image: bool, has_ban
         "## From outputs to a prediction",
         *_decision(description, plan, has_bank),
         *(_refit(description.refit) if description.refit else ()),
-        _LIMITS,
+        _LIMITS.replace(_RISK, "") if plan.data.masks else _LIMITS,
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -73,6 +75,9 @@ def _facts(
     yield "Model hash", _literal(description.model_hash())
     yield "Task", plan.task
     yield "Findings" if plan.data.findings else "Classes", ", ".join(map(_literal, description.classes))
+    if isinstance(task := build_task(plan), Segmentation):
+        parts = (f"{_literal(name)} ({' + '.join(map(str, own))})" for name, own in task.structures.items())
+        yield "Structures, and their classes", ", ".join(parts)
     if description.positive_class is not None:
         yield "Positive class", _literal(description.positive_class)
     for kind in ("method", "model"):
@@ -141,7 +146,9 @@ def _decision(description: Description, plan: Plan, has_bank: bool) -> Iterator[
         lines.append(f"Then offsets are added: {', '.join(offsets)}.")
     cuts = zip(classes, decision.cuts(classes), strict=True)
     thresholds = ", ".join(f"{_literal(name)} {cut:.3g}" for name, cut in cuts)
-    if plan.data.findings:
+    if plan.data.masks:
+        lines = ["Probabilities are enlarged to the image's size, and a pixel gets its most probable class."]
+    elif plan.data.findings:
         lines.append(f"A finding is predicted from its threshold upwards: {thresholds}.")
     elif description.positive_class is not None:
         positive = _literal(description.positive_class)

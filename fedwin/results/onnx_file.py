@@ -17,7 +17,7 @@ from fedwin.errors import UserError
 from fedwin.nn import use_reference
 from fedwin.results.bundle import Bundle
 from fedwin.results.familiarity import logits_and_distance
-from fedwin.tasks import Multilabel
+from fedwin.tasks import Multilabel, Segmentation
 
 OPSET = 18
 TOLERANCE = 1e-4
@@ -41,6 +41,8 @@ class _Whole(nn.Module):
         self.register_buffer("pixel_mean", torch.tensor(MEAN)[:, None, None])
         self.register_buffer("pixel_deviation", torch.tensor(STD)[:, None, None])
         self.register_buffer("offsets", torch.tensor([decision.offsets.get(c, 0.0) for c in bundle.classes]))
+        if isinstance(bundle.task, Segmentation):
+            self.offsets = self.offsets[:, None, None]
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, distance = logits_and_distance(self.model, (images - self.pixel_mean) / self.pixel_deviation)
@@ -77,6 +79,8 @@ def to_onnx(bundle: Bundle) -> bytes:
         task=json.dumps(bundle.plan.task),
         model_hash=json.dumps(bundle.model_hash),
     )
+    if isinstance(bundle.task, Segmentation):
+        program.model.metadata_props["structures"] = json.dumps(bundle.task.structures)
     program.model.doc_string = "Research software, not a medical device."
     return program.model_proto.SerializeToString()
 

@@ -10,22 +10,40 @@ from pathlib import Path
 from fedwin.errors import UserError
 from fedwin.files import csv_line
 from fedwin.results.bundle import Prediction
+from fedwin.tasks import Segmentation, Task
 
 OK = "ok"
 _START = b"path,prediction,"
 
 
-def header(classes: list[str]) -> list[str]:
-    ours = ["status", "unfamiliar", "distance", "model_hash", "instance_uid"]
-    return ["path", "prediction", *(f"p_{name}" for name in classes), *ours]
+def header(task: Task) -> list[str]:
+    return [
+        "path",
+        "prediction",
+        *_answers(task),
+        "status",
+        "unfamiliar",
+        "distance",
+        "model_hash",
+        "instance_uid",
+    ]
 
 
-def row(path: str, result: Prediction | str, classes: list[str], model: str, uid: str | None) -> list[object]:
-    """`result` is the prediction, or why there is none."""
+def row(
+    path: str, result: Prediction | str, task: Task, model: str, uid: str | None, mask: str | None = None
+) -> list[object]:
+    """`result` is the prediction, or why there is none. `mask` is the file of its mask."""
     if isinstance(result, str):
-        return [path, None, *[None] * len(classes), f"unreadable: {result}", None, None, model, uid]
+        return [path, None, *[None] * len(_answers(task)), f"unreadable: {result}", None, None, model, uid]
     flag = None if result.unfamiliar is None else str(result.unfamiliar).lower()
-    return [path, result.prediction, *result.probabilities.values(), OK, flag, result.distance, model, uid]
+    answers = [mask, *result.areas.values()] if mask else [*result.probabilities.values()]
+    return [path, result.prediction, *answers, OK, flag, result.distance, model, uid]
+
+
+def _answers(task: Task) -> list[str]:
+    if isinstance(task, Segmentation):
+        return ["mask", *(f"area_{name}" for name in task.structures)]
+    return [f"p_{name}" for name in task.classes]
 
 
 def write_predictions(path: Path, rows: Iterable[Sequence[object]]) -> Path | None:

@@ -85,6 +85,11 @@ class RunFolder:
     def bundle(self) -> Path:
         return self.path / "model"
 
+    @property
+    def evaluation(self) -> Path:
+        """Of the bundle, on `evaluate_on`."""
+        return self.path / "evaluation"
+
     def record_receipt(self, entry: dict[str, Any]) -> None:
         """Add a line to `received.jsonl`, the server's side of the sites' audit logs."""
         path = self.path / "received.jsonl"

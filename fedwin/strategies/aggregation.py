@@ -8,7 +8,7 @@ from fedwin import __version__
 from fedwin.protocol import Description, Evaluation
 from fedwin.release import compatible
 from fedwin.results.tensors import Tensors
-from fedwin.tasks.metrics import LABELS
+from fedwin.tasks.metrics import LABELS, largest
 
 LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32
 LARGEST_COUNT = 10**9
@@ -58,8 +58,8 @@ def evaluation_problem(evaluation: Evaluation, sites: list[str], layers: Collect
         if any(layer not in layers or not 0 <= value <= 1.001 for layer, value in site.own_weight.items()):
             return "it sent a DCN weight outside 0 to 1, or for an unknown layer"
         for scores in filter(None, (site.site, site.unseen)):
-            values = [scores.score, *scores.metrics.values()]
-            if not all(value is None or 0 <= value <= 1 for value in values):
+            values = [("", scores.score), *scores.metrics.items()]
+            if not all(0 <= (value or 0) <= min(largest(name), LARGEST_COUNT) for name, value in values):
                 return "it sent a score outside 0 to 1"
             if not 0 <= scores.images <= LARGEST_COUNT or abs(scores.loss or 0) > LARGEST_STATISTIC:
                 return "it sent an impossible count or loss"

@@ -1,7 +1,7 @@
 """What a task provides: targets, a loss, probabilities and metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from fedwin.data import Site
+from fedwin.data.tensors import Device
+from fedwin.models.running import joined
 from fedwin.tasks import metrics
 from fedwin.tasks.decision import MARGINS, Decision, Tuning
 
@@ -17,6 +19,8 @@ Reason = Literal["one class only", "too few images"]
 
 # With fewer, a curve of thresholds would show where one image's score lies.
 FEWEST_OF_A_CLASS = 3
+
+SEPARATOR = "|"  # between the findings or structures of a prediction
 
 
 @dataclass(frozen=True)
@@ -67,8 +71,28 @@ class Task(ABC):
         """`targets`, without any part whose own metrics would rest on fewer than `min_images` images."""
         return targets
 
+    def collect(self, batches: Iterable[Tensor], targets: np.ndarray, thorough: bool = True) -> np.ndarray:
+        """What scoring needs of batches of logits, a row an image: for every metric, if `thorough`."""
+        return joined(batches) if len(targets) else np.zeros((0, len(self.classes)), np.float32)
+
+    def scorable(
+        self, outputs: np.ndarray, targets: np.ndarray, min_images: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The collected outputs and the targets of the images that count."""
+        targets = self.reportable(targets, min_images)
+        known = self.known(targets)
+        return outputs[known], targets[known]
+
+    def columns(self, outputs: np.ndarray, decision: Decision) -> dict[str, list[object]]:
+        """The collected outputs as columns of a site's per-image scores."""
+        probabilities = self.probabilities(outputs, decision)
+        chances = {f"p_{name}": probabilities[:, index].tolist() for index, name in enumerate(self.classes)}
+        return {"prediction": [*self.predictions(probabilities, decision)], **chances}
+
     @abstractmethod
-    def loss(self, targets: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss(
+        self, targets: np.ndarray, balance: bool, device: Device = "cpu"
+    ) -> Callable[[Tensor, Tensor], Tensor]:
         """The loss of (logits, targets) at a site that trains on `targets`."""
 
     @abstractmethod
@@ -92,12 +116,6 @@ class Task(ABC):
     @abstractmethod
     def mean_loss(self, logits: np.ndarray, targets: np.ndarray) -> float:
         """The negative log-likelihood, with no balancing."""
-
-    @abstractmethod
-    def measure(
-        self, probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray
-    ) -> dict[str, float | None]:
-        """Every metric."""
 
     @abstractmethod
     def score(self, logits: np.ndarray, targets: np.ndarray, decision: Decision | None = None) -> Scores:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwin.data import Site, default_positive, match_classes
+from fedwin.data.tensors import Device
 from fedwin.errors import UserError
 from fedwin.nn import symmetric_kl
 from fedwin.tasks import metrics
@@ -30,20 +31,24 @@ class Classification(Task):
             self.positive = int(match_classes([positive_class or default_positive(classes)], classes)[0])
 
     def targets(self, site: Site) -> np.ndarray:
+        if site.has_masks:
+            raise UserError(f"Site {site.name} has masks and no labels. Add task=segmentation.")
         return match_classes(site.table["label"], self.classes).astype(np.int64)
 
     def known(self, targets: np.ndarray) -> np.ndarray:
         return targets >= 0
 
-    def loss(self, targets: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss(
+        self, targets: np.ndarray, balance: bool, device: Device = "cpu"
+    ) -> Callable[[Tensor, Tensor], Tensor]:
         """Cross-entropy. To balance, the site's log class prior is added to the logits.
 
         The prior then explains the site's own mix of classes, and the shared weights need not.
         """
         if not balance:
             return functional.cross_entropy
-        counts = torch.bincount(targets, minlength=len(self.classes)) + 0.5
-        prior = (counts / counts.sum()).log()
+        counts = torch.bincount(torch.from_numpy(targets), minlength=len(self.classes)) + 0.5
+        prior = (counts / counts.sum()).log().to(device)
         return lambda logits, batch_targets: functional.cross_entropy(logits + prior, batch_targets)
 
     def consistency(self, logits: Tensor, other: Tensor) -> Tensor:

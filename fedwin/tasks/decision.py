@@ -52,14 +52,16 @@ class Decision:
 class Tuning:
     """What a training site says of its validation images, so that the server can choose a `Decision`."""
 
-    loss: list[float]  # at each of TEMPERATURES
+    loss: list[float]  # at each of TEMPERATURES; masks have none
     balanced_accuracy: list[float] = field(default_factory=list)  # at each of MARGINS, for two classes
     findings: dict[str, list[float]] = field(default_factory=dict)  # the same for each finding
     log_distance: list[float] = field(default_factory=list)  # its mean and deviation, if there is a bank
 
     def problem(self) -> str | None:
         curves = [*filter(None, [self.balanced_accuracy]), *self.findings.values()]
-        if len(self.loss) != len(TEMPERATURES) or any(len(curve) != len(MARGINS) for curve in curves):
+        if len(self.loss) not in (0, len(TEMPERATURES)) or any(
+            len(curve) != len(MARGINS) for curve in curves
+        ):
             return "it scored other thresholds than those asked for"
         if not all(0 <= value <= 1 for curve in curves for value in curve):
             return "it sent a score outside 0 to 1"
@@ -78,10 +80,8 @@ def decide(tunings: list[Tuning], classes: Sequence[str] = ()) -> Decision:
 
     Ties go to the candidate nearest to no change.
     """
-    if not tunings:
-        return Decision()
-    loss = np.mean([tuning.loss for tuning in tunings], axis=0)
-    temperature = float(TEMPERATURES[_best(-loss)])
+    losses = [tuning.loss for tuning in tunings if tuning.loss]
+    temperature = float(TEMPERATURES[_best(-np.mean(losses, axis=0))]) if losses else 1.0
 
     def threshold(curves: list[list[float]]) -> float:
         margin = MARGINS[_best(np.mean(curves, axis=0))] if curves else 0.0

@@ -1,4 +1,6 @@
-"""Classification metrics. One that the images leave undefined is None."""
+"""Metrics. One that the images leave undefined is None."""
+
+import math
 
 import numpy as np
 
@@ -11,7 +13,14 @@ LABELS = {
     "sensitivity": "sensitivity",
     "specificity": "specificity",
     "calibration_error": "calibration error",
+    "dice": "Dice",
+    "hd95": "95% Hausdorff distance",
 }
+
+
+def largest(name: str) -> float:
+    """The upper bound of `<metric>` or `<metric>/<part>`. The lower one is 0."""
+    return math.inf if name.partition("/")[0] == "hd95" else 1.0
 
 
 def auc(is_positive: np.ndarray, scores: np.ndarray) -> float | None:
@@ -41,6 +50,26 @@ def calibration_error(targets: np.ndarray, probabilities: np.ndarray) -> float:
     gaps = (probabilities.argmax(axis=1) == targets) - confidence
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
     return float(np.abs(np.bincount(bins, weights=gaps)).sum() / len(targets))
+
+
+def dice(truth: np.ndarray, found: np.ndarray) -> float | None:
+    """Of two boolean masks. It is undefined if both are empty."""
+    total = np.count_nonzero(truth) + np.count_nonzero(found)
+    return float(2 * np.count_nonzero(truth & found) / total) if total else None
+
+
+def hausdorff95(truth: np.ndarray, found: np.ndarray) -> float | None:
+    """The 95th percentile of the distances from one outline to the other, whichever way is larger.
+
+    In pixels. If just one mask is empty it is the image's diagonal, so that a miss cannot improve a mean.
+    """
+    from scipy.ndimage import binary_erosion, distance_transform_edt
+
+    if not (truth.any() and found.any()):
+        return math.hypot(*truth.shape) if truth.any() or found.any() else None
+    one, other = (mask & ~binary_erosion(mask) for mask in (truth, found))
+    pairs = ((one, other), (other, one))
+    return float(max(np.percentile(distance_transform_edt(~to)[start], 95) for start, to in pairs))
 
 
 def mean(values: list[float | None]) -> float | None:

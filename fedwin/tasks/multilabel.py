@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwin.data import Site
+from fedwin.data.tensors import Device
 from fedwin.tasks import metrics
-from fedwin.tasks.base import Scores, Task, threshold_curve
+from fedwin.tasks.base import SEPARATOR, Scores, Task, threshold_curve
 from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning
 
-SEPARATOR = "|"  # between the findings of a prediction
 UNKNOWN = -1
 
 
@@ -38,12 +38,16 @@ class Multilabel(Task):
     def reportable(self, targets: np.ndarray, min_images: int) -> np.ndarray:
         return np.where((targets != UNKNOWN).sum(axis=0) >= min_images, targets, UNKNOWN)
 
-    def loss(self, targets: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss(
+        self, targets: np.ndarray, balance: bool, device: Device = "cpu"
+    ) -> Callable[[Tensor, Tensor], Tensor]:
         """Binary cross-entropy over the known targets. To balance, each logit gets the site's log odds.
 
         The odds then explain how common a finding is at the site, and the shared weights need not.
         """
-        odds = ((targets == 1).sum(0) + 0.5) / ((targets == 0).sum(0) + 0.5)
+        odds = (
+            torch.from_numpy(((targets == 1).sum(0) + 0.5) / ((targets == 0).sum(0) + 0.5)).float().to(device)
+        )
         prior = odds.log() if balance else torch.zeros_like(odds)
 
         def masked(logits: Tensor, batch_targets: Tensor) -> Tensor:

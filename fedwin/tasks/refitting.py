@@ -14,6 +14,7 @@ from fedwin.errors import UserError
 from fedwin.tasks.base import Task
 from fedwin.tasks.decision import Decision
 from fedwin.tasks.multilabel import UNKNOWN, Multilabel
+from fedwin.tasks.segmentation import Segmentation
 
 FOLDS = 5  # also the fewest images of a class, and the fewest patients
 
@@ -24,6 +25,8 @@ OFFSET_DEVIATION = 3.0
 
 def check(task: Task, targets: np.ndarray, patients: Sequence[str], sensitivity: float | None) -> None:
     """Refuse a refit that these images cannot support."""
+    if isinstance(task, Segmentation):
+        raise UserError("refit=true fits thresholds and calibration, which task=segmentation does not have.")
     if isinstance(task, Multilabel):
         if (_common(targets) == UNKNOWN).all():
             raise UserError(

@@ -28,7 +28,7 @@ from fedwin.files import write_atomically
 @dataclass
 class SiteReport:
     images: int
-    classes: dict[str, int]  # with findings, how many images show each
+    classes: dict[str, int]  # with findings or masks, how many images show each
     patients: int  # those that are known
     splits: dict[str, int]
     sizes: dict[str, int]  # "width x height", the commonest first
@@ -107,8 +107,8 @@ def _open_leniently(data: DataConfig, held_out: list[str]) -> tuple[Federation, 
 
 def _site_report(site: Site, classes: list[str], preprocessing: Preprocessing) -> SiteReport:
     table, side = site.table, preprocessing.image_size
-    if site.findings:
-        counts = {finding: int((table[finding] == 1).sum()) for finding in site.findings}
+    if site.findings or site.has_masks:
+        counts = site.counts()
     else:
         places = Counter(match_classes(table["label"], classes).tolist())
         counts = {name: places[place] for place, name in enumerate(classes) if places[place]}

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +19,10 @@ from fedwin.files import write_atomically, write_json
 from fedwin.results.bundle import Bundle
 from fedwin.results.description import Refit
 from fedwin.results.groups import check_column
-from fedwin.results.image_scores import ImageScores, image_scores_text
-from fedwin.results.intervals import Estimate, site_intervals
+from fedwin.results.image_scores import ImageScores, image_scores_text, read_image_scores
+from fedwin.results.intervals import Estimate, estimates_of
 from fedwin.results.report import write_site_report
-from fedwin.results.report.site import estimates_of
+from fedwin.results.report.examples import site_examples
 from fedwin.tasks import refitting
 from fedwin.tasks.metrics import LABELS
 from fedwin.workflows.receiving import new_folder, open_bundle
@@ -46,24 +47,24 @@ def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
         if config.refit:
             refitting.check(task, targets[known], list(site.table["patient"][known]), config.sensitivity)
 
-        outputs = bundle.outputs(site.images(bundle.preprocessing), config.batch_size)
-        scores = task.score(outputs.logits[known], targets[known], decision)
-        probabilities, per_image = task.probabilities(outputs.logits, decision), folder / "scores.csv"
-        write_atomically(
-            per_image, image_scores_text(site, np.arange(len(site)), task, probabilities, decision)
-        )
-        resampling: dict[str, Any] = {"site": site.name, "seed": config.seed, "min_images": config.min_images}
-        flags = [one.unfamiliar for one in bundle.interpret(outputs)]
+        collect = partial(task.collect, targets=targets)
+        outputs = bundle.outputs(site.images(bundle.preprocessing), config.batch_size, collect)
+        # A site with fewer images than that is still scored here, where nothing leaves it.
+        least = min(config.min_images, int(known.sum()))
+        scores = task.score(*task.scorable(outputs.logits, targets, least), decision)
+        per_image, columns = folder / "scores.csv", task.columns(outputs.logits, decision)
+        write_atomically(per_image, image_scores_text(site, np.arange(len(site)), columns))
+        found, flags = read_image_scores(per_image, task, least), bundle.unfamiliar(outputs)
         summary = {
             "format": FORMAT,
             "site": site.name,
             "model_hash": bundle.model_hash,
             "metric": task.metric,
             **dataclasses.asdict(scores),
-            "intervals": _intervals(site_intervals(per_image, task, **resampling)),
+            "intervals": _intervals(estimates_of(found, site.name, seed=config.seed)),
             "unknown_images": int((~known).sum()),
             "skipped_images": site.skipped,
-            "unfamiliar": None if None in flags else flags.count(True) / len(flags),
+            "unfamiliar": None if flags is None else float(flags.mean()),
             "refit": None,
         }
         if config.refit:
@@ -78,7 +79,12 @@ def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
             facts=_facts(summary, bundle),
             notes=summary["notes"],
             group_by=config.group_by,
-            **resampling,
+            site=site.name,
+            seed=config.seed,
+            min_images=least,
+            examples=site_examples(site, bundle.preprocessing, found, count, bundle)
+            if (count := config.example_images)
+            else None,
         )
         write_json(folder / "summary.json", summary)
     return summary
@@ -177,6 +183,11 @@ def _notes(summary: dict[str, Any], site: Site, bundle: Bundle, config: Evaluate
     if site.findings:
         if absent := [name for name in bundle.classes if summary["metrics"][f"auc/{name}"] is None]:
             yield f"The means leave out {some(absent, 30)}: too few readings, or all the same."
+    elif site.has_masks:
+        if absent := [
+            name[5:] for name, value in summary["metrics"].items() if name[:5] == "dice/" and value is None
+        ]:
+            yield f"The means leave out {some(absent, 30)}: too few images show it."
     elif absent := [name for name in bundle.classes if match_classes([name], site.classes)[0] < 0]:
         yield f"No image is {some(absent, 30)}, so the metrics say nothing about that."
     if (summary["unfamiliar"] or 0) > MANY_UNFAMILIAR:

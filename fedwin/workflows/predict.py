@@ -14,19 +14,22 @@ from pathlib import Path
 import numpy as np
 
 from fedwin.configs.predict_schema import PredictConfig
-from fedwin.data import Preprocessing, instance_uid, read_image
+from fedwin.data import Preprocessing, instance_uid
+from fedwin.data.images import read_placed
 from fedwin.data.listing import passed_over
+from fedwin.data.preprocessing import Placement
 from fedwin.data.walk import walk
 from fedwin.errors import UserError
 from fedwin.results import predictions_file
 from fedwin.results.bundle import Bundle, Prediction
+from fedwin.results.mask_files import MaskFolder
 from fedwin.workflows.receiving import open_bundle, output_path
 
 logger = logging.getLogger(__name__)
 
 MOST_THREADS = 8
 
-Decoded = np.ndarray | str  # the pixels, or why there are none
+Decoded = tuple[np.ndarray, Placement] | str  # the pixels and their place in the image, or why there are none
 
 
 @dataclass
@@ -36,33 +39,39 @@ class Tally:
     unfamiliar: int = 0
     first_problem: str = ""
     earlier: Path | None = None  # where the predictions that were at `out` are now
+    masks: Path | None = None
 
 
 def predict_files(config: PredictConfig) -> Tally:
     bundle = open_bundle(config)
     out = output_path(config.out, bundle)
-    paths, tally = _paths(str(config.images)), Tally()
+    if bundle.plan.data.masks and (out.is_dir() or not out.suffix):
+        out /= PredictConfig.out
+    root = Path(os.path.expanduser(str(config.images)))  # noqa: PTH111  (Path.expanduser raises on "~name")
+    paths, masks = _paths(str(config.images), root), MaskFolder(out, root, len(bundle.classes))
+    tally = Tally(masks=masks.path if bundle.plan.data.masks else None)
 
     def rows() -> Iterator[list[object]]:
-        yield [*predictions_file.header(bundle.classes)]
+        yield [*predictions_file.header(bundle.task)]
         predict = _all_at_once if bundle.adapts else _batch_by_batch
         results = predict(bundle, _decoded(paths, bundle.preprocessing, config.batch_size), config.batch_size)
         for path, result in zip(paths, results, strict=True):
+            mask = None
             if isinstance(result, str):
                 tally.unreadable += 1
                 tally.first_problem = tally.first_problem or f"{path}: {result}"
             else:
                 tally.predicted += 1
                 tally.unfamiliar += bool(result.unfamiliar)
-            yield predictions_file.row(path, result, bundle.classes, bundle.model_hash, instance_uid(path))
+                mask = None if result.mask is None else masks.write(path, result.mask)
+            yield predictions_file.row(path, result, bundle.task, bundle.model_hash, instance_uid(path), mask)
 
     tally.earlier = predictions_file.write_predictions(out, rows())
     return tally
 
 
-def _paths(images: str) -> list[str]:
+def _paths(images: str, root: Path) -> list[str]:
     """In the order of a site's table, on which an adapting method's result depends."""
-    root = Path(os.path.expanduser(images))  # noqa: PTH111  (Path.expanduser raises on "~name")
     if not root.exists():
         raise UserError(f"images={images} does not exist.")
     passed: Counter[str] = Counter()
@@ -81,7 +90,7 @@ def _decoded(paths: list[str], preprocessing: Preprocessing, size: int) -> Itera
 
     def attempt(path: str) -> Decoded:
         try:
-            return read_image(path, preprocessing)
+            return read_placed(path, preprocessing)
         except UserError as error:
             return str(error).removeprefix(f"{path} cannot be read: ").removesuffix(".")
 
@@ -100,21 +109,26 @@ def _batch_by_batch(
     bundle: Bundle, batches: Iterator[list[Decoded]], size: int
 ) -> Iterator[Prediction | str]:
     for batch in batches:
-        images = [one for one in batch if not isinstance(one, str)]
-        found = bundle.interpret(bundle.outputs(np.stack(images), size)) if images else iter(())
+        found: Iterator[Prediction] = iter(())
+        if good := [one for one in batch if not isinstance(one, str)]:
+            images, placements = zip(*good, strict=True)
+            found = bundle.interpret(bundle.outputs(np.stack(images), size), placements)
         yield from (one if isinstance(one, str) else next(found) for one in batch)
 
 
 def _all_at_once(bundle: Bundle, batches: Iterator[list[Decoded]], size: int) -> Iterator[Prediction | str]:
     """For a method that adapts. The pixels wait in a nameless file, as they may not fit in memory."""
     causes: list[str | None] = []
+    placements: list[Placement] = []
     side = bundle.preprocessing.image_size
     with tempfile.TemporaryFile() as file:
         for batch in batches:
             causes += [one if isinstance(one, str) else None for one in batch]
-            file.writelines(one.tobytes() for one in batch if not isinstance(one, str))
+            for pixels, placement in (one for one in batch if not isinstance(one, str)):
+                file.write(pixels.tobytes())
+                placements.append(placement)
         file.flush()
         shape = (causes.count(None), side, side, 3)
         images = np.memmap(file, np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, np.uint8)
-        found = bundle.interpret(bundle.outputs(images, size))
+        found = bundle.interpret(bundle.outputs(images, size), placements)
     yield from (next(found) if cause is None else cause for cause in causes)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,16 +12,21 @@ from fedwin.clients.gate import LOG
 from fedwin.clients.policy import POLICY
 from fedwin.clients.setup import Setup, Simulated
 from fedwin.clients.store import FolderStore
+from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan, targets_of
+from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.configs.schema import RunConfig
-from fedwin.data import Federation, Preprocessing, merge_classes, open_federation, quick_problems
+from fedwin.data import Federation, Preprocessing, Site, merge_classes, open_federation, quick_problems
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method, build_model
+from fedwin.nn import use_reference
 from fedwin.results.groups import check_column
 from fedwin.results.report import write_run_report
 from fedwin.results.run_folder import Roster, RunFolder
 from fedwin.runtime.simulation import check_runtime, simulate
 from fedwin.tasks import build_task
+from fedwin.tasks.metrics import LABELS
+from fedwin.workflows.measures import HEADLINES, evaluate_bundle, measure_of
 from fedwin.workflows.policies import simulated_policies
 
 logger = logging.getLogger(__name__)
@@ -33,6 +39,8 @@ POOLED = "pooled"  # the one client of `pooled=true`
 def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
     """Train and score. Whatever can be checked is checked before the folder is made."""
     folder = RunFolder(Path(config.resume).expanduser()) if config.resume else RunFolder.unused(config.out)
+    if config.evaluate_on:
+        measure_of(config.evaluate_on)
     if not folder.finished:
         config = with_absolute_paths(config)
         check_runtime(config)
@@ -53,14 +61,30 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
             _simulate(config, folder, roster, federation)
     if plots:
         write_run_report(folder, group_by=config.group_by, example_images=config.example_images)
+    if config.evaluate_on and not (folder.evaluation / "summary.json").is_file():
+        _evaluate(config, folder)
     return folder
 
 
 def check_model(config: RunConfig, classes: list[str]) -> None:
     """Raise now what building the task, the method or the model would raise later."""
     plan = Plan.of(config, classes)
-    build_task(plan)
-    build_model(plan, build_method(config.method), start=config.model)
+    task, side = build_task(plan), config.data.image_size
+    model = build_model(plan, build_method(config.method), start=config.model)
+    wanted = [len(task.classes), *([side, side] if plan.data.masks else [])]
+    with torch.no_grad(), use_reference():
+        found = list(getattr(model.eval()(torch.zeros(1, 3, side, side)), "shape", [0]))[1:]
+    if found != wanted:
+        raise UserError(
+            f"task={plan.task} needs outputs of the shape {wanted} for an image, and the model "
+            f"{config.model._target_ or config.model.name} gives {found}. "
+            f"Use model={'unet' if plan.data.masks else 'small'}, or another that fits."
+        )
+
+
+def check_task(config: RunConfig, sites: Iterable[Site]) -> None:
+    if not config.data.masks and any(site.has_masks for site in sites):
+        raise UserError(f"{config.data.path} lists masks and no labels. Add task=segmentation.")
 
 
 def with_absolute_paths(config: C) -> C:
@@ -72,7 +96,25 @@ def with_absolute_paths(config: C) -> C:
         model = dataclasses.replace(
             model, pretrained=str(Path(str(model.pretrained)).expanduser().absolute())
         )
-    return dataclasses.replace(config, data=dataclasses.replace(config.data, **absolute), model=model)  # type: ignore[arg-type]
+    data = dataclasses.replace(config.data, **absolute)  # type: ignore[arg-type]
+    evaluate_on = config.evaluate_on and str(Path(config.evaluate_on).expanduser().absolute())
+    return dataclasses.replace(config, data=data, model=model, evaluate_on=evaluate_on)
+
+
+def _evaluate(config: RunConfig, folder: RunFolder) -> None:
+    keys = EvaluateConfig(
+        bundle=str(folder.bundle),
+        data=DataConfig(path=config.evaluate_on, cache=config.data.cache),
+        out=str(folder.evaluation),
+        device=config.device if config.runtime.address is None else "auto",
+    )
+    for kind, target in targets_of(config).items():
+        getattr(keys, kind).update(_target_=target, args=getattr(config, kind).args)
+    summary, _ = evaluate_bundle(keys)
+    score = "undefined" if summary["score"] is None else f"{summary['score']:.3f}"
+    logger.info(
+        f"{(LABELS | HEADLINES)[summary['metric']]} on {summary['site']}: {score}. See {folder.evaluation}"
+    )
 
 
 def _open(config: RunConfig) -> Federation:
@@ -84,9 +126,10 @@ def _open(config: RunConfig) -> Federation:
         raise UserError(f"method={config.method.name} needs two training sites or more. Use method=fedwin.")
     if config.min_sites > (clients := 1 if config.pooled else len(federation.train)):
         raise UserError(f"min_sites={config.min_sites} is more than the {clients} that train.")
+    sites = [*federation.train.values(), *federation.unseen.values()]
+    check_task(config, sites)
     for problem in quick_problems(federation):
         logger.warning(problem)
-    sites = [*federation.train.values(), *federation.unseen.values()]
     check_column(config.group_by, (name for site in sites for name in site.table.columns))
     for site in sites:
         site.images(Preprocessing.of(config.data))

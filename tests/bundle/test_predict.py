@@ -105,7 +105,7 @@ def test_only_a_batch_or_two_is_decoded_ahead_of_the_model(run, unseen, predicte
 
     read, ahead, outputs = [], [], Bundle.outputs
     monkeypatch.setattr(
-        workflow, "read_image", lambda *args: read.append(1) or bundle_module.read_image(*args)
+        workflow, "read_placed", lambda *args: read.append(1) or bundle_module.read_placed(*args)
     )
     monkeypatch.setattr(
         Bundle, "outputs", lambda *args: ahead.append(len(read) - 4 * len(ahead)) or outputs(*args)

@@ -33,7 +33,7 @@ def use_reference() -> Iterator[None]:
         _reference_only.reset(token)
 
 
-def _may_fuse(x: Tensor) -> bool:
+def _may_fuse(x: Tensor, mix: Mix | None) -> bool:
     """Kernels need real values: tracing, compiling and `torch.func` have none to give."""
     return not (
         torch.compiler.is_compiling()
@@ -42,13 +42,14 @@ def _may_fuse(x: Tensor) -> bool:
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
         or x.numel() == 0
+        or (mix is not None and mix.rare)
     )
 
 
-def on_numba(x: Tensor, weight: Tensor | None = None) -> bool:
+def on_numba(x: Tensor, weight: Tensor | None = None, mix: Mix | None = None) -> bool:
     """Whether the CPU kernels take this map, for a layer with this weight."""
     return (
-        _may_fuse(x)
+        _may_fuse(x, mix)
         and x.is_cpu
         and x.dtype == torch.float32
         and (weight is None or (weight.dtype == torch.float32 and weight.is_cpu))
@@ -57,10 +58,10 @@ def on_numba(x: Tensor, weight: Tensor | None = None) -> bool:
     )
 
 
-def _operations(x: Tensor) -> ModuleType:
+def _operations(x: Tensor, mix: Mix | None = None) -> ModuleType:
     """The Triton kernels if they take this map, else the reference: both have the same three functions."""
     if (
-        _may_fuse(x)
+        _may_fuse(x, mix)
         and x.device.type == TRITON_DEVICE
         and x.dtype in check.TOLERANCES
         and x.numel() <= LARGEST_CUDA_IMAGE * x.shape[0]
@@ -78,7 +79,7 @@ def moments(x: Tensor, mix: Mix | None = None) -> tuple[Tensor, Tensor]:
         from fedwin.nn.kernels.cpu import functions
 
         return functions.moments(x)
-    return _operations(x).moments(x, mix)
+    return _operations(x, mix).moments(x, mix)
 
 
 def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
@@ -88,8 +89,8 @@ def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor
 
 def window_norm(x: Tensor, scale: Tensor, shift: Tensor, mix: Mix | None, eps: float, relu: bool) -> Tensor:
     """Normalise each map by its own moments. With `relu`, a kernel may rectify it and mark it so."""
-    if on_numba(x, scale):
+    if on_numba(x, scale, mix):
         from fedwin.nn.kernels.cpu import functions
 
         return functions.window_norm(x, scale, shift, mix, eps, relu)
-    return _operations(x).window_norm(x, scale, shift, mix, eps)
+    return _operations(x, mix).window_norm(x, scale, shift, mix, eps)

@@ -21,8 +21,13 @@ def moments(x: Tensor, mix: Mix | None) -> tuple[Tensor, Tensor]:
     weights = mix.region_on(x.device).to(x.dtype) / mix.area
     offset = (centred * weights).sum((2, 3))
     region_var = ((centred - offset[:, :, None, None]).square() * weights).sum((2, 3))
+    if mix.speckle is not None:
+        offset, region_var = (mean + offset) * mix.speckle[0] - mean, region_var * mix.speckle[1].square()
     share = mix.share.to(x.dtype)
-    return mean + share * offset, share * region_var + (1 - share) * var
+    return (
+        mean if mix.moments == "variance" else mean + share * offset,
+        var if mix.moments == "mean" else share * region_var + (1 - share) * var,
+    )
 
 
 def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:

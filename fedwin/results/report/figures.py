@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from fedwin.results.image_scores import ImageScores
+from fedwin.results.image_scores import AnyScores, ImageScores
 from fedwin.results.plotting import GREY, legend, line_style, picture, plot_style, shortened
 
 MOST_PANELS = 12
@@ -45,15 +45,17 @@ def data_uri(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def thumbnail(pixels: np.ndarray) -> str:
+def thumbnail(pixels: np.ndarray, side: int = 160) -> str:
     content, image = io.BytesIO(), Image.fromarray(np.array(pixels))
-    image.thumbnail((160, 160))
+    image.thumbnail((side, side))
     image.save(content, "PNG")
     return data_uri(content.getvalue(), "png")
 
 
-def roc_by_class(scores: ImageScores) -> dict[str, np.ndarray]:
+def roc_by_class(scores: AnyScores) -> dict[str, np.ndarray]:
     """The sensitivity at each of `_RATES`, for each class or finding that has a curve."""
+    if not isinstance(scores, ImageScores):
+        return {}
     curves = {}
     for index in range(len(scores.classes)) if scores.positive is None else [scores.positive]:
         truth = scores.targets[:, index] if scores.multilabel else (scores.targets == index).astype(int)
@@ -65,7 +67,7 @@ def roc_by_class(scores: ImageScores) -> dict[str, np.ndarray]:
     return curves
 
 
-def mean_roc(runs: Sequence[ImageScores]) -> np.ndarray | None:
+def mean_roc(runs: Sequence[AnyScores]) -> np.ndarray | None:
     curves = [curve for scores in runs for curve in roc_by_class(scores).values()]
     return np.mean(curves, axis=0) if curves else None
 
@@ -116,8 +118,13 @@ def line_figure(panels: Sequence[Panel], order: Sequence[str] = ()) -> str | Non
     return data_uri(picture(figure, "svg"), "svg+xml")
 
 
-def confusion(title: str, runs: Sequence[ImageScores]) -> Heat | None:
-    """Images by true class (rows) and predicted class, summed over `runs` and shaded within each row."""
+def confusion(title: str, scores: Sequence[AnyScores]) -> Heat | None:
+    """Images by true class (rows) and predicted class, summed over runs and shaded within each row.
+
+    Folds that train on different sites may know different classes: those of the first run count.
+    """
+    runs = [one for one in scores if isinstance(one, ImageScores)]
+    runs = [one for one in runs if one.classes == runs[0].classes]
     if not runs or (size := len(classes := runs[0].classes)) > MOST_CLASSES:
         return None
     targets, predicted = (np.concatenate([getattr(s, key) for s in runs]) for key in ("targets", "predicted"))

@@ -13,7 +13,7 @@ from fedwin.results.report.figures import Heat, Lines, Panel, line_figure
 from fedwin.results.run_folder import RunFolder
 
 MOST_SITES = 30  # a larger matrix cannot be read
-_PLACES = ("data.path", "data.image_root", "data.cache", "out", "resume")
+_PLACES = ("data.path", "data.image_root", "data.cache", "evaluate_on", "out", "resume")
 
 
 def distance_tables(runs: Sequence[RunFolder]) -> list[Heat]:

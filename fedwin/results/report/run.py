@@ -3,28 +3,19 @@
 import dataclasses
 from typing import Any
 
-import numpy as np
-
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import flatten
-from fedwin.data import Preprocessing, Site, open_federation
 from fedwin.results.curves import mean_by_round, read_history, write_curves
-from fedwin.results.image_scores import ImageScores, read_image_scores, scores_path
-from fedwin.results.intervals import Estimate
+from fedwin.results.image_scores import AnyScores, ImageScores, read_image_scores, scores_path
+from fedwin.results.intervals import Estimate, estimates_of
 from fedwin.results.report import figures, inside
+from fedwin.results.report.examples import run_examples
 from fedwin.results.report.page import write_page
-from fedwin.results.report.site import (
-    Example,
-    estimates_of,
-    findings_table,
-    groups_table,
-    metrics_table,
-    worst_errors,
-)
+from fedwin.results.report.site import groups_table, metrics_table, part_tables
 from fedwin.results.run_folder import RunFolder
 from fedwin.results.table import Column, Row, Table
-from fedwin.tasks import Multilabel, build_task
+from fedwin.tasks import Segmentation, Task, build_task
 from fedwin.tasks.metrics import LABELS
 
 ROLES = {"unseen": "Unseen sites, on all their images", "train": "Training sites, on their validation images"}
@@ -49,10 +40,7 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
     detailed = unseen or scores  # the sites that get curves and matrices
     rows = [(ROLES[site["role"]], name, site["images"], metrics[name]) for name, site in sites.items()]
     tables = [metrics_table("Scores by site", "site", rows, synthetic)]
-    if isinstance(task, Multilabel):
-        tables.append(
-            findings_table({name: metrics[name] for name in unseen or sites}, task.classes, synthetic)
-        )
+    tables += part_tables({name: metrics[name] for name in unseen or sites}, task, synthetic)
     if group_by and scores:
         tables.append(groups_table(group_by, scores, synthetic))
     keys, shown = flatten(dataclasses.asdict(config)), list(detailed)[: figures.MOST_PANELS]
@@ -70,7 +58,7 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
             for role, label in (("unseen", "unseen"), ("train", "training"))
             if (value := summary[f"{role}_mean"]) is not None
         },
-        facts=_facts(config, keys, summary, getattr(task, "positive", None)),
+        facts=_facts(config, keys, summary, task),
         notes=[
             *summary["notes"],
             *(f"{name} has no score: {site['reason']}." for name, site in sites.items() if site["reason"]),
@@ -86,57 +74,36 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         ),
         data=_data_table(sites, synthetic),
         settings=inside.shown_settings(keys),
-        examples=examples_of(config, detailed, example_images),
+        examples=run_examples(folder, detailed, example_images),
     )
 
 
-def examples_of(config: RunConfig, scores: dict[str, ImageScores], count: int) -> dict[str, list[Example]]:
-    """The `count` worst errors at each of these sites of a simulated run. It opens the data again."""
-    if not (count and scores):
-        return {}
-    federation = open_federation(
-        config.data, seed=config.seed, num_clients=config.num_clients, held_out=config.held_out
-    )
-
-    def errors(site: Site) -> list[Example]:
-        images, rows = (
-            site.images(Preprocessing.of(config.data)),
-            {p: i for i, p in enumerate(site.table["path"])},
-        )
-        found = scores[site.name]
-        present = found.only(np.array([path in rows for path in found.columns["path"]]))
-        return worst_errors(present, lambda path: images[rows[path]], count)
-
-    return {
-        name: errors(site) for name, site in (federation.unseen | federation.train).items() if name in scores
-    }
-
-
-def _estimates(site: str, stated: dict[str, float | None], scores: ImageScores | None) -> dict[str, Estimate]:
+def _estimates(site: str, stated: dict[str, float | None], scores: AnyScores | None) -> dict[str, Estimate]:
     """The summary's own figures, with intervals where there are per-image scores."""
     found = estimates_of(scores, site) if scores else {}
     return {name: dataclasses.replace(found.get(name, Estimate()), value=stated[name]) for name in stated}
 
 
-def _roc(scores: dict[str, ImageScores]) -> str | None:
+def _roc(scores: dict[str, AnyScores]) -> str | None:
     """With two classes the sites share a panel. Otherwise each has its own, with a curve a class."""
-    if all(site.positive is not None for site in scores.values()):
+    if all(isinstance(site, ImageScores) and site.positive is not None for site in scores.values()):
         return figures.roc_figure({"": {name: figures.mean_roc([site]) for name, site in scores.items()}})
     return figures.roc_figure({name: figures.roc_by_class(site) for name, site in scores.items()})
 
 
-def _facts(
-    config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], positive: int | None
-) -> dict[str, object]:
+def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], task: Task) -> dict[str, object]:
     facts: dict[str, object] = {
         "model": inside.model_of(keys),
         "training": f"{'pooled, ' * config.pooled}{config.rounds} rounds, seed {config.seed}",
         "round kept": summary["selected_round"],
-        "classes": ", ".join(summary["classes"]),
     }
-    if positive is not None:
+    if isinstance(task, Segmentation):
+        facts["structures"] = ", ".join(task.structures)
+    else:
+        facts["classes"] = ", ".join(task.classes)
+    if task.positive_class is not None:
         facts["threshold"] = (
-            f"{summary['classes'][positive]} from a probability of {summary['threshold']:.3f}, "
+            f"{task.positive_class} from a probability of {summary['threshold']:.3f}, "
             "chosen on the training sites"
         )
     return facts

@@ -4,11 +4,10 @@ from typing import Any
 
 from fedwin.files import write_atomically
 from fedwin.results.curves import mean_by_round, read_history
-from fedwin.results.image_scores import ImageScores
+from fedwin.results.image_scores import AnyScores
 from fedwin.results.report import figures, inside
+from fedwin.results.report.examples import Example, run_examples
 from fedwin.results.report.page import write_page
-from fedwin.results.report.run import examples_of
-from fedwin.results.report.site import Example
 from fedwin.results.study.analysis import Analysis
 from fedwin.results.study.chart import main_chart
 from fedwin.results.study.folder import SINGLE_IMAGE, StudyFolder
@@ -42,7 +41,7 @@ def write_study_report(
         name: [row for run in runs[name] for row in read_history(run.folder)]
         for name in {*featured, *conditioned}
     }
-    images: dict[tuple[str, str], list[ImageScores]] = {}
+    images: dict[tuple[str, str], list[AnyScores]] = {}
     for one in analysis.scored:
         if one.images:
             images.setdefault((one.run.job.method, one.site), []).append(one.images)
@@ -81,8 +80,7 @@ def write_study_report(
             }
         ),
         confusions={
-            name: [figures.confusion(site, _alike(images.get((name, site), []))) for site in sites]
-            for name in ranked
+            name: [figures.confusion(site, images.get((name, site), [])) for site in sites] for name in ranked
         },
         distances=inside.distance_tables(list(first_of_folds.values())),
         distances_of=conditioned[0] if conditioned else "",
@@ -104,11 +102,6 @@ def _held_out(runs: list[Run]) -> list[dict[str, Any]]:
 def _same_setting(runs: list[Run]) -> list[Run]:
     """A sweep may have chosen networks of different depth."""
     return [run for run in runs if run.job.setting == runs[0].job.setting]
-
-
-def _alike(scores: list[ImageScores]) -> list[ImageScores]:
-    """Folds that train on different sites may know different classes."""
-    return [one for one in scores if one.classes == scores[0].classes]
 
 
 def _facts(analysis: Analysis) -> dict[str, object]:
@@ -155,7 +148,8 @@ def _examples(analysis: Analysis, method: str, count: int) -> dict[str, list[Exa
     """The errors of the method's first run at each held-out site."""
     first = {one.site: one for one in reversed(analysis.scored) if one.run.job.method == method}
     return {
-        f"{site} ({one.run.job})": examples_of(one.run.folder.config(), {site: one.images}, count)[site]
+        f"{site} ({one.run.job})": examples
         for site, one in reversed(first.items())
-        if count and one.images
+        if one.images
+        for examples in run_examples(one.run.folder, {site: one.images}, count).values()
     }

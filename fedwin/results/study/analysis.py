@@ -8,11 +8,12 @@ import numpy as np
 from fedwin.configs.plan import Plan
 from fedwin.results.bootstrap import resampled_metrics
 from fedwin.results.groups import Groups
-from fedwin.results.image_scores import ImageScores, read_image_scores, scores_path
+from fedwin.results.image_scores import AnyScores, read_image_scores, scores_path
 from fedwin.results.intervals import Draws, Estimate, difference, estimate, mean_corrected_auc, mean_of
 from fedwin.results.study.folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, Design
 from fedwin.results.study.runs import Candidate, Run, chosen_runs
 from fedwin.tasks import build_task
+from fedwin.tasks.metrics import largest
 
 Place = tuple[str, str]  # a fold, and one of its held-out sites
 _KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
@@ -24,7 +25,7 @@ class Scored:
 
     run: Run
     site: str
-    images: ImageScores | None
+    images: AnyScores | None
 
 
 class Analysis:
@@ -71,7 +72,8 @@ class Analysis:
         )
 
     def score(self, method: str, metric: str | None = None, places: list[Place] | None = None) -> Estimate:
-        return estimate(self.draws(method, metric or self.metric, places), bounded=True)
+        metric = metric or self.metric
+        return estimate(self.draws(method, metric, places), bounded=True, most=largest(metric))
 
     def gain(self, method: str, metric: str | None = None, places: list[Place] | None = None) -> Estimate:
         """The paired difference from the reference. DeepAll has none: it is scored on other images."""
@@ -127,7 +129,9 @@ class Analysis:
 
     def _keep(self, one: Scored, metrics: dict[str, np.ndarray]) -> None:
         for name, values in metrics.items():
-            if np.isfinite(values[0]) and ("/" not in name or name.startswith(("auc/", "group/"))):
+            if np.isfinite(values[0]) and (
+                "/" not in name or name.startswith(("auc/", "dice/", "hd95/", "group/"))
+            ):
                 self._draws[name][one.run.job.method, (one.run.fold, one.site)][one.run.job.seed] = values
 
 

@@ -19,7 +19,12 @@ SECTIONS = {
     DEEPALL: "References that pool images",
 }
 VERDICTS = {1: "better", -1: "worse", 0: "no clear difference"}
-_OPTIONAL = ("differences", "findings", "groups", "sweep")
+_PARTS = {
+    "findings": ("auc", "finding"),
+    "structures": ("dice", "structure"),
+    "distances": ("hd95", "structure, in pixels"),
+}
+_OPTIONAL = ("differences", *_PARTS, "groups", "sweep")
 
 
 def study_tables(analysis: Analysis) -> dict[str, Table]:
@@ -28,8 +33,9 @@ def study_tables(analysis: Analysis) -> dict[str, Table]:
     if analysis.reference:
         tables["differences"] = _differences(analysis)
     tables |= {"metrics": _metrics(analysis), "training_sites": _training_sites(analysis)}
-    if findings := [name for name in analysis.metrics if name.startswith("auc/")]:
-        tables["findings"] = _breakdown(analysis, "AUC by finding", findings, "")
+    for stem, (metric, kind) in _PARTS.items():
+        if parts := [name for name in analysis.metrics if name.startswith(f"{metric}/")]:
+            tables[stem] = _breakdown(analysis, f"{LABELS[metric]} by {kind}", parts, "")
     if groups := analysis.groups:
         note = (
             f" A site counts towards a group if it has {analysis.design.shared['min_images']} of its "
@@ -121,7 +127,7 @@ def _differences(analysis: Analysis) -> Table:
 def _metrics(analysis: Analysis) -> Table:
     names, note = [name for name in LABELS if name in analysis.metrics], _spread(analysis)
     columns = [Column(LABELS[name], "both") for name in names]
-    if analysis.deepall:
+    if corrects := analysis.deepall and "auc" in names:
         columns.append(Column("m-cAUC", "both"))
         note += " m-cAUC is the mean over unseen sites of the AUC divided by deepall's AUC there."
     if "sensitivity" in names:
@@ -131,7 +137,7 @@ def _metrics(analysis: Analysis) -> Table:
     def cells(method: str) -> list[Cell]:
         site, worst = analysis.worst_site(method)
         corrected: list[Cell] = []
-        if analysis.deepall:
+        if corrects:
             corrected.append("" if method == analysis.deepall else analysis.corrected_auc(method))
         return [*(analysis.score(method, name) for name in names), *corrected, worst, site]
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from fedwin.methods import build_method
 from fedwin.results.groups import check_column
 from fedwin.results.study.folder import DEEPALL, Design, Job, StudyFolder
 from fedwin.runtime.simulation import check_runtime
-from fedwin.workflows.run import check_model
+from fedwin.workflows.run import check_model, check_task
 from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
 
 logger = logging.getLogger(__name__)
@@ -30,6 +29,7 @@ class Planner:
     def __init__(self, study: StudyConfig) -> None:
         self.configs, shared = arm_configs(study), shared_config(study)
         self.sites = _open_sites(study)
+        check_task(study, self.sites.values())
         check_column(study.group_by, (name for site in self.sites.values() for name in site.table.columns))
         self.design = Design(
             protocol=study.protocol,
@@ -164,19 +164,17 @@ def _folds(study: StudyConfig, names: list[str]) -> dict[str, list[str]]:
 
 
 def _facts(site: Site) -> dict[str, Any]:
-    labels = Counter(site.table["label"])
     return {
         "images": len(site),
         "patients": len({patient.casefold() for patient in site.table["patient"]} - {""}),
-        "classes": {name: labels[name] for name in site.classes}
-        | {name: int((site.table[name] == 1).sum()) for name in site.findings},
+        "classes": site.counts(),
         "fingerprint": site.fingerprint(),
     }
 
 
 def _portable(given: dict[str, Any]) -> dict[str, Any]:
     """The user's keys, such that `resume` works from any folder."""
-    paths = ("data.path", "data.image_root", "data.cache", "config_dir")
+    paths = ("data.path", "data.image_root", "data.cache", "config_dir", "evaluate_on")
     return {
         key: str(Path(value).expanduser().absolute()) if key in paths and value else value
         for key, value in given.items()

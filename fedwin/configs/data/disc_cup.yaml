@@ -1,0 +1,6 @@
+# Masks of the optic disc: class 1 is the rim and class 2 the cup, and the disc is both.
+image_size: 128
+masks: true
+structures:
+  disc: [1, 2]
+  cup: [2]

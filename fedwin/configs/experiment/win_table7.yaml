@@ -1,0 +1,24 @@
+# @package _global_
+# Re-identification: train on one data set, and rank the other's gallery with evaluate_on=.
+defaults:
+  - shared/paper
+  - override /data: market1501
+  - override /model: resnet50
+  - override /method: win
+  - _self_
+rounds: 60
+select: last
+method:
+  window:
+    ratio: 0.5
+data:
+  image_size: 192
+  val_fraction: 0
+  augment:
+    flip: true
+train:
+  batch_size: 32
+  lr: 0.05
+  schedule: step
+  milestones: [0.333333, 0.666666]
+  decay: 0.1

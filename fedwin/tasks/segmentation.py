@@ -1,0 +1,137 @@
+"""A class for each pixel."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+from scipy.special import softmax
+from torch import Tensor
+from torch.nn import functional
+
+from fedwin.data import Preprocessing, Site
+from fedwin.data.synthetic import MASK_CLASSES, STRUCTURES
+from fedwin.data.tensors import Device
+from fedwin.errors import UserError
+from fedwin.nn import symmetric_kl
+from fedwin.tasks import metrics
+from fedwin.tasks.base import SEPARATOR, Scores, Task
+from fedwin.tasks.decision import Decision, Tuning
+
+MEASURES = ("dice", "hd95")
+UNDEFINED = -1.0
+
+
+class Segmentation(Task):
+    """`classes` are the masks' numbers, from the background up. A structure is a set of them.
+
+    Structures may overlap: the optic disc is its rim and its cup. The headline metric is the mean
+    over structures of the mean Dice over images.
+
+    Logits are too large to keep, so `collect` reduces each image to a row: its loss, then its Dice for
+    each structure, then its Hausdorff distances. Those rows are what `score` and the rest take.
+    """
+
+    metric = "dice"
+
+    def __init__(self, classes: list[str], structures: dict[str, list[int]], preprocessing: Preprocessing):
+        super().__init__(classes)
+        if not 2 <= len(classes) <= 256:
+            raise UserError(
+                f"Segmentation needs a background and 1 to 255 classes, not {len(classes)} in all."
+            )
+        self.structures = structures or _default_structures(classes)
+        self.preprocessing = preprocessing
+        self.measured = [f"{measure}/{name}" for measure in MEASURES for name in self.structures]
+
+    def targets(self, site: Site) -> np.ndarray:
+        return site.masks(self.preprocessing)
+
+    def known(self, targets: np.ndarray) -> np.ndarray:
+        return targets.max(axis=(1, 2)) < len(self.classes)
+
+    def loss(
+        self, targets: np.ndarray, balance: bool, device: Device = "cpu"
+    ) -> Callable[[Tensor, Tensor], Tensor]:
+        """Cross-entropy. To balance, the soft Dice loss is added, in which a small class counts in full."""
+        return _with_dice if balance else functional.cross_entropy
+
+    def consistency(self, logits: Tensor, other: Tensor) -> Tensor:
+        return symmetric_kl(logits.float(), other.float())
+
+    def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray:
+        return softmax(logits, axis=1)
+
+    def predicted(self, probabilities: np.ndarray, decision: Decision) -> np.ndarray:
+        return probabilities.argmax(axis=1).astype(np.uint8)
+
+    def areas(self, mask: np.ndarray) -> dict[str, float]:
+        """The share of a mask that each structure covers."""
+        return {name: float(np.isin(mask, classes).mean()) for name, classes in self.structures.items()}
+
+    def names(self, predicted: np.ndarray) -> list[str]:
+        return [SEPARATOR.join(name for name, area in self.areas(mask).items() if area) for mask in predicted]
+
+    def collect(self, batches: Iterable[Tensor], targets: np.ndarray, thorough: bool = True) -> np.ndarray:
+        rows: list[list[float | None]] = []
+        for logits in batches:
+            truths = np.array(targets[len(rows) : len(rows) + len(logits)])
+            indices = torch.from_numpy(truths).to(logits.device).long().clamp_(max=len(self.classes) - 1)
+            losses = functional.cross_entropy(logits, indices, reduction="none").mean((1, 2)).tolist()
+            for loss, truth, mask in zip(losses, truths, logits.max(1).indices.cpu().numpy(), strict=True):
+                if truth.max() >= len(self.classes):
+                    rows.append([None] * (1 + len(self.measured)))
+                    continue
+                pairs = [(np.isin(truth, part), np.isin(mask, part)) for part in self.structures.values()]
+                distances = (metrics.hausdorff95(*pair) if thorough else None for pair in pairs)
+                rows.append([loss, *(metrics.dice(*pair) for pair in pairs), *distances])
+        values = [[UNDEFINED if value is None else value for value in row] for row in rows]
+        return np.array(values).reshape(len(rows), 1 + len(self.measured))
+
+    def scorable(
+        self, outputs: np.ndarray, targets: np.ndarray, min_images: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        outputs, targets = super().scorable(outputs, targets, min_images)
+        outputs[:, 1:][:, (outputs[:, 1:] != UNDEFINED).sum(axis=0) < min_images] = UNDEFINED
+        return outputs, targets
+
+    def columns(self, outputs: np.ndarray, decision: Decision) -> dict[str, list[object]]:
+        return {
+            name.replace("/", "_", 1): [None if value == UNDEFINED else value for value in column]
+            for name, column in zip(["loss", *self.measured], outputs.T.tolist(), strict=True)
+        }
+
+    def mean_loss(self, logits: np.ndarray, targets: np.ndarray) -> float:
+        return float(logits[:, 0].mean())
+
+    def score(self, logits: np.ndarray, targets: np.ndarray, decision: Decision | None = None) -> Scores:
+        each = {
+            name: metrics.mean(column[column != UNDEFINED].tolist())
+            for name, column in zip(self.measured, logits.T[1:], strict=True)
+        }
+        means = {m: metrics.mean([each[f"{m}/{name}"] for name in self.structures]) for m in MEASURES}
+        return Scores(
+            images=len(logits),
+            score=means["dice"],
+            reason="too few images" if means["dice"] is None else None,
+            loss=self.mean_loss(logits, targets),
+            metrics=means | each if decision else {},
+        )
+
+    def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning:
+        """A pixel gets its likeliest class, so there is no threshold to choose."""
+        return Tuning([])
+
+
+def _default_structures(classes: list[str]) -> dict[str, list[int]]:
+    if classes == MASK_CLASSES:
+        return STRUCTURES
+    return {"foreground": [1]} if len(classes) == 2 else {f"class {n}": [n] for n in range(1, len(classes))}
+
+
+def _with_dice(logits: Tensor, targets: Tensor) -> Tensor:
+    """The Dice loss is taken over the whole batch, so an image that lacks a class is no special case."""
+    log_chances = logits.log_softmax(1)
+    classes = torch.arange(1, logits.shape[1], device=logits.device)
+    chances, truth = log_chances[:, 1:].exp(), targets[:, None] == classes[:, None, None]
+    overlap, total = (chances * truth).sum((0, 2, 3)), chances.sum((0, 2, 3)) + truth.sum((0, 2, 3))
+    return functional.nll_loss(log_chances, targets) + 1 - ((2 * overlap + 1) / (total + 1)).mean()
