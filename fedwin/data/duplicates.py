@@ -43,7 +43,7 @@ def find_duplicates(arrays: Sequence[np.ndarray]) -> list[list[Place]]:
         for start in range(0, len(images), step):
             chunk, new = np.asarray(images[start : start + step]), []
             for row, image in enumerate(chunk):
-                group = groups.setdefault(hashlib.blake2b(image.data, digest_size=16).digest(), [])
+                group = groups.setdefault(hashlib.blake2b(image.tobytes(), digest_size=16).digest(), [])
                 new += [] if group else [row]
                 group.append((which, start + row))
             signatures += [_signatures(chunk[new])] if new else []

@@ -83,8 +83,14 @@ def check_model(config: RunConfig, classes: list[str]) -> None:
 
 
 def check_task(config: RunConfig, sites: Iterable[Site]) -> None:
-    if not config.data.masks and any(site.has_masks for site in sites):
+    masked = [site for site in sites if site.has_masks and not site.synthetic]
+    if masked and not config.data.masks:
         raise UserError(f"{config.data.path} lists masks and no labels. Add task=segmentation.")
+    if not config.data.structures and any(len(site.classes) > 2 for site in masked):
+        logger.warning(
+            "Each class of the masks is scored alone. If one lies inside another, as the cup does in the "
+            "disc, say so: data.structures={disc:[1,2],cup:[2]}."
+        )
 
 
 def with_absolute_paths(config: C) -> C:

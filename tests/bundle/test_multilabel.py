@@ -15,11 +15,11 @@ TASK = Multilabel(["a", "b"])
 def test_unknown_targets_get_no_loss_and_no_gradient():
     targets = torch.tensor([[1, -1], [0, 1], [-1, -1]])
     logits = torch.zeros(3, 2, requires_grad=True)
-    loss = TASK.loss(targets, balance=False)(logits, targets)
+    loss = TASK.loss(targets.numpy(), balance=False)(logits, targets)
     loss.backward()
     assert loss.item() == pytest.approx(math.log(2))
     assert (logits.grad != 0).tolist() == (targets != -1).tolist()
-    assert TASK.loss(targets, balance=True)(logits[2:], targets[2:]).item() == 0
+    assert TASK.loss(targets.numpy(), balance=True)(logits[2:], targets[2:]).item() == 0
 
 
 def test_balancing_leaves_a_rare_finding_no_pull_on_the_shared_bias():
@@ -27,7 +27,7 @@ def test_balancing_leaves_a_rare_finding_no_pull_on_the_shared_bias():
     pulls = {}
     for balance in (False, True):
         bias = torch.zeros(2, requires_grad=True)
-        TASK.loss(targets, balance)(bias.expand(len(targets), 2), targets).backward()
+        TASK.loss(targets.numpy(), balance)(bias.expand(len(targets), 2), targets).backward()
         pulls[balance] = bias.grad.abs().max().item()
     assert pulls[True] < 0.001 < 0.2 < pulls[False]
 

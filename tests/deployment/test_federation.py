@@ -117,6 +117,14 @@ def test_three_training_nodes_and_an_unseen_one_match_the_simulation(
     assert "sites" not in files
 
 
+def test_nodes_segment_as_the_simulation_does(federation, simulate, same_weights, tmp_path):
+    keys = "task=segmentation", "rounds=1"
+    assert federation.serve_here(*keys, f"held_out=[{D}]", f"out={tmp_path / 'served'}") == 0
+    simulated = simulate(tmp_path / "simulated", *keys)
+    same_weights(tmp_path / "served", simulated.path)
+    assert RunFolder(tmp_path / "served").summary() == simulated.summary()
+
+
 def test_the_server_is_one_process_on_one_port_and_nodes_listen_on_none(first_run, federation):
     assert len(first_run.family) == 1
     assert [port[-13:] for port in first_run.ports] == [f"0100007F:{federation.kits.port:04X}"]

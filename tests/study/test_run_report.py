@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from fedwin.errors import UserError
-from fedwin.results.image_scores import scores_path
+from fedwin.results.image_scores import read_image_scores, scores_path
 from fedwin.results.intervals import site_intervals
 from fedwin.results.report import write_run_report, write_site_report
+from fedwin.results.report.examples import worst_errors
 from fedwin.results.run_folder import RunFolder
 from fedwin.simulate import main
 from fedwin.tasks import Classification, Multilabel
@@ -97,8 +98,7 @@ def test_a_pooled_multilabel_run_and_one_of_its_sites(simulate, findings_data, t
         site="<b>",
         facts={"model": "a&b"},
         group_by="sex",
-        example_images=1,
-        pixels=lambda path: np.zeros((8, 8, 3), np.uint8),
+        examples=worst_errors(read_image_scores(scores, task), lambda path: np.zeros((8, 8, 3), np.uint8), 1),
     )
     expected = ["Metrics", "By finding", "By sex", "ROC curves", "Confusion matrices", "The worst errors"]
     assert headings(RunFolder(tmp_path)) == expected

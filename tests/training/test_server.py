@@ -95,6 +95,19 @@ def test_too_few_good_replies_end_the_run_at_its_checkpoint(simulate, tmp_path, 
     assert load_checkpoint(tmp_path).latest.round == 1
 
 
+def test_by_default_only_the_last_quarter_of_the_rounds_competes(simulate, tmp_path, monkeypatch):
+    def rescore(exchanged):
+        if exchanged.kind != protocol.VALIDATE:
+            return None
+        header, score = exchanged.reply.header, (1.0, 0.9, 0.6, 0.5)[exchanged.request.header.round - 1]
+        site = header.sites[exchanged.client]
+        site = site.model_copy(update={"unseen": dataclasses.replace(site.unseen, score=score)})
+        return protocol.Packet(header.model_copy(update={"sites": {exchanged.client: site}}))
+
+    tap(monkeypatch, rescore)
+    assert simulate(tmp_path, "rounds=4", "method=fedavg").summary()["selected_round"] == 3
+
+
 def test_the_round_kept_has_the_best_mean_in_the_unseen_view(simulate, tmp_path, monkeypatch):
     unseen_view = {1: (0.9, 0.1, 0.5), 2: (0.6, 0.6, 0.6), 3: (0.5, 0.5, 0.7)}
 
@@ -110,7 +123,7 @@ def test_the_round_kept_has_the_best_mean_in_the_unseen_view(simulate, tmp_path,
         return protocol.Packet(header.model_copy(update={"sites": {name: site.model_copy(update=scores)}}))
 
     seen = tap(monkeypatch, rescore)
-    folder = simulate(tmp_path, "rounds=3")
+    folder = simulate(tmp_path, "rounds=3", "select=best")
     assert (folder.summary()["selected_round"], folder.summary()["validation_mean"]) == (
         2,
         pytest.approx(0.6),

@@ -41,7 +41,7 @@ def test_calibration_error():
 
 
 def test_the_sites_prior_takes_the_imbalance_off_the_logits():
-    targets = torch.tensor([0] * 7 + [1] * 1)  # with half a count each: 7.5 and 1.5 of 9
+    targets = np.array([0] * 7 + [1] * 1)  # with half a count each: 7.5 and 1.5 of 9
     loss = Classification(["a", "b"]).loss(targets, balance=True)
     assert loss(torch.zeros(1, 2), torch.tensor([1])).item() == pytest.approx(math.log(6))
     plain = Classification(["a", "b"]).loss(targets, balance=False)
