@@ -74,13 +74,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("data", type=Path, metavar="DATA_DIR")
     parser.add_argument("runs", type=Path, nargs="*", metavar="RUN")
     parser.add_argument("--held-out", nargs="+", default=["cellavision"], metavar="SITE")
+    parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args(arguments)
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:
         runs = [RunFolder(path) for path in options.runs]
         for site in [] if runs else options.held_out:
             keys = [f"data.path={options.data / 'wbc'}", f"held_out=[{site}]", f"out={scratch}/{site}"]
-            runs.append(run_simulation(compose(RunConfig, [*keys, "workers=1"]), plots=False))
+            runs.append(run_simulation(compose(RunConfig, [*keys, f"seed={options.seed}"]), plots=False))
         print("\n".join(table(options.data, runs)))
 
 

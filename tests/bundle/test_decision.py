@@ -62,13 +62,29 @@ def test_the_cut_off_leaves_a_hundredth_of_the_sites_mixture_above_it():
     assert cut_off((-1, 0.1), (-5, 0.0)) == pytest.approx(-1 + 0.2054, abs=1e-4)
 
 
-def test_the_distance_is_the_root_mean_square_of_the_offset_and_the_log_variance_ratio():
+def test_the_distance_is_the_geometric_mean_of_the_offset_and_the_log_variance_ratio():
     model = torch.nn.Sequential(FedWinNorm2d(1, eps=0)).eval()
     set_view(model, "unseen")
-    images = torch.tensor([[-2.0, 2.0], [0.0, 4.0], [-2 * math.e, 2 * math.e]]).view(3, 1, 1, 2)
+    images = torch.tensor([[-2.0, 2.0], [3 - 2 * math.e, 3 + 2 * math.e]]).view(2, 1, 1, 2)
     assert logits_and_distance(model, images)[1] is None
     set_bank(model, {"0": torch.tensor([[[0.0], [4.0]]])})
-    torch.testing.assert_close(logits_and_distance(model, images)[1], torch.tensor([0, 0.5, 2]).sqrt())
+    torch.testing.assert_close(logits_and_distance(model, images)[1], torch.tensor([0, 1.5 * 2]).sqrt())
+
+
+def test_batch_norm_counts_towards_the_distance_except_in_the_last_stage():
+    class Beside(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.dcn, self.early, self.last = FedWinNorm2d(1, eps=0), *map(torch.nn.BatchNorm2d, (1, 1))
+
+        def forward(self, x):
+            return self.dcn(x) + self.early(x) + self.last(x[:, :, :1])
+
+    model, side = Beside().eval(), math.exp(0.5)
+    set_view(model, "unseen")
+    images = torch.tensor([2 - side, 2 + side]).repeat(1, 1, 2, 1)  # mean 2 and log-variance 1
+    set_bank(model, {"dcn": torch.tensor([[[2.0], [math.e]]])})  # so DCN's layer adds nothing but its count
+    assert logits_and_distance(model, images)[1].item() == pytest.approx((4 / 2 * 1 / 2) ** 0.25, rel=1e-4)
 
 
 def test_blank_frames_are_flagged_and_a_like_hospital_is_not(run, unseen):
