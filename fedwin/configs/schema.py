@@ -55,7 +55,7 @@ class ModelConfig:
 
     def problems(self) -> Iterator[str]:
         if self.pretrained is True and self.name in OWN_MODELS:
-            yield f"model.pretrained=true: model={self.name} has no published weights, as resnet18 has"
+            yield f"model.pretrained=true: model={self.name} has no published weights; resnet18 has"
         if self.name in OWN_MODELS and "widths" in self.args:
             # With fewer channels, PyTorch's strided 1 x 1 convolution corrupts memory on AVX2 CPUs.
             widths = self.args["widths"]

@@ -93,4 +93,6 @@ def _leave_driver(keep: set[int]) -> None:
     nothing = os.open(os.devnull, os.O_RDWR)
     for number in {int(path.name) for path in Path("/proc/self/fd").iterdir()} - keep - {nothing}:
         with contextlib.suppress(OSError):
-            os.dup2(nothing, number)
+            # If the driver has used gRPC, its poller starts again in a copy, and aborts without these.
+            if not str(Path(f"/proc/self/fd/{number}").readlink()).startswith("anon_inode:"):
+                os.dup2(nothing, number)

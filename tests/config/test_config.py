@@ -27,7 +27,7 @@ from fedwin.errors import UserError
         ("device=gpu", "device=gpu must be auto, cpu, cuda"),
         ("workers=0", "workers=0 must be auto or at least 1"),
         ("seed=1,2", "use fedwin.study"),
-        ("model.pretrained=true", "the small net has no published weights"),
+        ("model.pretrained=true", "model=small has no published weights"),
         ("model.args.depth=3", "unexpected keyword argument 'depth'"),
         ("model._target_=no.such.Net", "model._target_=no.such.Net cannot be imported"),
         ("method._target_=pathlib.Path", "must subclass fedwin.methods.Method"),

@@ -31,8 +31,8 @@ def get(folder, decode=numbered, state="state", threads=1):
 def test_images_are_decoded_once_until_a_file_changes(tmp_path, monkeypatch):
     root, read = class_folders(tmp_path / "data"), []
     before = sorted(root.rglob("*"))
-    original = site_module.read_image
-    monkeypatch.setattr(site_module, "read_image", lambda *args: read.append(args) or original(*args))
+    original = site_module.read_placed
+    monkeypatch.setattr(site_module, "read_placed", lambda *args: read.append(args) or original(*args))
 
     def images():
         return federation(root, cache=str(tmp_path / "cache")).train["a"].images(AS_IS)

@@ -130,7 +130,7 @@ def test_quick_problems(tmp_path):
     for text in (
         "a: a patient is in two splits, which flatters validation: p1",
         "A patient is at both a and b",
-        "The class rare is only at a",
+        "rare is only at a",
         "c: no training site has the class new",
         "The same file is listed at a and c",
         "b: every image is X",

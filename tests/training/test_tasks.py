@@ -49,8 +49,8 @@ def test_the_sites_prior_takes_the_imbalance_off_the_logits():
 
 
 def test_the_threshold_moves_to_where_the_training_sites_separate():
-    task, targets = Classification(["benign", "tumour"]), np.array([0, 0, 1, 1])
-    logits = np.stack([np.zeros(4), [0.2, 1.2, 1.7, 3.0]], 1)
+    task, targets = Classification(["benign", "tumour"]), np.array([0, 0, 0, 1, 1, 1])
+    logits = np.stack([np.zeros(6), [0.2, 0.7, 1.2, 1.7, 2.2, 3.0]], 1)
     decision = decide([task.tuning(logits, targets)])
     assert task.score(logits, targets, decision).metrics["accuracy"] == 1
     assert task.score(logits, targets, Decision()).metrics["accuracy"] == 0.5
