@@ -30,7 +30,7 @@ from fedwin.nn.kernels.cpu.lanes import (
 # Sums run in registers over a chunk of pixels that fits the first-level cache, and in float64 over chunks.
 # That order defeats the processor's prefetcher, so each chunk fetches the next.
 CHUNK_VALUES = 2048
-SMALLEST_CHUNK = 16
+SMALLEST_CHUNK = 8
 CHUNKS_PER_FLUSH = 32
 WRITE_AHEAD = 512  # values; a store waits for its line to be read
 
