@@ -17,7 +17,7 @@ from rich import box
 from rich.table import Column, Table
 
 from fedwin.cli import console, run_command, show_progress
-from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.schema import DataKeys
 from fedwin.errors import MOST_PROBLEMS_SHOWN
 
 if TYPE_CHECKING:
@@ -27,8 +27,7 @@ _CLASSES_A_TABLE = 5
 
 
 @dataclass
-class CheckConfig:
-    data: DataConfig = field(default_factory=DataConfig)
+class CheckConfig(DataKeys):
     held_out: list[str] = field(default_factory=list)
     format: str = "text"
     out: str | None = None
@@ -37,7 +36,7 @@ class CheckConfig:
     def problems(self) -> Iterator[str]:
         if self.format not in ("text", "json"):
             yield f"format={self.format} must be text or json."
-        yield from self.data.problems()
+        yield from super().problems()
 
 
 def _shown(text: str) -> str:

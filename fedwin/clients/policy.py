@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from fedwin.configs.schema import one_of, within
+from fedwin.configs.bounds import one_of, within
 from fedwin.configs.typed import parse
 from fedwin.errors import UserError
 from fedwin.files import check_format

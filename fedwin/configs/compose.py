@@ -25,7 +25,7 @@ from fedwin.errors import UserError, raise_problems
 T = TypeVar("T")
 
 GROUPS = {"data": "default", "model": "small", "method": "fedwin", "runtime": "local", "experiment": None}
-MASK_SIZE = 128  # the default size of real images with masks: thin structures vanish at a classifier's
+MASK_SIZE = 128  # the default size of images with masks: at a classifier's, thin structures vanish
 ALIASES = {"objective": "method.objective", "bank": "method.bank"}
 _LIST_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+?))\s*(?:,|$)""")
 
@@ -89,8 +89,9 @@ def compose_values(schema: type[T], values: dict[str, Any]) -> T:
     tree = layered({}, defaults)
     data = tree["data"] if isinstance(tree.get("data"), dict) else {}
     if "model" in defaults and tree.get("task", data.get("masks") and "segmentation") == "segmentation":
-        base = {"task": "segmentation", "data": {"image_size": MASK_SIZE} if data.get("path") else {}}
-        tree = layered(base, defaults | {"model": "unet"})
+        tree = layered(
+            {"task": "segmentation", "data": {"image_size": MASK_SIZE}}, defaults | {"model": "unet"}
+        )
     return parse(schema, tree)
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedwin.configs.bounds import one_of, within
+
 # What the federation fixes, and a server may send to its nodes. Every other key is a site's own.
 SHARED_KEYS = (
     "image_size",
@@ -39,16 +41,6 @@ COLUMN_ROLES = ("path", "site", "label", "patient", "split", "mask")
 IMAGE_SIZES = (8, 2048)
 MOST_SYNTHETIC_SITES = 100
 MOST_MASK_CLASSES = 127  # higher values are grey levels
-
-
-def _outside(key: str, value: float, low: float, high: float) -> Iterator[str]:
-    if not low <= value <= high:
-        yield f"{key}={value} must be from {low} to {high}."
-
-
-def _unknown(key: str, value: str, choices: tuple[str, ...]) -> Iterator[str]:
-    if value not in choices:
-        yield f"{key}={value} must be one of {', '.join(choices)}."
 
 
 def _label_map_problems(key: str, entries: dict[Any, Any], *, per_site: bool) -> Iterator[str]:
@@ -99,9 +91,9 @@ class AugmentConfig:
     rand_augment: float = 0.0  # probability
 
     def problems(self) -> Iterator[str]:
-        yield from _outside("data.augment.crop", self.crop, 0.01, 1)
-        yield from _outside("data.augment.rotation", self.rotation, 0, 180)
-        yield from _outside("data.augment.hue", self.hue, 0, 0.5)
+        yield from within("data.augment.crop", self.crop, 0.01, 1)
+        yield from within("data.augment.rotation", self.rotation, 0, 180)
+        yield from within("data.augment.hue", self.hue, 0, 0.5)
         for name in (
             "brightness",
             "contrast",
@@ -112,7 +104,7 @@ class AugmentConfig:
             "blur",
             "rand_augment",
         ):
-            yield from _outside(f"data.augment.{name}", getattr(self, name), 0, 1)
+            yield from within(f"data.augment.{name}", getattr(self, name), 0, 1)
 
 
 @dataclass
@@ -125,9 +117,9 @@ class SyntheticConfig:
     max_images: int = 300
 
     def problems(self) -> Iterator[str]:
-        yield from _outside("data.synthetic.unseen", self.unseen, 0, MOST_SYNTHETIC_SITES)
-        yield from _outside("data.synthetic.min_images", self.min_images, 2, 100_000)
-        yield from _outside("data.synthetic.max_images", self.max_images, 2, 100_000)
+        yield from within("data.synthetic.unseen", self.unseen, 0, MOST_SYNTHETIC_SITES)
+        yield from within("data.synthetic.min_images", self.min_images, 2, 100_000)
+        yield from within("data.synthetic.max_images", self.max_images, 2, 100_000)
         if self.min_images > self.max_images:
             yield (
                 f"data.synthetic.min_images={self.min_images} must not exceed "
@@ -170,12 +162,12 @@ class DataConfig:
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
 
     def problems(self) -> Iterator[str]:
-        yield from _outside("data.image_size", self.image_size, *IMAGE_SIZES)
-        yield from _outside("data.val_fraction", self.val_fraction, 0, 0.9)
-        yield from _outside("data.decode_threads", self.decode_threads, 0, 256)
-        yield from _unknown("data.fit", self.fit, FITS)
-        yield from _unknown("data.frame", self.frame, FRAMES)
-        yield from _unknown("data.layout", self.layout, LAYOUTS)
+        yield from within("data.image_size", self.image_size, *IMAGE_SIZES)
+        yield from within("data.val_fraction", self.val_fraction, 0, 0.9)
+        yield from within("data.decode_threads", self.decode_threads, 0, 256)
+        yield from one_of("data.fit", self.fit, FITS)
+        yield from one_of("data.frame", self.frame, FRAMES)
+        yield from one_of("data.layout", self.layout, LAYOUTS)
         for role in self.columns:
             if role not in COLUMN_ROLES:
                 yield f"data.columns.{role} is not a column's role. The roles are {', '.join(COLUMN_ROLES)}."

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
-from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.bounds import device_problems, within
 from fedwin.configs.plan import PLUG_IN_KINDS
 from fedwin.configs.resume import compose_run
-from fedwin.configs.schema import RunConfig, device_problems, within
+from fedwin.configs.schema import DataKeys, RunConfig
 
 
 def _address_problems(key: str, address: str | None) -> Iterator[str]:
@@ -57,9 +57,8 @@ def compose_served(schema: type[ServeConfig], values: dict[str, Any]) -> ServeCo
 
 
 @dataclass
-class NodeConfig:
+class NodeConfig(DataKeys):
     kit: str | None = None
-    data: DataConfig = field(default_factory=DataConfig)
     device: str = "auto"
     threads: int = 1
     address: str | None = None  # unset, the kit's
@@ -71,7 +70,7 @@ class NodeConfig:
     def problems(self) -> Iterator[str]:
         if self.kit is None:
             yield "kit= is needed: this site's folder from fedwin.provision"
-        yield from self.data.problems()
+        yield from super().problems()
         yield from device_problems(self.device)
         yield from within("threads", self.threads, 1)
         yield from _address_problems("address", self.address)

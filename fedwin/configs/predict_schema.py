@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedwin.configs.bounds import device_problems, one_of, within
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import PLUG_IN_KINDS
-from fedwin.configs.schema import device_problems, one_of, within
 
 
 @dataclass

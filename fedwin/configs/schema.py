@@ -1,37 +1,16 @@
 """The typed keys of a training run. `docs/configuration.md` describes each."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedwin.configs.bounds import device_problems, one_of, positive, within
 from fedwin.configs.data_schema import DataConfig
 
 TASKS = ("classification", "multilabel", "segmentation")
 OWN_MODELS = ("small", "unet")  # any other name is timm's, or a plug-in's
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
-
-
-def within(key: str, value: float | None, least: float, most: float = math.inf) -> Iterator[str]:
-    if value is not None and not (least <= value <= most and math.isfinite(value)):
-        bounds = f"at least {least}" if most == math.inf else f"from {least} to {most}"
-        yield f"{key}={value} must be {bounds}"
-
-
-def positive(key: str, value: float | None) -> Iterator[str]:
-    if value is not None and not 0 < value < math.inf:
-        yield f"{key}={value} must be above 0"
-
-
-def one_of(key: str, value: str, choices: tuple[str, ...]) -> Iterator[str]:
-    if value not in choices:
-        yield f"{key}={value} must be one of {', '.join(choices)}"
-
-
-def device_problems(device: str) -> Iterator[str]:
-    if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", device):
-        yield f"device={device} must be auto, cpu, cuda, cuda:N or mps"
 
 
 @dataclass
@@ -183,25 +162,35 @@ class TrainConfig:
 
 
 @dataclass
-class TrainingKeys:
-    """What hospitals need to know in order to train alike."""
+class DataKeys:
+    """The images, and what is to be learnt from them, which decides how they are read."""
 
-    seed: int = 0
-    rounds: int = 30
     task: str = "classification"
     data: DataConfig = field(default_factory=DataConfig)
-    model: ModelConfig = field(default_factory=ModelConfig)
-    method: MethodConfig = field(default_factory=MethodConfig)
-    train: TrainConfig = field(default_factory=TrainConfig)
 
     def __post_init__(self) -> None:
         if self.task == "segmentation" and isinstance(self.data, DataConfig):
             self.data.masks = True
 
     def problems(self) -> Iterator[str]:
+        yield from one_of("task", self.task, TASKS)
+        yield from self.data.problems()
+
+
+@dataclass
+class TrainingKeys(DataKeys):
+    """What hospitals need to know in order to train alike."""
+
+    seed: int = 0
+    rounds: int = 30
+    model: ModelConfig = field(default_factory=ModelConfig)
+    method: MethodConfig = field(default_factory=MethodConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+
+    def problems(self) -> Iterator[str]:
+        yield from super().problems()
         yield from within("seed", self.seed, 0)
         yield from within("rounds", self.rounds, 1)
-        yield from one_of("task", self.task, TASKS)
         if self.method.name == "tent" and self.task == "multilabel":
             yield f"method=tent lowers the entropy of one class an image, so it cannot serve task={self.task}"
         if self.task == "segmentation" and self.method.consistency_on == "features":
@@ -210,7 +199,7 @@ class TrainingKeys:
             yield f"data.masks and data.structures need task=segmentation, not task={self.task}"
         if self.task == "multilabel" and not self.data.findings:
             yield "task=multilabel needs data.findings=[...], the manifest's column for each finding"
-        for part in (self.data, self.model, self.method, self.train):
+        for part in (self.model, self.method, self.train):
             yield from part.problems()
 
 

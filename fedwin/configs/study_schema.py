@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedwin.configs.bounds import one_of, within
 from fedwin.configs.compose import compose_values, read_yaml
-from fedwin.configs.schema import RunConfig, one_of, within
+from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, flatten
 from fedwin.errors import UserError
 from fedwin.files import check_format

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedwin.configs.schema import MethodConfig, within
+from fedwin.configs.bounds import within
+from fedwin.configs.schema import MethodConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.nn import Window, convert, nt_xent, record_features
 from fedwin.tasks import Criterion

@@ -1,7 +1,6 @@
 """A hospital's node: check what can be checked here, then serve."""
 
 import logging
-from collections import Counter
 from typing import NoReturn
 
 from filelock import FileLock, Timeout
@@ -47,7 +46,7 @@ def serve_site(config: NodeConfig) -> NoReturn:
 def _check_data(data: DataConfig, name: str) -> None:
     site = open_site(data, name)
     site.images(Preprocessing.of(data))
-    counts = sorted(Counter(label for label in site.table["label"] if label).items())
+    counts = site.counts().items()
     logger.info(f"{name} has {len(site)} images" + "".join(f"; {label}: {n}" for label, n in counts))
     if site.synthetic:
         logger.warning("data.path is unset, so this node serves synthetic images.")

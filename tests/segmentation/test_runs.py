@@ -53,7 +53,7 @@ def rows_of(path):
 
 def test_the_task_chooses_the_u_net_unless_told_otherwise():
     assert compose(RunConfig, ["task=segmentation"]).model.name == "unet"
-    assert compose(RunConfig, ["task=segmentation", "data.path=x"]).data.image_size == 128
+    assert compose(RunConfig, ["task=segmentation"]).data.image_size == 128
     assert compose(RunConfig, ["data=dofe", "data.path=x"]).task == "segmentation"
     assert compose(RunConfig, ["task=segmentation", "model=small"]).model.name == "small"
 
@@ -163,6 +163,11 @@ def test_mistakes_are_named_before_anything_is_written(keys, spots, tmp_path):
     with pytest.raises(UserError, match="Use model=small"):
         fedwin.run("model=unet", out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_check_reads_folders_of_masks(spots, capsys):
+    assert check.main([f"data.path={spots}", "task=segmentation", "format=json"]) == 0
+    assert json.loads(capsys.readouterr().out)["sites"]["new"]["classes"] == {"1": 24}
 
 
 def test_the_real_vessels_are_read_and_split_by_patient(real_data, tmp_path, capsys):
