@@ -85,7 +85,7 @@ def train(message: Message, context: Context) -> Message:
         nesterov=True,
         foreach=True,
     )
-    criterion = task.loss(torch.from_numpy(targets[rows]).to(device), keys.balance)
+    criterion = task.loss(targets[rows], keys.balance, device)
     generator = torch.Generator().manual_seed(number * HOSPITALS + index)
     batches = draw_batches([rows], keys, np.random.default_rng([number, index]))
     total = torch.zeros((), device=device)
@@ -139,6 +139,8 @@ def main() -> None:
             config.rounds,
             evaluate_fn=by_round.__setitem__,
         )
+        if len(result.train_metrics_clientapp) < config.rounds:  # FedAvg goes on without failed replies
+            raise SystemExit("Some rounds of the Flower app did not train.")
         validated = result.evaluate_metrics_clientapp
         best = max(range(config.rounds, 0, -1), key=lambda number: validated[number]["auc"])
         weights = by_round[best].to_torch_state_dict()

@@ -16,6 +16,7 @@ from torchvision.models import resnet18
 
 from benchmarks.timing import HEADING, Work, format_row, interleaved_ratio
 from fedwin import nn as layers
+from fedwin.clients.allocator import keep_freed_memory
 from fedwin.models.small import SmallNet
 
 CLASSES = 5
@@ -145,6 +146,7 @@ def main() -> None:
         parser.error("this machine has no CUDA device")
     wait: Work = partial(torch.cuda.synchronize, options.device) if on_gpu else lambda: None
     clock = time.process_time if options.cpu_time else time.perf_counter
+    keep_freed_memory()  # as a hospital does; otherwise page faults, which either side may get, decide a row
     print(HEADING)
     for threads in options.threads or ([1] if on_gpu else [1, 2]):
         torch.set_num_threads(threads)

@@ -1,5 +1,7 @@
 """Running a command: its help, its configuration, and an exit without a traceback."""
 
+import atexit
+import gc
 import os
 import sys
 import textwrap
@@ -20,6 +22,8 @@ def run_command(
     configure: Callable[[type[T], dict[str, Any]], T] = compose_values,
 ) -> int:
     """Call `action` with the configuration that `arguments` describe, and return the exit status."""
+    if arguments is None:  # a last collection of PyTorch's objects would delay the exit by a second
+        atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         if "--help" in arguments or "-h" in arguments:
