@@ -192,17 +192,22 @@ def scaling(bench: Bench) -> Iterator[Row]:
 
     Both runs have one worker, so that neither gains from filling the cores more evenly. Every hospital has
     64 images, a quarter of the usual, which makes overhead weigh more. Memory is sampled five times a second
-    and leaves out mapped files: the images, and the libraries' code.
+    and leaves out mapped files: the images, and the libraries' code. The two take turns, and the ratio of
+    times is the median over turns.
     """
-    times, peaks = [], []
-    for hospitals, rounds in ((70, 3), (7, 7)):
-        keys = [f"num_clients={hospitals}", "data.synthetic.min_images=64", "data.synthetic.max_images=64"]
-        bench.draw(*keys)
-        spans, peak = bench.probe(*keys, "workers=1", f"rounds={bench.rounds or rounds}", watch=True)
-        times.append(1e3 * median(end - start for start, end in warm_rounds(spans)) / hospitals)
-        peaks.append(peak)
-    yield Row("Time a hospital and round, 70 hospitals against 7", times[0], times[1], "ms", 1.1)
-    yield Row("Peak memory less images, 70 hospitals against 7", peaks[0], peaks[1], "MB", 1.5)
+    times: dict[int, list[float]] = {70: [], 7: []}
+    peaks = dict.fromkeys(times, 0.0)
+    for turn in range(bench.turns):
+        for hospitals, rounds in sorted([(70, 4), (7, 7)], reverse=turn % 2 == 0):
+            keys = [f"num_clients={hospitals}", *(f"data.synthetic.{e}_images=64" for e in ("min", "max"))]
+            bench.draw(*keys)
+            spans, peak = bench.probe(*keys, "workers=1", f"rounds={bench.rounds or rounds}", watch=True)
+            times[hospitals].append(1e3 * median(b - a for a, b in warm_rounds(spans)) / hospitals)
+            peaks[hospitals] = max(peaks[hospitals], peak)
+    ratio = median(many / few for many, few in zip(times[70], times[7], strict=True))
+    name = "Time a hospital and round, 70 hospitals against 7"
+    yield Row(name, median(times[70]), median(times[7]), "ms", 1.1, ratio)
+    yield Row("Peak memory less images, 70 hospitals against 7", peaks[70], peaks[7], "MB", 1.5)
 
 
 ROWS = {"flower": against_flower, "overhead": overhead, "scaling": scaling}
@@ -214,7 +219,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[1], help="a hospital's threads")
     parser.add_argument("--only", choices=ROWS, nargs="+", default=list(ROWS))
     parser.add_argument("--rounds", type=int, help="of every run, at least 3; default: each row's own")
-    parser.add_argument("--turns", type=int, default=2, help="of the comparison with Flower")
+    parser.add_argument("--turns", type=int, default=2, help="of the Flower and scaling rows")
     options = parser.parse_args()
     if options.turns < 1 or (options.rounds is not None and options.rounds < 3):
         parser.error("give at least 1 turn and 3 rounds")
