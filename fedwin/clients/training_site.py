@@ -12,7 +12,7 @@ from fedwin.clients.state import SiteState, prune_states
 from fedwin.clients.training import train_round
 from fedwin.data import merge_classes
 from fedwin.models.running import logits_of
-from fedwin.nn import conditioned_layers, summarise
+from fedwin.nn import conditioned_layers
 from fedwin.protocol import Description, Packet, SiteFacts, Update
 from fedwin.results.tensors import Tensors
 from fedwin.seeding import derive_seed
@@ -64,7 +64,7 @@ def _summaries(job: Job) -> Tensors:
     for domain, source in enumerate(job.sources):
         if learner.widths and len(source.train) >= job.setup.min_images:
             learner.turn_to(domain)
-            layers = summarise(learner.model, job.batches(source, job.sample(source))())
+            layers = learner.method.summary(learner.model, job.batches(source, job.sample(source)))
             summary = torch.cat([layers[name] for name in learner.widths], dim=1)
             if job.plan.method.bank == "per_site":
                 norms = [layer.site.current for layer in conditioned_layers(learner.model).values()]

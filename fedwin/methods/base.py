@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedwin.configs.bounds import within
 from fedwin.configs.schema import MethodConfig
 from fedwin.errors import UserError, raise_problems
-from fedwin.nn import Window, convert, nt_xent, record_features
+from fedwin.nn import Window, convert, nt_xent, record_features, summarise
 from fedwin.tasks import Criterion
 
 # Each call starts a new pass over a site's unaugmented images.
@@ -52,6 +52,10 @@ class Method:
 
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
         return criterion(model(images))
+
+    def summary(self, model: nn.Module, batches: Batches) -> dict[str, Tensor]:
+        """If `conditioned`: each layer's summary of the site, from which the server makes the bank."""
+        return summarise(model, batches())
 
     def site_view(self, model: nn.Module) -> nn.Module:
         """The model with which a training site predicts."""

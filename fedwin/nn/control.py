@@ -88,19 +88,15 @@ def set_bank(model: nn.Module, bank: Mapping[str, Tensor] | None) -> None:
         layer.bank = None if bank is None else bank[name].detach().to(layer.weight).contiguous()
 
 
-def bank_from_domains(model: nn.Module, apart: bool) -> None:
-    """Make each two-view layer's bank from its other domains' DSBN values, where it has any.
-
-    `apart` keeps a row for each, with its scale and shift. Otherwise their moments are pooled.
-    """
+def bank_from_domains(model: nn.Module) -> None:
+    """Give each two-view layer a bank with a row for each of its other domains' DSBN, where it has any."""
+    names = ("running_mean", "running_var", "weight", "bias")
     for layer in conditioned_layers(model).values():
-        names = ("running_mean", "running_var", "weight", "bias")[: 4 if apart else 2]
         others = [values for values in layer.site.domains if values is not layer.site.current]
         if others:
-            rows = torch.stack(
+            layer.unseen.bank = torch.stack(
                 [torch.stack([getattr(one, name).detach() for name in names]) for one in others]
             )
-            layer.unseen.bank = rows if apart else rows.mean(0, keepdim=True)
 
 
 def private_names(model: nn.Module) -> set[str]:

@@ -77,3 +77,10 @@ def summary_row(summary: Tensor) -> Tensor:
     mean, mean_deviation, log_var, log_var_deviation = summary
     within = (log_var + log_var_deviation.square() / 2).clamp(max=LARGEST_LOG_VAR).exp()
     return torch.stack([mean, within + mean_deviation.square()])
+
+
+def with_row(summary: Tensor, mean: Tensor, var: Tensor) -> Tensor:
+    """The summary of the same images, shifted and scaled so that its row is `mean` and `var`."""
+    tiny = torch.finfo(summary.dtype).tiny
+    log_ratio = var.clamp(min=tiny).log() - summary_row(summary)[1].clamp(min=tiny).log()
+    return torch.stack([mean, summary[1] * (log_ratio / 2).exp(), summary[2] + log_ratio, summary[3]])

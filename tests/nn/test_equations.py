@@ -13,6 +13,7 @@ from torch.testing import assert_close
 from fedwin import nn
 from fedwin.nn.base import JointPass
 from fedwin.nn.draws import Mix
+from fedwin.nn.statistics import with_row
 
 C = 8  # enough channels for the kernels; all hold the same numbers
 MAP = [[1.0, 3.0], [5.0, 7.0]]  # mean 4, variance 5; its top row has mean 2, variance 1
@@ -167,6 +168,14 @@ def test_summary_row_and_widening():
     assert_close(torch.cat(moved), torch.tensor([2.0, 12]))
     spread = nn.draw_shift(4000, 8, 2.0).flatten(1).std(1)
     assert_close(spread, 2 * torch.tensor([0.5, 0.7]) / math.sqrt(3), rtol=0.05, atol=0)
+
+
+def test_a_summary_is_moved_to_a_given_row():
+    summary = torch.tensor([[1.0], [3], [math.log(2) - 2], [2]]).repeat(1, 2)  # its row is 1 and 11
+    moved = with_row(summary, torch.tensor([5.0, 0]), torch.tensor([44.0, 0]))
+    assert_close(moved[:, 0], torch.tensor([5.0, 6, math.log(8) - 2, 2]))
+    assert moved.isfinite().all()
+    assert_close(nn.summary_row(moved), torch.tensor([[5.0, 0], [44, 0]]))
 
 
 def test_win_win_loss():

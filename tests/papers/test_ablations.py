@@ -6,9 +6,11 @@ import random
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import tap
 from torch.testing import assert_close
 
+import fedwin
 from fedwin import nn, protocol
 from fedwin.clients import training
 from fedwin.configs.schema import TrainConfig
@@ -97,6 +99,23 @@ def test_pooled_dcn_takes_the_other_sites_live_dsbn_as_its_bank(simulate, tmp_pa
     simulate(tmp_path, "method=dcn", "pooled=true", "bank=per_site")
     assert set(steps) == {(0, True), (1, True), (2, True)}
     assert {one.client for one in seen if one.kind == protocol.TRAIN} == {"pooled"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "same"),
+    [("pooled=true bank=per_site", True), ("pooled=true", False), ("bank=per_site", False)],
+)
+def test_only_the_papers_form_of_dcn_predicts_from_dsbn_values(simulate, tmp_path, keys, same):
+    simulate(tmp_path, "method=dcn", *keys.split())
+    states = [load_file(path) for path in sorted(tmp_path.glob("sites/*/site_state.safetensors"))]
+    for name, layer in nn.conditioned_layers(fedwin.load(tmp_path / "model").model).items():
+        for row, kind in enumerate(("running_mean", "running_var")):
+            names = [f"{name}.site.domains.{domain}.{kind}" for domain in range(3)]
+            own = torch.stack([state[key] for state in states for key in names if key in state])
+            assert len(own) == 3
+            assert (
+                torch.allclose(layer.unseen.bank[:, row].mean(0), own.mean(0), rtol=1e-5, atol=1e-7) == same
+            )
 
 
 def test_pooled_batch_norm_gets_batches_that_mix_sites():
