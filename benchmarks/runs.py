@@ -195,18 +195,28 @@ def scaling(bench: Bench) -> Iterator[Row]:
     and leaves out mapped files: the images, and the libraries' code. The two take turns, and the ratio of
     times is the median over turns.
     """
-    times: dict[int, list[float]] = {70: [], 7: []}
-    peaks = dict.fromkeys(times, 0.0)
-    for turn in range(bench.turns):
-        for hospitals, rounds in sorted([(70, 4), (7, 7)], reverse=turn % 2 == 0):
-            keys = [f"num_clients={hospitals}", *(f"data.synthetic.{e}_images=64" for e in ("min", "max"))]
-            bench.draw(*keys)
-            spans, peak = bench.probe(*keys, "workers=1", f"rounds={bench.rounds or rounds}", watch=True)
-            times[hospitals].append(1e3 * median(b - a for a, b in warm_rounds(spans)) / hospitals)
-            peaks[hospitals] = max(peaks[hospitals], peak)
-    ratio = median(many / few for many, few in zip(times[70], times[7], strict=True))
+    sizes = ["data.synthetic.min_images=64", "data.synthetic.max_images=64"]
+    peaks = {70: 0.0, 7: 0.0}
+    timed: list[float] = []  # each run adds its time for one hospital and round to the clock
+    for hospitals in peaks:
+        bench.draw(f"num_clients={hospitals}", *sizes)
+
+    def run(hospitals: int, rounds: int) -> None:
+        keys = [f"num_clients={hospitals}", *sizes, "workers=1", f"rounds={bench.rounds or rounds}"]
+        spans, peak = bench.probe(*keys, watch=True)
+        timed.append(median(end - start for start, end in warm_rounds(spans)) / hospitals)
+        peaks[hospitals] = max(peaks[hospitals], peak)
+
+    ratio = interleaved_ratio(
+        lambda: run(70, 4),
+        [lambda: run(7, 7)],
+        seconds=0,
+        fewest_turns=bench.turns,
+        warm_up=0,
+        clock=lambda: sum(timed),
+    )
     name = "Time a hospital and round, 70 hospitals against 7"
-    yield Row(name, median(times[70]), median(times[7]), "ms", 1.1, ratio)
+    yield Row(name, 1e3 * ratio.seconds, 1e3 * ratio.baseline_seconds, "ms", 1.1, ratio.value)
     yield Row("Peak memory less images, 70 hospitals against 7", peaks[70], peaks[7], "MB", 1.5)
 
 
