@@ -117,8 +117,8 @@ def main() -> None:
     """Run with the settings in $BENCHMARK_CONFIG, and write the scores to the file that is named."""
     from flwr.simulation import run_simulation
 
-    from fedwin.runtime.placement import usable_cores
-    from fedwin.runtime.ray_session import PRIVATE, environment, head_environment, on_loopback
+    from fedwin.runtime.local.placement import usable_cores
+    from fedwin.runtime.ray.session import PRIVATE, environment, head_environment, on_loopback
 
     config, _, sites, device = _job()
     if config.train.optimizer != "sgd" or config.model.name != "small":

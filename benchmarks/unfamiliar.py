@@ -18,8 +18,8 @@ import torch
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
 from fedwin.data import find_images
-from fedwin.results.bundle import Bundle
-from fedwin.results.run_folder import RunFolder
+from fedwin.store.bundle.predictor import Bundle
+from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.run import run_simulation
 
 LEVELS = {"black": 0, "grey": 128, "white": 255}

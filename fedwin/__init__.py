@@ -4,11 +4,14 @@
 """
 
 import os
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedwin.compat import MovedModules
+
 if TYPE_CHECKING:
-    from fedwin.results.bundle import Bundle
+    from fedwin.store.bundle.predictor import Bundle
     from fedwin.workflows.api import Run
 
 __version__ = "0.1.0"
@@ -21,6 +24,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     ORT_DISABLE_TELEMETRY="1",
 )
+sys.meta_path.append(MovedModules())
 
 
 def run(*arguments: str, **keys: Any) -> "Run":
@@ -41,6 +45,6 @@ def load(bundle: str | Path, **options: Any) -> "Bundle":
     `options` are `Bundle`'s, such as `device=` and `site_state=`. A bundle never names code to run:
     if its model or method came from a `_target_`, repeat that, as `targets={"model": "package.Net"}`.
     """
-    from fedwin.results.bundle import Bundle
+    from fedwin.store.bundle.predictor import Bundle
 
     return Bundle(bundle, **options)

@@ -8,8 +8,8 @@ from flwr.app import Message
 from PIL import Image
 from safetensors.torch import load_file
 
-from fedwin import protocol
-from fedwin.runtime.in_process import InProcess
+from fedwin.federation import protocol
+from fedwin.runtime.local.in_process import InProcess
 
 REPLY_KINDS = {
     protocol.DESCRIBE: protocol.Description,
@@ -49,7 +49,7 @@ class Exchanged:
 def tap(monkeypatch, change=None):
     """Record every request and reply of in-process runs. `change(exchanged)` may return another reply."""
     from fedwin.clients.setup import Setup
-    from fedwin.runtime import in_process
+    from fedwin.runtime.local import in_process
 
     seen, app = [], in_process.client_app
 

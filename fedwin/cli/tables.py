@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedwin.cli.console import console
-from fedwin.results import table as results
+from fedwin.reports import table as results
 from fedwin.tasks.metrics import LABELS
 
 

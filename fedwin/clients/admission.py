@@ -6,16 +6,17 @@ from datetime import UTC, date, datetime
 
 import torch
 
-from fedwin import plugins, protocol
+from fedwin import plugins
 from fedwin.clients.job import Job
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.policy import Policy
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import OWN_MODELS, ModelConfig
 from fedwin.errors import UserError
+from fedwin.federation import protocol
+from fedwin.federation.protocol import Request, Rule
 from fedwin.methods import build_method, built_in
 from fedwin.models import build_network
-from fedwin.protocol import Request, Rule
 
 LONGEST_MODEL_KEYS = 2000  # characters: a long list could describe any number of layers
 

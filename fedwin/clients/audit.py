@@ -7,8 +7,8 @@ from typing import Any
 from flwr.app import Error, RecordDict
 
 from fedwin.clients.store import Store
-from fedwin.protocol import Packet, Request, measure
-from fedwin.results.tensors import Tensors
+from fedwin.federation.protocol import Packet, Request, measure
+from fedwin.federation.tensors import Tensors
 
 FORMAT = 1
 AUDIT = "audit.jsonl"

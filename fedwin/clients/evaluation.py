@@ -14,12 +14,12 @@ import torch
 from fedwin.clients.job import Job
 from fedwin.clients.sources import Source
 from fedwin.errors import UserError
+from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.models.running import logits_of
 from fedwin.nn import record_conditioning
-from fedwin.protocol import Evaluation, Packet, SiteEvaluation
-from fedwin.results.familiarity import log_spread, outputs_of
-from fedwin.results.image_scores import image_scores_text, scores_name
-from fedwin.results.site_model import SITE_MODEL, dump_site_model, run_of
+from fedwin.store.bundle.familiarity import log_spread, outputs_of
+from fedwin.store.bundle.site_model import SITE_MODEL, dump_site_model, run_of
+from fedwin.store.image_scores import image_scores_text, scores_name
 from fedwin.tasks import Decision, Scores
 
 

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 from flwr.app import Context, Error, Message
 
-from fedwin import protocol
 from fedwin.clients import audit
 from fedwin.clients.admission import Refusal, admit, role_of
 from fedwin.clients.allocator import keep_freed_memory
@@ -23,7 +22,8 @@ from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.store import open_store
 from fedwin.errors import UserError
-from fedwin.protocol import (
+from fedwin.federation import protocol
+from fedwin.federation.protocol import (
     Evaluation,
     Failure,
     Packet,

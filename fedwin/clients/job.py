@@ -11,9 +11,9 @@ from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Source, open_sources
 from fedwin.clients.state import SiteState
 from fedwin.clients.store import Store
+from fedwin.federation.protocol import Packet, Request
 from fedwin.methods import Batches
 from fedwin.models.running import batches_of
-from fedwin.protocol import Packet, Request
 from fedwin.seeding import derive_seed
 
 

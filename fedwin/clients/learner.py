@@ -8,12 +8,12 @@ from torch import Tensor
 
 from fedwin.clients.setup import Setup
 from fedwin.configs.plan import Plan
+from fedwin.federation.bank import by_layer, layer_widths
+from fedwin.federation.protocol import ProtocolError
+from fedwin.federation.tensors import Tensors
 from fedwin.methods import build_method, build_model
 from fedwin.models.running import pick_device
 from fedwin.nn import set_bank, set_domain
-from fedwin.protocol import ProtocolError
-from fedwin.results.bank import by_layer, layer_widths
-from fedwin.results.tensors import Tensors
 from fedwin.tasks import build_task
 
 

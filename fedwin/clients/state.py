@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from fedwin.clients.store import Store
 from fedwin.errors import UserError
-from fedwin.results import tensors
-from fedwin.results.tensors import Tensors
+from fedwin.federation import tensors
+from fedwin.federation.tensors import Tensors
 
 FORMAT = 1
 

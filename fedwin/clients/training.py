@@ -12,8 +12,8 @@ from fedwin.clients.learner import Learner
 from fedwin.clients.sources import Source
 from fedwin.configs.schema import TrainConfig
 from fedwin.data import augment, augment_with_masks
+from fedwin.federation.tensors import Tensors
 from fedwin.nn import DomainBatchNorm2d, autoencoder_parameters, seed_layers
-from fedwin.results.tensors import Tensors
 from fedwin.tasks import Criterion
 
 PRECISIONS = {"float32": None, "bf16": torch.bfloat16, "fp16": torch.float16}

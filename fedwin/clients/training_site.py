@@ -11,10 +11,10 @@ from fedwin.clients.job import Job
 from fedwin.clients.state import SiteState, prune_states
 from fedwin.clients.training import train_round
 from fedwin.data import merge_classes
+from fedwin.federation.protocol import Description, Packet, SiteFacts, Update
+from fedwin.federation.tensors import Tensors
 from fedwin.models.running import logits_of
 from fedwin.nn import conditioned_layers
-from fedwin.protocol import Description, Packet, SiteFacts, Update
-from fedwin.results.tensors import Tensors
 from fedwin.seeding import derive_seed
 
 

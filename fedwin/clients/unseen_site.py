@@ -4,8 +4,8 @@ from pathlib import Path
 
 from fedwin.clients import evaluation
 from fedwin.clients.job import Job
-from fedwin.protocol import Evaluation, Packet, SiteEvaluation
-from fedwin.results.bundle_files import save_bundle
+from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
+from fedwin.store.bundle.files import save_bundle
 from fedwin.tasks import Decision
 
 MODELS = "models"  # in the site's folder: a bundle for each run

@@ -1,10 +1,10 @@
 """Sites and their images: readers, splits, augmentation and the synthetic hospitals."""
 
-from fedwin.data.checks import quick_problems
+from fedwin.data.checks.quick import quick_problems
 from fedwin.data.federation import Federation, open_federation, open_site, site_names
-from fedwin.data.images import instance_uid, read_image
+from fedwin.data.images.preprocessing import Preprocessing
+from fedwin.data.images.reader import instance_uid, read_image
 from fedwin.data.labels import default_positive, match_classes, merge_classes
-from fedwin.data.preprocessing import Preprocessing
 from fedwin.data.site import Site
 from fedwin.data.splits import split_site
 from fedwin.data.tensors import augment, augment_with_masks, to_tensor

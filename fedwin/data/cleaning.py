@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data import dicom
+from fedwin.data.images import dicom
 from fedwin.data.labels import name_key, patient_named, spellings, tidy
 from fedwin.data.listing import Listing
 from fedwin.data.walk import PICTURE_SUFFIXES, suffix_of

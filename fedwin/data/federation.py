@@ -10,7 +10,7 @@ from fedwin.data.listing import Catalogue, some
 from fedwin.data.readers import read_catalogue
 from fedwin.data.site import SKIP_HINT, Site
 from fedwin.data.splits import divide_sites
-from fedwin.data.synthetic import DEFAULT_HOSPITALS, SyntheticSite, hospital_names
+from fedwin.data.synthetic.hospitals import DEFAULT_HOSPITALS, SyntheticSite, hospital_names
 from fedwin.errors import UserError, raise_problems
 
 

@@ -9,12 +9,12 @@ import pandas as pd
 
 from fedwin import plugins
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.archives import read_medmnist
-from fedwin.data.folders import read_folders
-from fedwin.data.layouts import PUBLIC_LAYOUTS
+from fedwin.data.layouts.archives import read_medmnist
+from fedwin.data.layouts.folders import read_folders
+from fedwin.data.layouts.mask_folders import read_mask_folders
+from fedwin.data.layouts.public import PUBLIC_LAYOUTS
 from fedwin.data.listing import Catalogue
-from fedwin.data.manifest import catalogue_of_rows, read_manifest
-from fedwin.data.mask_folders import read_mask_folders
+from fedwin.data.tables.manifest import catalogue_of_rows, read_manifest
 from fedwin.data.walk import absolute, entries, suffix_of
 from fedwin.errors import UserError
 

@@ -16,11 +16,11 @@ from PIL import Image
 from fedwin import __version__
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data.cache import Cache, Decoded, digest
-from fedwin.data.images import read_placed
+from fedwin.data.images.preprocessing import Preprocessing
+from fedwin.data.images.reader import read_placed
 from fedwin.data.labels import in_order
 from fedwin.data.listing import Listing
-from fedwin.data.masks import SEPARATOR, MaskReader
-from fedwin.data.preprocessing import Preprocessing
+from fedwin.data.masks.values import SEPARATOR, MaskReader
 from fedwin.errors import UserError, raise_problems
 
 SKIP_HINT = "data.skip_bad=true goes on without them"

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedwin.data.dicom import HEAD_BYTES, starts_as_dicom
+from fedwin.data.images.dicom import HEAD_BYTES, starts_as_dicom
 from fedwin.errors import UserError
 
 PICTURE_SUFFIXES = frozenset(

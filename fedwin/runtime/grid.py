@@ -14,7 +14,7 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedwin.clients.setup import Setup
-from fedwin.results.run_folder import RunFolder
+from fedwin.store.run_folder import RunFolder
 from fedwin.strategies.app import app as server_app
 from fedwin.strategies.exchange import send
 

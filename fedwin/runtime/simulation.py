@@ -7,16 +7,16 @@ from fedwin.configs.plan import targets_of
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
 from fedwin.models.running import pick_device
-from fedwin.results.run_folder import RunFolder
-from fedwin.runtime.carried_files import CarryingPool, without_folders
 from fedwin.runtime.grid import run_server
-from fedwin.runtime.in_process import InProcess
-from fedwin.runtime.launch import may_fork
-from fedwin.runtime.placement import place, usable_cores
+from fedwin.runtime.local.in_process import InProcess
+from fedwin.runtime.local.launch import may_fork
+from fedwin.runtime.local.placement import place, usable_cores
+from fedwin.runtime.local.processes import local_workers
+from fedwin.runtime.local.warm_up import kernel_lock, preload
 from fedwin.runtime.pool import Pool
-from fedwin.runtime.processes import local_workers
-from fedwin.runtime.ray_session import ray_session, require_ray
-from fedwin.runtime.warm_up import kernel_lock, preload
+from fedwin.runtime.ray.carried_files import CarryingPool, without_folders
+from fedwin.runtime.ray.session import ray_session, require_ray
+from fedwin.store.run_folder import RunFolder
 
 
 def check_runtime(config: RunConfig) -> None:
@@ -70,7 +70,7 @@ def _on_ray(
     # A private Ray declares the CPUs that `workers` and `threads` ask for, as the local runtime would use.
     asked = config.threads * (1 if config.workers == "auto" else min(int(config.workers), training))
     with ray_session(config.runtime.address, max(usable_cores(), asked), config.runtime.timeout) as variables:
-        from fedwin.runtime.ray_actors import ray_workers
+        from fedwin.runtime.ray.actors import ray_workers
 
         with ray_workers(config, training, variables) as (workers, device):
             folders = {setup.name: folder.site(setup.name) for setup in setups}

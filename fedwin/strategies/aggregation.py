@@ -5,9 +5,9 @@ from collections.abc import Collection
 import torch
 
 from fedwin import __version__
-from fedwin.protocol import Description, Evaluation
+from fedwin.federation.protocol import Description, Evaluation
+from fedwin.federation.tensors import Tensors
 from fedwin.release import compatible
-from fedwin.results.tensors import Tensors
 from fedwin.tasks.metrics import LABELS, largest
 
 LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32

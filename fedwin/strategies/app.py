@@ -8,7 +8,7 @@ from pathlib import Path
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
-from fedwin.results.run_folder import RunFolder
+from fedwin.store.run_folder import RunFolder
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.rounds import run_rounds
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.configs.schema import MethodConfig
+from fedwin.federation.bank import Bank, layer_widths
+from fedwin.federation.tensors import Tensors
 from fedwin.nn import conditioned_layers, draw_shift, standardisation_error, summary_row, widen
-from fedwin.results.bank import Bank, layer_widths
-from fedwin.results.tensors import Tensors
 
 
 def run_episodes(model: nn.Module, summaries: Tensors, keys: MethodConfig, seed: int) -> float:

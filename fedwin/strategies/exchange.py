@@ -9,8 +9,18 @@ from typing import Any, Generic, NamedTuple, get_args
 from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
-from fedwin.protocol import Failure, H, Packet, ProtocolError, Request, Rule, decode, encode, measure
-from fedwin.results.tensors import Tensors
+from fedwin.federation.protocol import (
+    Failure,
+    H,
+    Packet,
+    ProtocolError,
+    Request,
+    Rule,
+    decode,
+    encode,
+    measure,
+)
+from fedwin.federation.tensors import Tensors
 
 _FAILURES = {
     Failure.FAILED: "it failed (its site.log says why)",

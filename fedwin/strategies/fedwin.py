@@ -9,17 +9,17 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedwin import protocol
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
+from fedwin.federation import protocol
+from fedwin.federation.bank import SUMMARY_ROWS, Bank, layer_widths
+from fedwin.federation.protocol import Evaluation, H, Packet, SiteEvaluation, Update, pack
+from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.protocol import Evaluation, H, Packet, SiteEvaluation, Update, pack
-from fedwin.results.bank import SUMMARY_ROWS, Bank, layer_widths
-from fedwin.results.checkpoint import Measurement, ServerState, Snapshot
-from fedwin.results.run_folder import Roster
-from fedwin.results.tensors import Tensors, mismatch
 from fedwin.seeding import derive_seed
+from fedwin.store.checkpoint import Measurement, ServerState, Snapshot
+from fedwin.store.run_folder import Roster
 from fedwin.strategies.aggregation import average, evaluation_problem, summaries_problem
 from fedwin.strategies.episodes import run_episodes
 from fedwin.strategies.exchange import LOST, OFFLINE, Exchange, Replies

@@ -6,12 +6,12 @@ from typing import Any
 
 from flwr.serverapp import Grid
 
-from fedwin import protocol
 from fedwin.errors import UserError
+from fedwin.federation import protocol
+from fedwin.federation.protocol import SiteEvaluation, pack
 from fedwin.files import write_json
-from fedwin.protocol import SiteEvaluation, pack
-from fedwin.results.run_folder import RunFolder
-from fedwin.results.summary import site_entry
+from fedwin.store.run_folder import RunFolder
+from fedwin.store.summary import site_entry
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.exchange import send
 from fedwin.strategies.fedwin import FedWinStrategy

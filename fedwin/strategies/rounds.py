@@ -7,17 +7,17 @@ import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
-from fedwin import protocol
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import merge_classes
 from fedwin.errors import UserError, raise_problems
+from fedwin.federation import protocol
+from fedwin.federation.protocol import Description, Packet, SiteEvaluation, pack
 from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.protocol import Description, Packet, SiteEvaluation, pack
-from fedwin.results.bundle_files import save_bundle, training_record
-from fedwin.results.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
-from fedwin.results.run_folder import Roster, RunFolder
-from fedwin.results.summary import site_entry, write_metrics, write_summary
+from fedwin.store.bundle.files import save_bundle, training_record
+from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
+from fedwin.store.run_folder import Roster, RunFolder
+from fedwin.store.summary import site_entry, write_metrics, write_summary
 from fedwin.strategies.aggregation import description_problem
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.exchange import Exchange, send

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwin.data import Preprocessing, Site
-from fedwin.data.synthetic import MASK_CLASSES, STRUCTURES
+from fedwin.data.synthetic.hospitals import MASK_CLASSES, STRUCTURES
 from fedwin.data.tensors import Device
 from fedwin.errors import UserError
 from fedwin.nn import symmetric_kl

@@ -12,12 +12,12 @@ import numpy as np
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data import Federation, Preprocessing, Site, match_classes, merge_classes, open_federation
 from fedwin.data.cache import cache_folder, digest
-from fedwin.data.checks import table_problems
+from fedwin.data.checks.contact_sheet import contact_sheet
+from fedwin.data.checks.duplicates import find_duplicates
+from fedwin.data.checks.quick import table_problems
 from fedwin.data.cleaning import cleaned
-from fedwin.data.contact_sheet import contact_sheet
-from fedwin.data.duplicates import find_duplicates
 from fedwin.data.federation import chosen_names, matched_sites, unused_entries
-from fedwin.data.images import describe
+from fedwin.data.images.reader import describe
 from fedwin.data.listing import OneSiteError, some
 from fedwin.data.readers import read_catalogue
 from fedwin.data.walk import absolute

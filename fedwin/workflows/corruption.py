@@ -6,15 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from fedwin.analysis.intervals import Estimate
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.data import match_classes, read_image
-from fedwin.data.cifar import CORRUPTIONS, SEVERITIES, read_corrupted
 from fedwin.data.cleaning import label_map_of
+from fedwin.data.layouts.cifar import CORRUPTIONS, SEVERITIES, read_corrupted
 from fedwin.data.listing import some
 from fedwin.errors import UserError
-from fedwin.results.bundle import Bundle
-from fedwin.results.intervals import Estimate
-from fedwin.results.table import Column, Row, Table
+from fedwin.reports.table import Column, Row, Table
+from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks import Classification
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,6 @@ from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 
-from fedwin import protocol
 from fedwin.clients.admission import check_settings
 from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import read_audit
@@ -20,12 +19,13 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import merge_classes, open_site
 from fedwin.errors import UserError
-from fedwin.kits.folder import read_file
+from fedwin.federation import protocol
+from fedwin.federation.bank import Bank
+from fedwin.federation.protocol import Request, Update, decode, encode, pack
+from fedwin.federation.tensors import Tensors
 from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.protocol import Request, Update, decode, encode, pack
-from fedwin.results.bank import Bank
-from fedwin.results.tensors import Tensors
-from fedwin.runtime.flower import local_message
+from fedwin.runtime.grpc.flower import local_message
+from fedwin.runtime.grpc.kits.folder import read_file
 from fedwin.workflows.node import open_node
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from fedwin.analysis.groups import check_column
+from fedwin.analysis.intervals import Estimate, estimates_of
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.data import Site, match_classes, open_site
@@ -16,13 +18,11 @@ from fedwin.data.listing import some
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 from fedwin.files import write_atomically, write_json
-from fedwin.results.bundle import Bundle
-from fedwin.results.description import Refit
-from fedwin.results.groups import check_column
-from fedwin.results.image_scores import ImageScores, image_scores_text, read_image_scores
-from fedwin.results.intervals import Estimate, estimates_of
-from fedwin.results.report import write_site_report
-from fedwin.results.report.examples import site_examples
+from fedwin.reports.html import write_site_report
+from fedwin.reports.html.examples import site_examples
+from fedwin.store.bundle.metadata import Refit
+from fedwin.store.bundle.predictor import Bundle
+from fedwin.store.image_scores import ImageScores, image_scores_text, read_image_scores
 from fedwin.tasks import refitting
 from fedwin.tasks.metrics import LABELS
 from fedwin.workflows.receiving import new_folder, open_bundle

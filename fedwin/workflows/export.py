@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from fedwin.configs.predict_schema import ExportConfig
 from fedwin.errors import UserError
 from fedwin.files import write_atomically
-from fedwin.results.onnx_file import TOLERANCE, largest_difference, to_onnx
+from fedwin.store.bundle.onnx_file import TOLERANCE, largest_difference, to_onnx
 from fedwin.workflows.receiving import open_bundle, output_path
 
 logger = logging.getLogger(__name__)

@@ -5,13 +5,13 @@ import os
 from typing import Any
 
 from fedwin.configs.predict_schema import EvaluateConfig
-from fedwin.data.cifar import corrupted_folder
-from fedwin.data.people import GALLERY, QUERY, people_folder
+from fedwin.data.layouts.cifar import corrupted_folder
+from fedwin.data.layouts.market1501 import GALLERY, QUERY, people_folder
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 from fedwin.files import write_json
-from fedwin.results.report.page import write_page
-from fedwin.results.table import Table
+from fedwin.reports.html.page import write_page
+from fedwin.reports.table import Table
 from fedwin.workflows.corruption import measure_corruption
 from fedwin.workflows.evaluate import FORMAT, evaluate_site
 from fedwin.workflows.receiving import new_folder, open_bundle

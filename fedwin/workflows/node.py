@@ -11,10 +11,10 @@ from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.deployment_schema import NodeConfig
 from fedwin.data import Federation, Preprocessing, open_site, quick_problems
 from fedwin.errors import UserError
-from fedwin.kits.folder import read_file
-from fedwin.kits.site import SiteKit
 from fedwin.models.running import pick_device
-from fedwin.runtime.resident import run_node
+from fedwin.runtime.grpc.kits.folder import read_file
+from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc.resident import run_node
 
 logger = logging.getLogger(__name__)
 

@@ -15,14 +15,14 @@ import numpy as np
 
 from fedwin.configs.predict_schema import PredictConfig
 from fedwin.data import Preprocessing, instance_uid
-from fedwin.data.images import read_placed
+from fedwin.data.images.preprocessing import Placement
+from fedwin.data.images.reader import read_placed
 from fedwin.data.listing import passed_over
-from fedwin.data.preprocessing import Placement
 from fedwin.data.walk import walk
 from fedwin.errors import UserError
-from fedwin.results import predictions_file
-from fedwin.results.bundle import Bundle, Prediction
-from fedwin.results.mask_files import MaskFolder
+from fedwin.reports.mask_files import MaskFolder
+from fedwin.store import predictions_file
+from fedwin.store.bundle.predictor import Bundle, Prediction
 from fedwin.workflows.receiving import open_bundle, output_path
 
 logger = logging.getLogger(__name__)

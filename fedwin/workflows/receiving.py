@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fedwin.configs.predict_schema import BundleKeys, RunningKeys
 from fedwin.errors import UserError
-from fedwin.results.bundle import Bundle
+from fedwin.store.bundle.predictor import Bundle
 
 
 def open_bundle(config: BundleKeys) -> Bundle:

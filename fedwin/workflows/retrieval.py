@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedwin.analysis.intervals import Estimate
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.data import read_image, to_tensor
-from fedwin.data.people import GALLERY, QUERY, Sighting, people_folder, sightings
+from fedwin.data.layouts.market1501 import GALLERY, QUERY, Sighting, people_folder, sightings
 from fedwin.errors import UserError
 from fedwin.nn import record_features
-from fedwin.results.bundle import Bundle
-from fedwin.results.intervals import Estimate
-from fedwin.results.table import Column, Row, Table
+from fedwin.reports.table import Column, Row, Table
+from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks.retrieval import Described, match_ranks, retrieval_metrics
 
 logger = logging.getLogger(__name__)

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 import torch
 
+from fedwin.analysis.groups import check_column
 from fedwin.clients.gate import LOG
 from fedwin.clients.policy import POLICY
 from fedwin.clients.setup import Setup, Simulated
@@ -20,10 +21,9 @@ from fedwin.data import Federation, Preprocessing, Site, merge_classes, open_fed
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method, build_model
 from fedwin.nn import use_reference
-from fedwin.results.groups import check_column
-from fedwin.results.report import write_run_report
-from fedwin.results.run_folder import Roster, RunFolder
+from fedwin.reports.html import write_run_report
 from fedwin.runtime.simulation import check_runtime, simulate
+from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import LABELS
 from fedwin.workflows.measures import HEADLINES, evaluate_bundle, measure_of

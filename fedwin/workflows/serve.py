@@ -13,12 +13,12 @@ from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.deployment_schema import ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.errors import UserError
-from fedwin.kits.server import ServerKit
 from fedwin.methods import build_method
-from fedwin.results.report import write_run_report
-from fedwin.results.run_folder import Roster, RunFolder
+from fedwin.reports.html import write_run_report
+from fedwin.runtime.grpc.kits.server import ServerKit
+from fedwin.runtime.grpc.superlink import SuperLinkGrid, open_superlink
 from fedwin.runtime.stock import write_flower_app
-from fedwin.runtime.superlink import SuperLinkGrid, open_superlink
+from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies.app import app as server_app
 from fedwin.workflows.run import check_model, with_absolute_paths
 

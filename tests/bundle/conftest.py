@@ -8,7 +8,7 @@ from PIL import Image
 
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
-from fedwin.results.description import Description
+from fedwin.store.bundle.metadata import Description
 from fedwin.workflows.run import run_simulation
 
 SITES = ("east", "north", "west", "new")

@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from fedwin import evaluate
-from fedwin.results.bundle import Bundle
+from fedwin.store.bundle.predictor import Bundle
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import pytest
 
 from fedwin import export
 from fedwin.data import read_image
-from fedwin.results import onnx_file
-from fedwin.results.bundle import Bundle
+from fedwin.store.bundle import onnx_file
+from fedwin.store.bundle.predictor import Bundle
 from fedwin.workflows import export as workflow
 
 pytest.importorskip("onnxruntime")

@@ -8,9 +8,9 @@ import torch
 
 from fedwin import predict
 from fedwin.errors import UserError
-from fedwin.results.bundle import Bundle, save_bundle
-from fedwin.results.bundle_files import BANK, read_tensors
-from fedwin.results.description import SiteRecord, Training
+from fedwin.store.bundle.files import BANK, read_tensors
+from fedwin.store.bundle.metadata import SiteRecord, Training
+from fedwin.store.bundle.predictor import Bundle, save_bundle
 
 NEEDED = [
     "format",

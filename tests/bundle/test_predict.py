@@ -8,9 +8,9 @@ from pydicom.dataset import FileMetaDataset
 
 from fedwin import predict
 from fedwin.errors import UserError
-from fedwin.results import bundle as bundle_module
-from fedwin.results.bundle import Bundle
-from fedwin.results.run_folder import RunFolder
+from fedwin.store.bundle import predictor as bundle_module
+from fedwin.store.bundle.predictor import Bundle
+from fedwin.store.run_folder import RunFolder
 
 
 @pytest.fixture

@@ -8,7 +8,8 @@ from data.trees import BUNDLED_DICOM, config
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from fedwin.data import Preprocessing, dicom, find_images, instance_uid, open_site, read_image, split_site
+from fedwin.data import Preprocessing, find_images, instance_uid, open_site, read_image, split_site
+from fedwin.data.images import dicom
 from fedwin.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -10,7 +10,7 @@ from data.trees import pixels
 from PIL import Image
 
 from fedwin.data import Preprocessing, instance_uid, read_image
-from fedwin.data.images import describe
+from fedwin.data.images.reader import describe
 from fedwin.errors import UserError
 
 AS_IS = Preprocessing(16)

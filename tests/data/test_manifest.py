@@ -6,7 +6,8 @@ import pytest
 from data.trees import config, everything, federation, put, rows, write_manifest
 
 from fedwin import plugins
-from fedwin.data import open_site, quick_problems, sheets
+from fedwin.data import open_site, quick_problems
+from fedwin.data.tables import sheets
 from fedwin.errors import UserError
 
 CLEAN = """path,site,label,patient,split

@@ -8,7 +8,7 @@ from PIL import Image
 
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.data import Preprocessing, augment_with_masks, to_tensor
-from fedwin.data.images import read_placed
+from fedwin.data.images.reader import read_placed
 from fedwin.errors import UserError
 
 SIDE = 64

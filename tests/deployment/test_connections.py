@@ -12,13 +12,14 @@ from flwr.app import Error, Message
 from flwr.client.grpc_rere_client import node_auth_client_interceptor
 
 from fedwin import node, serve
-from fedwin.kits.server import ServerKit
-from fedwin.kits.site import SiteKit
-from fedwin.protocol import DESCRIBE, TRAIN, Description, Failure, Request, encode
-from fedwin.results.run_folder import RunFolder
-from fedwin.runtime import fleet_client, flower, in_process
-from fedwin.runtime.fleet_client import Connection, Disconnected, Dropped
-from fedwin.runtime.superlink import open_superlink
+from fedwin.federation.protocol import DESCRIBE, TRAIN, Description, Failure, Request, encode
+from fedwin.runtime.grpc import fleet_client, flower
+from fedwin.runtime.grpc.fleet_client import Connection, Disconnected, Dropped
+from fedwin.runtime.grpc.kits.server import ServerKit
+from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc.superlink import open_superlink
+from fedwin.runtime.local import in_process
+from fedwin.store.run_folder import RunFolder
 from fedwin.strategies.exchange import Exchange, send
 
 
@@ -54,7 +55,7 @@ def refusal(kits, site_keys, capsys, monkeypatch):
 
     def run(*arguments):
         with monkeypatch.context() as patch:
-            patch.setattr("fedwin.runtime.resident.time", type("Clock", (), {"sleep": retries}))
+            patch.setattr("fedwin.runtime.grpc.resident.time", type("Clock", (), {"sleep": retries}))
             assert node.main([f"kit={kits.site('a')}", *site_keys, *arguments]) == 1
         return capsys.readouterr().err.splitlines()[-1]
 
@@ -168,7 +169,7 @@ def test_a_site_cannot_answer_for_another(grid, connect):
 
 
 def test_a_node_that_dropped_its_request_does_not_hold_the_round_open(grid, connect, monkeypatch):
-    monkeypatch.setattr("fedwin.runtime.fleet_server.LONG_POLL", 0.01)
+    monkeypatch.setattr("fedwin.runtime.grpc.fleet_server.LONG_POLL", 0.01)
     site = connect("a")
     ids = grid.push_messages(ask(grid, "a")[1])
     assert site.poll() and not site.poll()

@@ -17,20 +17,21 @@ import torch
 from flwr.app import Context, Message, RecordDict
 
 from benchmarks.federations import Processes
-from fedwin import protocol, serve
+from fedwin import serve
 from fedwin.clients import training_site
 from fedwin.clients.app import app as client_app
 from fedwin.clients.setup import Setup
 from fedwin.configs.compose import compose
 from fedwin.configs.deployment_schema import NodeConfig
 from fedwin.configs.schema import RunConfig
-from fedwin.kits.server import ServerKit
-from fedwin.kits.site import SiteKit
-from fedwin.protocol import Request, Update, decode, encode, pack
-from fedwin.results.bundle import Bundle
-from fedwin.results.checkpoint import load_checkpoint
-from fedwin.results.run_folder import RunFolder
-from fedwin.runtime.fleet_client import Connection, Disconnected, Dropped
+from fedwin.federation import protocol
+from fedwin.federation.protocol import Request, Update, decode, encode, pack
+from fedwin.runtime.grpc.fleet_client import Connection, Disconnected, Dropped
+from fedwin.runtime.grpc.kits.server import ServerKit
+from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.store.bundle.predictor import Bundle
+from fedwin.store.checkpoint import load_checkpoint
+from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.run import run_simulation
 
 A, B, C, D = NAMES = [f"hospital_0{number}" for number in range(1, 5)]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from flwr.app import Context, RecordDict
 
-from fedwin import node, protocol, serve
+from fedwin import node, serve
 from fedwin.clients import evaluation, training_site
 from fedwin.clients.app import app as client_app
 from fedwin.clients.policy import Policy, read_policy
@@ -16,8 +16,8 @@ from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
-from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.protocol import (
+from fedwin.federation import protocol
+from fedwin.federation.protocol import (
     CALIBRATE,
     DESCRIBE,
     SCORE,
@@ -32,7 +32,8 @@ from fedwin.protocol import (
     encode,
     pack,
 )
-from fedwin.runtime.flower import local_message
+from fedwin.methods import build_method, build_model, shared_weights
+from fedwin.runtime.grpc.flower import local_message
 
 
 class Hospital:

@@ -9,9 +9,9 @@ import pytest
 
 from fedwin import provision, serve
 from fedwin.errors import UserError
-from fedwin.kits import certificates
-from fedwin.kits.server import ServerKit
-from fedwin.kits.site import SiteKit
+from fedwin.runtime.grpc.kits import certificates
+from fedwin.runtime.grpc.kits.server import ServerKit
+from fedwin.runtime.grpc.kits.site import SiteKit
 
 
 @pytest.fixture

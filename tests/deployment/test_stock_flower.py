@@ -2,7 +2,7 @@
 
 from benchmarks.federations import Processes, StockFederation, wait_until
 from fedwin import serve
-from fedwin.results.run_folder import RunFolder
+from fedwin.store.run_folder import RunFolder
 
 
 def test_a_stock_federation_runs_the_app(make_kits, server_keys, site_keys, simulate, same_weights, tmp_path):

@@ -9,16 +9,16 @@ from support import identical, tap, weights_of
 from torch import nn
 
 import fedwin
-from fedwin import protocol
 from fedwin.configs.compose import compose, group_options
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import Preprocessing, open_site
 from fedwin.errors import UserError
+from fedwin.federation import protocol
 from fedwin.methods import build_method, build_model
 from fedwin.methods.mixstyle import mix_style
 from fedwin.nn import FedWinNorm2d, WindowNorm2d, conditioned_layers
-from fedwin.results.checkpoint import load_checkpoint
+from fedwin.store.checkpoint import load_checkpoint
 from fedwin.tasks import Criterion, Decision
 
 

@@ -11,9 +11,10 @@ from support import tap
 from torch.testing import assert_close
 
 import fedwin
-from fedwin import nn, protocol
+from fedwin import nn
 from fedwin.clients import training
 from fedwin.configs.schema import TrainConfig
+from fedwin.federation import protocol
 from fedwin.methods.dcn import Dcn
 from fedwin.nn.draws import REGION_SAMPLERS, Mix
 

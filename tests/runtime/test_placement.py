@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from fedwin.errors import UserError
-from fedwin.runtime import placement
-from fedwin.runtime.placement import place, usable_cores
+from fedwin.runtime.local import placement
+from fedwin.runtime.local.placement import place, usable_cores
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,11 @@ from flwr.app import Context, Message, RecordDict
 from fedwin.clients.setup import Setup
 from fedwin.clients.store import ContextStore
 from fedwin.errors import UserError
-from fedwin.runtime import in_process, pool
-from fedwin.runtime.carried_files import CarryingPool
+from fedwin.runtime import pool
 from fedwin.runtime.grid import SimulationGrid
+from fedwin.runtime.local import in_process
 from fedwin.runtime.pool import Pool, WorkerLost
+from fedwin.runtime.ray.carried_files import CarryingPool
 
 SIZES = {"a": 10, "b": 30, "c": 20}
 

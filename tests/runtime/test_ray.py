@@ -12,7 +12,7 @@ from runtime import faults
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
-from fedwin.runtime.ray_session import PRIVATE, environment, head_environment, on_loopback, ray_session
+from fedwin.runtime.ray.session import PRIVATE, environment, head_environment, on_loopback, ray_session
 
 needs_ray = pytest.mark.skipif(
     importlib.util.find_spec("ray") is None or sys.platform != "linux", reason="needs the ray extra and Linux"
@@ -76,7 +76,7 @@ class TestTwoNodes:
         assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
 
     def test_workers_are_counted_node_by_node(self, cluster):
-        from fedwin.runtime.ray_actors import demand
+        from fedwin.runtime.ray.actors import demand
 
         with ray_session(cluster.address, 1, 60):
             assert demand(configured("device=cpu"), 7) == ({"num_cpus": 1, "num_gpus": 0}, 2)

@@ -5,7 +5,7 @@ from numba.core import event
 
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
-from fedwin.runtime import warm_up
+from fedwin.runtime.local import warm_up
 
 
 def held(path):

@@ -13,9 +13,10 @@ import torch
 from runtime import faults
 
 from fedwin.errors import UserError
-from fedwin.results.run_folder import RunFolder
-from fedwin.runtime import launch, simulation
-from fedwin.runtime.processes import local_workers
+from fedwin.runtime import simulation
+from fedwin.runtime.local import launch
+from fedwin.runtime.local.processes import local_workers
+from fedwin.store.run_folder import RunFolder
 
 forks = pytest.mark.skipif(
     sys.platform != "linux" or torch.accelerator.is_available(), reason="workers are never forked here"

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from fedwin.analysis.bootstrap import resampled_metrics
 from fedwin.data import Preprocessing
-from fedwin.results.bootstrap import resampled_metrics
-from fedwin.results.image_scores import MaskScores
+from fedwin.store.image_scores import MaskScores
 from fedwin.tasks import Decision, Segmentation
 from fedwin.tasks.metrics import dice, hausdorff95
 

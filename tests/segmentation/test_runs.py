@@ -14,7 +14,7 @@ from fedwin import simulate as simulate_command
 from fedwin.configs.compose import compose, group_options
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
-from fedwin.results.report import write_run_report
+from fedwin.reports.html import write_run_report
 from fedwin.tasks.metrics import dice
 
 SHAPE = (40, 56)
@@ -134,7 +134,7 @@ def test_evaluate_gives_the_runs_score(run, spots, tmp_path, capsys):
 
 def test_onnx_runtime_gives_each_pixels_probabilities(run, tmp_path):
     pytest.importorskip("onnxscript")
-    from fedwin.results.onnx_file import open_session, run_session
+    from fedwin.store.bundle.onnx_file import open_session, run_session
 
     assert export.main([f"bundle={run.bundle}", f"out={tmp_path / 'model.onnx'}"]) == 0
     images = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)

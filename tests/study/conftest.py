@@ -8,10 +8,10 @@ from scipy.special import softmax
 
 from fedwin.configs.schema import RunConfig
 from fedwin.files import csv_text, write_atomically, write_json
-from fedwin.results.checkpoint import Measurement
-from fedwin.results.image_scores import scores_path
-from fedwin.results.run_folder import Roster
-from fedwin.results.study.folder import DEEPALL, SINGLE_IMAGE, Arm, Design, StudyFolder
+from fedwin.store.checkpoint import Measurement
+from fedwin.store.image_scores import scores_path
+from fedwin.store.run_folder import Roster
+from fedwin.store.study_folder import DEEPALL, SINGLE_IMAGE, Arm, Design, StudyFolder
 from fedwin.tasks import Classification, Decision
 from fedwin.workflows.study.arms import settings_of
 

@@ -7,7 +7,7 @@ from fedwin.configs.compose import compose, read_arguments
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig, compose_study
 from fedwin.errors import UserError
-from fedwin.results.study.folder import Job, StudyFolder
+from fedwin.store.study_folder import Job, StudyFolder
 from fedwin.study import main
 from fedwin.workflows.study.arms import arm_configs
 from fedwin.workflows.study.design import Planner, joined

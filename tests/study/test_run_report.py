@@ -6,13 +6,13 @@ import shutil
 import numpy as np
 import pytest
 
+from fedwin.analysis.intervals import site_intervals
 from fedwin.errors import UserError
-from fedwin.results.image_scores import read_image_scores, scores_path
-from fedwin.results.intervals import site_intervals
-from fedwin.results.report import write_run_report, write_site_report
-from fedwin.results.report.examples import worst_errors
-from fedwin.results.run_folder import RunFolder
+from fedwin.reports.html import write_run_report, write_site_report
+from fedwin.reports.html.examples import worst_errors
 from fedwin.simulate import main
+from fedwin.store.image_scores import read_image_scores, scores_path
+from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Classification, Multilabel
 
 

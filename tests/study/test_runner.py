@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import identical, weights_of
 
-from fedwin.results.study.folder import Job, StudyFolder
+from fedwin.store.study_folder import Job, StudyFolder
 from fedwin.study import main
 
 HERE = Path(__file__).parent

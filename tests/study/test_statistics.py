@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from fedwin.analysis import bootstrap
+from fedwin.analysis.bootstrap import resampled_metrics, weighted_metrics
+from fedwin.analysis.groups import Groups
+from fedwin.analysis.intervals import difference, estimate, mean_corrected_auc, mean_of, site_intervals
 from fedwin.errors import UserError
-from fedwin.results import bootstrap
-from fedwin.results.bootstrap import resampled_metrics, weighted_metrics
-from fedwin.results.groups import Groups
-from fedwin.results.image_scores import ImageScores
-from fedwin.results.intervals import difference, estimate, mean_corrected_auc, mean_of, site_intervals
-from fedwin.results.report.figures import confusion, roc_by_class
-from fedwin.results.report.inside import distances
+from fedwin.reports.html.figures import confusion, roc_by_class
+from fedwin.reports.html.inside import distances
+from fedwin.store.image_scores import ImageScores
 from fedwin.tasks import Classification, Multilabel
 
 

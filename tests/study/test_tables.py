@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedwin.analysis.study import Analysis
 from fedwin.files import plain_cell
-from fedwin.results.study.analysis import Analysis
-from fedwin.results.study.folder import MANY_IMAGES, Job
-from fedwin.results.study.runs import chosen_runs, finished_runs
-from fedwin.results.study.tables import study_tables
+from fedwin.reports.study_tables import study_tables
+from fedwin.store.study_folder import MANY_IMAGES, Job
+from fedwin.store.study_runs import chosen_runs, finished_runs
 from fedwin.study import main
 
 ODD = ["<script>", "=1+1", "a_b&c", "$x$", "_[x]|../\\{%"]

@@ -6,12 +6,11 @@ import pytest
 import torch
 from support import identical, tap, weights_of, write_sites
 
-from fedwin import protocol
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
+from fedwin.federation import protocol, tensors
 from fedwin.nn import summary_row
-from fedwin.results import tensors
-from fedwin.results.image_scores import scores_name
+from fedwin.store.image_scores import scores_name
 from fedwin.workflows.run import run_simulation
 
 

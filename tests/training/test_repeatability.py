@@ -11,8 +11,8 @@ import pytest
 from support import identical, shuffle_arrivals, weights_of, write_sites
 
 from fedwin import simulate as command
-from fedwin.results.checkpoint import LATEST, load_checkpoint
-from fedwin.results.run_folder import RunFolder
+from fedwin.store.checkpoint import LATEST, load_checkpoint
+from fedwin.store.run_folder import RunFolder
 
 
 def resume(folder, *arguments):

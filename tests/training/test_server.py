@@ -7,10 +7,10 @@ import pytest
 import torch
 from support import identical, tap, weights_of
 
-from fedwin import protocol
 from fedwin.errors import UserError
-from fedwin.results.bank import Bank
-from fedwin.results.checkpoint import load_checkpoint
+from fedwin.federation import protocol
+from fedwin.federation.bank import Bank
+from fedwin.store.checkpoint import load_checkpoint
 from fedwin.strategies.aggregation import average
 
 HEAD = "head.bias"

@@ -4,16 +4,16 @@ import logging
 from contextlib import closing
 from dataclasses import dataclass
 
+from fedwin.analysis.study import Analysis
 from fedwin.configs.study_schema import StudyConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.files import write_atomically
-from fedwin.results.report import write_study_report
-from fedwin.results.study.analysis import Analysis
-from fedwin.results.study.folder import DEEPALL, Design, Job, StudyFolder
-from fedwin.results.study.runs import Candidate, chosen_runs, finished_runs, write_results
-from fedwin.results.study.tables import study_tables, write_tables
-from fedwin.results.table import Table
-from fedwin.runtime.placement import place
+from fedwin.reports.html import write_study_report
+from fedwin.reports.study_tables import study_tables, write_tables
+from fedwin.reports.table import Table
+from fedwin.runtime.local.placement import place
+from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.store.study_runs import Candidate, chosen_runs, finished_runs, write_results
 from fedwin.workflows.study.design import Planner, joined, narrowed
 from fedwin.workflows.study.estimate import Estimate, spoken
 from fedwin.workflows.study.pool import Progress, run_jobs

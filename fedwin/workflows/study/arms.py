@@ -15,7 +15,7 @@ from fedwin.configs.study_schema import StudyConfig
 from fedwin.configs.typed import flatten
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method
-from fedwin.results.study.folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, Arm
+from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, Arm
 
 REFERENCES: dict[str, dict[str, Any]] = {
     POOLED: {"method": "fedavg", "pooled": True},

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedwin.analysis.groups import check_column
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig
 from fedwin.configs.typed import flatten
 from fedwin.data import Preprocessing, Site, merge_classes, open_federation, quick_problems
 from fedwin.data.labels import name_key
-from fedwin.data.synthetic import hospital_names
+from fedwin.data.synthetic.hospitals import hospital_names
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method
-from fedwin.results.groups import check_column
-from fedwin.results.study.folder import DEEPALL, Design, Job, StudyFolder
 from fedwin.runtime.simulation import check_runtime
+from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
 from fedwin.workflows.run import check_model, check_task
 from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
 

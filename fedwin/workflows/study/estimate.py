@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedwin.results.study.folder import Job
+from fedwin.store.study_folder import Job
 
 
 class Estimate:

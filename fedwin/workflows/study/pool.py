@@ -17,7 +17,7 @@ from typing import Any, cast
 
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
-from fedwin.results.study.folder import Job
+from fedwin.store.study_folder import Job
 from fedwin.workflows.run import run_simulation
 
 

@@ -1,0 +1,147 @@
+"""From a study's runs to estimates: by site, over sites, and against another method."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedwin.analysis.bootstrap import resampled_metrics
+from fedwin.analysis.groups import Groups
+from fedwin.analysis.intervals import Draws, Estimate, difference, estimate, mean_corrected_auc, mean_of
+from fedwin.configs.plan import Plan
+from fedwin.store.image_scores import AnyScores, read_image_scores, scores_path
+from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, Design
+from fedwin.store.study_runs import Candidate, Run, chosen_runs
+from fedwin.tasks import build_task
+from fedwin.tasks.metrics import largest
+
+Place = tuple[str, str]  # a fold, and one of its held-out sites
+_KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """One run at one held-out site. `images` is None where its per-image scores are gone."""
+
+    run: Run
+    site: str
+    images: AnyScores | None
+
+
+class Analysis:
+    """It needs at least one finished run. Sites count equally, whatever their size."""
+
+    def __init__(
+        self,
+        design: Design,
+        candidates: list[Candidate],
+        compare_to: str,
+        resamples: int,
+        group_by: str | None,
+    ) -> None:
+        self.design, self.candidates, self.resamples = design, candidates, resamples
+        self.runs = chosen_runs(candidates)
+        self.methods = sorted(design.arms, key=lambda name: _KINDS.index(design.arms[name].kind))
+        self.reference = compare_to if compare_to in design.arms and len(design.arms) > 1 else None
+        self.deepall = DEEPALL if DEEPALL in design.arms else None
+        # Folds differ in their metric only if some have two classes and others more.
+        self.metric = max(run.summary["metric"] for run in self.runs)
+        self.scored = _read_scores(self.runs, design)
+        self.groups = (
+            Groups(group_by, [one.images for one in self.scored if one.images]) if group_by else None
+        )
+        self._draws: dict[str, dict[tuple[str, Place], Draws]] = defaultdict(lambda: defaultdict(dict))
+        self._resample()
+
+    @property
+    def metrics(self) -> list[str]:
+        """Those that are defined somewhere. A group's is named `group/<name>`."""
+        return list(self._draws)
+
+    def columns(self) -> dict[str, list[Place]]:
+        """A table's columns: the folds, or the sites of the only fold."""
+        folds = self.design.folds
+        if len(folds) == 1:
+            return {site: [(fold, site)] for fold, sites in folds.items() for site in sites}
+        return {fold: [(fold, site) for site in sites] for fold, sites in folds.items()}
+
+    def draws(self, method: str, metric: str, places: list[Place] | None = None) -> Draws:
+        """The mean over `places`, or over the columns. A place where no method has a value is left out."""
+        return mean_of(
+            [mean_of([self._at(method, metric, p) for p in part]) for part in self._parts(metric, places)]
+        )
+
+    def score(self, method: str, metric: str | None = None, places: list[Place] | None = None) -> Estimate:
+        metric = metric or self.metric
+        return estimate(self.draws(method, metric, places), bounded=True, most=largest(metric))
+
+    def gain(self, method: str, metric: str | None = None, places: list[Place] | None = None) -> Estimate:
+        """The paired difference from the reference. DeepAll has none: it is scored on other images."""
+        if self.reference is None or method in (self.reference, self.deepall):
+            return Estimate()
+        own, other = (self.draws(name, metric or self.metric, places) for name in (method, self.reference))
+        return estimate(difference(own, other))
+
+    def worst_site(self, method: str) -> tuple[str, Estimate]:
+        """The held-out site with the lowest mean over seeds."""
+        places = [place for part in self._parts(self.metric, None) for place in part]
+        sites = {s: self.score(method, places=[p for p in places if p[1] == s]) for _, s in places}
+        if not sites or any(score.value is None for score in sites.values()):
+            return "", Estimate()
+        return min(sites.items(), key=lambda item: item[1].value or 0)
+
+    def corrected_auc(self, method: str) -> Estimate:
+        def over(places: list[Place]) -> Draws:
+            own, top = ([self._at(name, "auc", place) for place in places] for name in (method, DEEPALL))
+            return mean_corrected_auc(own, top)
+
+        return estimate(mean_of([over(part) for part in self._parts("auc", None)]))
+
+    def _at(self, method: str, metric: str, place: Place) -> Draws:
+        return self._draws.get(metric, {}).get((method, place), {})
+
+    def _parts(self, metric: str, places: list[Place] | None) -> list[list[Place]]:
+        defined = {place for _, place in self._draws.get(metric, {})}
+        parts = self.columns().values() if places is None else [places]
+        return [kept for part in parts if (kept := [place for place in part if place in defined])]
+
+    def _resample(self) -> None:
+        """Site by site and group by group, because runs on the same images share their resamples."""
+        least = self.design.shared["min_images"]
+        ordered = sorted(self.scored, key=lambda one: (one.site, one.run.deepall))
+        for one in ordered:
+            if one.images is not None:
+                self._keep(one, resampled_metrics(one.images, one.site, self.resamples))
+            else:
+                stated, blank = one.run.summary["sites"][one.site]["metrics"], np.full(self.resamples, np.nan)
+                self._keep(
+                    one, {name: np.r_[value, blank] for name, value in stated.items() if value is not None}
+                )
+        parts = [
+            (one, name, part)
+            for one in ordered
+            if self.groups and one.images and not one.run.deepall
+            for name, part in self.groups.divide(one.images).items()
+            if len(part) >= least
+        ]
+        for one, name, part in sorted(parts, key=lambda item: (item[0].site, item[1])):
+            self._keep(one, {f"group/{name}": resampled_metrics(part, one.site, self.resamples)[self.metric]})
+
+    def _keep(self, one: Scored, metrics: dict[str, np.ndarray]) -> None:
+        for name, values in metrics.items():
+            if np.isfinite(values[0]) and (
+                "/" not in name or name.startswith(("auc/", "dice/", "hd95/", "group/"))
+            ):
+                self._draws[name][one.run.job.method, (one.run.fold, one.site)][one.run.job.seed] = values
+
+
+def _read_scores(runs: list[Run], design: Design) -> list[Scored]:
+    """Those of the held-out sites that had enough images to be scored."""
+    config, scored = runs[0].folder.config(), []
+    for run in runs:
+        task = build_task(Plan.of(config, run.summary["classes"]))
+        for site in (site for site in run.held_out if run.summary["sites"][site]["metrics"]):
+            path = scores_path(run.folder, site)
+            images = read_image_scores(path, task, design.shared["min_images"]) if path.is_file() else None
+            scored.append(Scored(run, site, images))
+    return scored

@@ -1,0 +1,143 @@
+"""DICOM files, shown as a viewer would show them. pydicom is imported on first use."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from fedwin.data.images.pixels import check_size, scaled
+
+HEAD_BYTES = 132
+
+File = str | os.PathLike[str]
+
+
+def starts_as_dicom(head: bytes) -> bool:
+    """By the standard preamble or, in old files without one, by a first tag of group 2 or 8."""
+    if head[128:132] == b"DICM":
+        return True
+    return len(head) == HEAD_BYTES and head[:2] in (b"\x02\0", b"\x08\0") and head[2] < 0x20 and not head[3]
+
+
+def is_dicom(path: File) -> bool:
+    with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path for every image is measurably slow)
+        return starts_as_dicom(file.read(HEAD_BYTES))
+
+
+def _header(path: File, tags: list[str] | None = None) -> Any:
+    import pydicom
+
+    return pydicom.dcmread(os.fspath(path), stop_before_pixels=True, force=True, specific_tags=tags)
+
+
+def text_of(path: File, keyword: str) -> str:
+    """A header's value, or "" where the file has none or is not readable DICOM."""
+    try:
+        return str(_header(path, [keyword]).get(keyword) or "").strip() if is_dicom(path) else ""
+    except Exception:  # decoding the file reports the damage
+        return ""
+
+
+def describe(path: File) -> tuple[int, int, str]:
+    header = _header(path)
+    bits = header.get("BitsStored") or header.BitsAllocated
+    frames = ", multi-frame" if _frames(header) > 1 else ""
+    return header.Columns, header.Rows, f"{bits}-bit DICOM {header.PhotometricInterpretation}{frames}"
+
+
+def _frames(header: Any) -> int:
+    return max(1, int(header.get("NumberOfFrames") or 1))
+
+
+def decode(path: File, frame: str) -> np.ndarray:
+    """One frame as uint8 [H, W] or [H, W, 3]. The other frames are not decoded."""
+    from pydicom import pixels
+
+    header = _header(path)
+    if not header.get("Rows") or not header.get("Columns"):
+        raise ValueError("it is a DICOM file with no image in it, such as a report or a plan")
+    check_size(header.Columns, header.Rows)
+    if _frames(header) > 1 and frame == "refuse":
+        raise ValueError(f"it has {_frames(header)} frames; choose one with data.frame=middle or first")
+    index = _frames(header) // 2 if frame == "middle" else 0
+    values = _stored_values(path, header, index)
+    if header.PhotometricInterpretation == "PALETTE COLOR":
+        colours = pixels.apply_color_lut(values, header)[..., :3]
+        return scaled(colours, 0, 255 if colours.max() <= 255 else 65535)
+    if values.ndim == 3:  # pydicom has turned YBR into RGB
+        return scaled(values, 0, 2**header.BitsStored - 1)
+    if not np.isfinite(values).all():
+        raise ValueError("some of its pixels are not finite numbers")
+    grey = _windowed(values, header, index)
+    return 255 - grey if header.PhotometricInterpretation == "MONOCHROME1" else grey
+
+
+def _stored_values(path: File, header: Any, index: int) -> np.ndarray:
+    import pydicom
+    from pydicom import pixels, uid
+
+    from fedwin.data.images.dicom_jpeg import plugin_for
+
+    syntax = header.file_meta.get("TransferSyntaxUID")
+    if syntax and not pixels.get_decoder(syntax).is_available:
+        raise ValueError(f"its compression, {syntax.name}, needs: pip install pylibjpeg pylibjpeg-openjpeg")
+    if syntax and not syntax.is_deflated and _frames(header) > 1:  # a cine loop may be large: read one frame
+        return pixels.pixel_array(os.fspath(path), index=index, decoding_plugin=plugin_for(syntax))
+    whole = pydicom.dcmread(os.fspath(path), force=True)
+    if not any(name in whole for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
+        raise ValueError("its pixel data are missing or truncated")
+    if not syntax:
+        implicit, little = whole.original_encoding
+        explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
+        syntax = whole.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    return pixels.pixel_array(whole, index=index, decoding_plugin=plugin_for(syntax))
+
+
+def _for_frame(header: Any, index: int, sequence: str) -> Any:
+    """Where a frame's rescale or window is: enhanced files keep them in functional groups."""
+    own = header.get("PerFrameFunctionalGroupsSequence") or []
+    for group in [*own[index : index + 1], *(header.get("SharedFunctionalGroupsSequence") or [])]:
+        if group.get(sequence):
+            return group.get(sequence)[0]
+    return header
+
+
+def _first(value: Any) -> float | None:
+    return None if value is None or value == "" else float(np.ravel(value)[0])
+
+
+def _looked_up(values: np.ndarray, table: Any) -> np.ndarray:
+    """Through a VOI table. pydicom's `apply_voi` wraps its indices round when the entries are 8-bit."""
+    count, first, bits = table.LUTDescriptor
+    entries = table.LUTData
+    if isinstance(entries, bytes):
+        entries = np.frombuffer(entries, "u1" if len(entries) == count else "<u2")
+    places = np.rint(values).astype(np.int64) - first
+    return scaled(np.take(np.ravel(entries), places, mode="clip"), 0, 2**bits - 1)
+
+
+def _windowed(values: np.ndarray, header: Any, index: int) -> np.ndarray:
+    """Rescale, then the first VOI table or window (PS3.3 C.11.2); with neither, the frame's own range."""
+    from pydicom import pixels
+
+    rescale = _for_frame(header, index, "PixelValueTransformationSequence")
+    if rescale.get("ModalityLUTSequence"):
+        values = pixels.apply_modality_lut(values, rescale)
+    else:
+        slope, intercept = _first(rescale.get("RescaleSlope")), _first(rescale.get("RescaleIntercept"))
+        values = values.astype(np.float32) * (slope or 1) + (intercept or 0)
+    if header.get("VOILUTSequence"):
+        return _looked_up(values, header.VOILUTSequence[0])
+    window = _for_frame(header, index, "FrameVOILUTSequence")
+    centre, width = _first(window.get("WindowCenter")), _first(window.get("WindowWidth"))
+    if centre is not None and width is not None and width > 0:
+        function = window.get("VOILUTFunction")
+        if function == "SIGMOID":
+            return scaled(np.tanh(2 * (values - centre) / width), -1, 1)
+        if function == "LINEAR_EXACT" or width <= 1:
+            return scaled(values, centre - width / 2, centre + width / 2)
+        return scaled(values, centre - width / 2, centre + width / 2 - 1)
+    low, high = float(values.min()), float(values.max())
+    if header.get("BitsStored") == 8 and low >= 0 and high <= 255:
+        return scaled(values, 0, 255)
+    return scaled(values, low, high)

@@ -1,0 +1,1 @@
+"""Manifests: from a sheet to a row for each image."""

@@ -1,0 +1,1 @@
+"""What the server and the sites share: messages, tensors, and how they are combined."""

@@ -1,0 +1,181 @@
+"""The typed payloads between the server and a hospital: all that either can say to the other.
+
+A message holds a JSON header and at most two flat arrays, each a safetensors file: `weights`, and
+`statistics` (banks going out and summaries coming back, by site name).
+"""
+
+import hashlib
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+import safetensors.torch
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from safetensors import SafetensorError
+
+from fedwin.federation.tensors import Tensors
+from fedwin.tasks import Decision, Scores, Tuning
+
+DESCRIBE = "query.describe"  # -> Description
+CALIBRATE = "query.calibrate"  # -> Update, with summaries only
+TRAIN = "train"  # -> Update, with weights and summaries
+VALIDATE = "evaluate"  # -> Evaluation of the headline metric
+TUNE = "evaluate.tune"  # -> Evaluation of candidate thresholds and temperatures
+SCORE = "evaluate.score"  # -> Evaluation of every metric
+KINDS = (DESCRIBE, CALIBRATE, TRAIN, VALIDATE, TUNE, SCORE)
+
+LONGEST_HEADER = 2**22  # characters
+MOST_CLASSES = 10_000
+Count = Annotated[int, Field(ge=0, le=10**9)]
+
+# Why a site refuses: a key of its policy, or settings that no policy allows. The set is closed, so
+# that no free text leaves a hospital.
+Rule = Literal[
+    "settings",
+    "roles",
+    "per_site_bank",
+    "min_train_images",
+    "methods",
+    "plug_ins",
+    "approved_config",
+    "expires",
+    "max_rounds",
+    "max_epochs",
+    "max_batch_size",
+    "max_image_size",
+    "max_parameters",
+]
+
+
+class Failure(IntEnum):
+    """All that the server learns of an error at a site. The details stay in the site's log."""
+
+    FAILED = 100
+    REFUSED = 101  # the error's reason is a `Rule`
+    OVERSIZED = 102  # these three are the server's own findings
+    MALFORMED = 103
+    LOST = 104
+
+
+class ProtocolError(ValueError):
+    """A message is not what its kind requires."""
+
+
+class Payload(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Header(Payload):
+    nonce: str = Field(max_length=64)  # a reply echoes its request's
+
+
+class Request(Header):
+    run: str = Field(pattern=r"^[0-9a-f]{16}$")
+    round: Count
+    plan: str = Field(max_length=2**20)  # `Plan.to_json()`
+    unseen: bool = False  # the site takes no part in training: it scores all its images
+    state_round: Count | None = None  # the site's last accepted round, from whose state it starts
+    keep: list[Count] = Field(default=[], max_length=16)  # rounds whose states the server may yet ask for
+    decision: Decision | None = None
+
+
+class SiteFacts(Payload):
+    classes: list[Annotated[str, Field(max_length=1000)]] = Field(max_length=MOST_CLASSES)
+    train_images: Count
+    validation_images: Count
+    synthetic: bool
+
+
+class Description(Header):
+    version: str = Field(max_length=64)
+    sites: dict[str, SiteFacts]
+
+
+class Update(Header):
+    train_loss: float | None = None
+    validation_loss: float | None = None  # of the site's own weights, if the method weighs sites by it
+
+
+class SiteEvaluation(Payload):
+    site: Scores | None = None
+    unseen: Scores | None = None
+    tuning: Tuning | None = None
+    unknown_images: Count = 0  # of a class that no training site has: not scored
+    own_weight: dict[str, float] = {}  # DCN's w by layer, averaged over images and channels
+
+
+class Evaluation(Header):
+    sites: dict[str, SiteEvaluation]
+
+
+H = TypeVar("H", bound=Header)
+
+
+@dataclass(frozen=True)
+class Packet(Generic[H]):
+    header: H
+    weights: Tensors = field(default_factory=dict)
+    statistics: Tensors = field(default_factory=dict)
+
+
+def pack(tensors: Tensors) -> ArrayRecord:
+    """Tensors as one flat array, which Flower moves far faster than many small ones."""
+    if not tensors:
+        return ArrayRecord()
+    content = safetensors.torch.save(tensors)
+    return ArrayRecord(
+        {"flat": Array(dtype="uint8", shape=(len(content),), stype="safetensors", data=content)}
+    )
+
+
+def unpack(record: object) -> Tensors:
+    if not isinstance(record, ArrayRecord) or set(record) - {"flat"}:
+        raise ProtocolError("its tensors are not one flat array")
+    try:
+        return safetensors.torch.load(record["flat"].data) if record else {}
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise ProtocolError("its tensors cannot be read") from error
+
+
+def encode(
+    header: Header, weights: ArrayRecord | None = None, statistics: Tensors | None = None
+) -> RecordDict:
+    """`weights` come packed, so that one round's requests can share them."""
+    return RecordDict(
+        {
+            "header": ConfigRecord({"json": header.model_dump_json()}),
+            "weights": ArrayRecord() if weights is None else weights,
+            "statistics": pack(statistics or {}),
+        }
+    )
+
+
+def measure(content: RecordDict) -> dict[str, Any]:
+    """The size and SHA-256 of a well-formed message: its header, weights and statistics, end to end."""
+    parts = [str(content["header"]["json"]).encode()]
+    parts += [
+        array.data for key in ("weights", "statistics") for array in content.array_records[key].values()
+    ]
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return {"bytes": sum(map(len, parts)), "sha256": digest.hexdigest()}
+
+
+def decode(content: RecordDict, kind: type[H]) -> Packet[H]:
+    if set(content) != {"header", "weights", "statistics"}:
+        raise ProtocolError("it does not hold a header, weights and statistics")
+    text = content["header"].get("json")
+    if not isinstance(text, str):
+        raise ProtocolError("it has no header")
+    if len(text) > LONGEST_HEADER:
+        raise ProtocolError("its header is too long")
+    try:
+        header = kind.model_validate_json(text)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise ProtocolError(
+            f"its header's {'.'.join(map(str, first['loc']))!r:.80}: {first['msg']}"
+        ) from error
+    return Packet(header, unpack(content["weights"]), unpack(content["statistics"]))

@@ -1,0 +1,115 @@
+"""A run's report."""
+
+import dataclasses
+from typing import Any
+
+from fedwin.analysis.intervals import Estimate, estimates_of
+from fedwin.configs.plan import Plan
+from fedwin.configs.schema import RunConfig
+from fedwin.configs.typed import flatten
+from fedwin.reports.curves import mean_by_round, read_history, write_curves
+from fedwin.reports.html import figures, inside
+from fedwin.reports.html.examples import run_examples
+from fedwin.reports.html.page import write_page
+from fedwin.reports.html.site import groups_table, metrics_table, part_tables
+from fedwin.reports.table import Column, Row, Table
+from fedwin.store.image_scores import AnyScores, ImageScores, read_image_scores, scores_path
+from fedwin.store.run_folder import RunFolder
+from fedwin.tasks import Segmentation, Task, build_task
+from fedwin.tasks.metrics import LABELS
+
+ROLES = {"unseen": "Unseen sites, on all their images", "train": "Training sites, on their validation images"}
+
+
+def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_images: int = 0) -> None:
+    """Write a finished run's `report.html` and `learning_curve.png`.
+
+    Intervals, ROC curves, confusion matrices, `group_by` and `example_images` need per-image scores,
+    which only a simulation has. A deployed run's report is made from the aggregates in its summary.
+    """
+    config, summary = folder.config(), folder.summary()
+    task, synthetic = build_task(Plan.of(config, summary["classes"])), summary["synthetic"]
+    sites = {name: site for role in ROLES for name, site in summary["sites"].items() if site["role"] == role}
+    scores = {
+        name: read_image_scores(path, task, config.min_images)
+        for name, site in sites.items()
+        if site["metrics"] and folder.roster().simulated and (path := scores_path(folder, name)).is_file()
+    }
+    metrics = {name: _estimates(name, site["metrics"], scores.get(name)) for name, site in sites.items()}
+    unseen = {name: scores[name] for name in scores if sites[name]["role"] == "unseen"}
+    detailed = unseen or scores  # the sites that get curves and matrices
+    rows = [(ROLES[site["role"]], name, site["images"], metrics[name]) for name, site in sites.items()]
+    tables = [metrics_table("Scores by site", "site", rows, synthetic)]
+    tables += part_tables({name: metrics[name] for name in unseen or sites}, task, synthetic)
+    if group_by and scores:
+        tables.append(groups_table(group_by, scores, synthetic))
+    keys, shown = flatten(dataclasses.asdict(config)), list(detailed)[: figures.MOST_PANELS]
+    weights = {
+        label: inside.weight_by_depth([site for site in sites.values() if site["role"] == role])
+        for role, label in (("unseen", "unseen sites"), ("train", "training sites"))
+    }
+    write_page(
+        folder.path / "report.html",
+        "run.html",
+        title=f"A run of {summary['method']}",
+        synthetic=synthetic,
+        headline={
+            f"mean {LABELS[task.metric]} at {label} sites": (f"{value:.3f}", "")
+            for role, label in (("unseen", "unseen"), ("train", "training"))
+            if (value := summary[f"{role}_mean"]) is not None
+        },
+        facts=_facts(config, keys, summary, task),
+        notes=[
+            *summary["notes"],
+            *(f"{name} has no score: {site['reason']}." for name, site in sites.items() if site["reason"]),
+        ],
+        tables=tables,
+        aggregates_only=not scores,
+        curves=figures.data_uri(write_curves(folder), "png"),
+        roc=_roc({name: detailed[name] for name in shown}),
+        confusions=[figures.confusion(name, [detailed[name]]) for name in shown],
+        distances=inside.distance_tables([folder]),
+        conditioning=inside.conditioning_figure(
+            weights, {"episodes": mean_by_round(read_history(folder), "episode_loss")}
+        ),
+        data=_data_table(sites, synthetic),
+        settings=inside.shown_settings(keys),
+        examples=run_examples(folder, detailed, example_images),
+    )
+
+
+def _estimates(site: str, stated: dict[str, float | None], scores: AnyScores | None) -> dict[str, Estimate]:
+    """The summary's own figures, with intervals where there are per-image scores."""
+    found = estimates_of(scores, site) if scores else {}
+    return {name: dataclasses.replace(found.get(name, Estimate()), value=stated[name]) for name in stated}
+
+
+def _roc(scores: dict[str, AnyScores]) -> str | None:
+    """With two classes the sites share a panel. Otherwise each has its own, with a curve a class."""
+    if all(isinstance(site, ImageScores) and site.positive is not None for site in scores.values()):
+        return figures.roc_figure({"": {name: figures.mean_roc([site]) for name, site in scores.items()}})
+    return figures.roc_figure({name: figures.roc_by_class(site) for name, site in scores.items()})
+
+
+def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], task: Task) -> dict[str, object]:
+    facts: dict[str, object] = {
+        "model": inside.model_of(keys),
+        "training": f"{'pooled, ' * config.pooled}{config.rounds} rounds, seed {config.seed}",
+        "round kept": summary["selected_round"],
+    }
+    if isinstance(task, Segmentation):
+        facts["structures"] = ", ".join(task.structures)
+    else:
+        facts["classes"] = ", ".join(task.classes)
+    if task.positive_class is not None:
+        facts["threshold"] = (
+            f"{task.positive_class} from a probability of {summary['threshold']:.3f}, "
+            "chosen on the training sites"
+        )
+    return facts
+
+
+def _data_table(sites: dict[str, dict[str, Any]], synthetic: bool) -> Table:
+    columns = [Column("site"), Column("role"), Column("trained on", "count"), Column("scored", "count")]
+    rows = [Row([name, s["role"], s.get("train_images", 0), s["images"]]) for name, s in sites.items()]
+    return Table("Images", columns, rows, synthetic=synthetic)

@@ -1,0 +1,30 @@
+"""A site's kit: its name and key, the server's address, and the CA that vouches for the server."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedwin.errors import UserError
+from fedwin.runtime.grpc.kits import certificates
+from fedwin.runtime.grpc.kits.folder import AUTHORITY, address_of, read_description, read_file
+
+KEY, PUBLIC_KEY = "site.key", "site.pub"
+
+
+@dataclass(frozen=True)
+class SiteKit:
+    folder: Path
+    name: str
+    address: str
+    authority: bytes
+    key: certificates.PrivateKey
+
+    @classmethod
+    def open(cls, folder: str | Path) -> "SiteKit":
+        folder = Path(folder).expanduser().absolute()
+        values = read_description(folder, "site", name=str)
+        certificates.require_current(folder / AUTHORITY, "ask the coordinator for a new kit")
+        if not (folder / KEY).exists():
+            raise UserError(f"{folder} has no {KEY}. Put there the key whose public half you handed over.")
+        key = certificates.read_private_key(folder / KEY)
+        address = address_of(values["host"], values["port"])
+        return cls(folder, values["name"], address, read_file(folder / AUTHORITY), key)

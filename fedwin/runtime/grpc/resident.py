@@ -1,0 +1,90 @@
+"""A resident node: it stays connected, and gives each request to the ClientApp that is installed here.
+
+It listens on no port, and never asks for the server's app bundle.
+"""
+
+import logging
+import time
+from typing import NoReturn
+
+from flwr.app import Context, Message, RecordDict
+
+from fedwin.clients.admission import Refusal
+from fedwin.clients.app import app as client_app
+from fedwin.clients.gate import decline
+from fedwin.clients.policy import POLICY, Policy, read_policy
+from fedwin.clients.setup import Setup
+from fedwin.clients.store import open_store
+from fedwin.errors import UserError
+from fedwin.federation import protocol
+from fedwin.runtime.grpc.fleet_client import Connection, Disconnected, Dropped
+from fedwin.runtime.grpc.flower import TooLarge, objects
+from fedwin.runtime.grpc.kits.site import SiteKit
+
+logger = logging.getLogger(__name__)
+
+RETRY, POLL = 2.0, 0.25  # seconds between attempts to join, and at least between empty polls
+BYTES_A_PARAMETER, SPARE_BYTES = 8, 64 * 2**20  # a method adds layers, and a request a bank
+
+
+def run_node(kit: SiteKit, setup: Setup, address: str, proxy: str | None, heartbeat: float) -> NoReturn:
+    """Serve until interrupted, or until the server refuses this site for a cause that will not pass."""
+    shown = None
+    while True:
+        try:
+            connection = Connection(kit, address, proxy, heartbeat)
+            try:
+                if connection.registered_as not in (None, kit.name):
+                    raise UserError(
+                        f"The key in {kit.folder} is registered as {connection.registered_as!r:.80}, and the "
+                        f"kit is that of {kit.name!r}. Use each site's key with its own kit."
+                    )
+                logger.info(f"Connected to {address} as {kit.name}")
+                shown = None
+                serve(connection, Context(0, connection.node.node_id, setup.node_config(), RecordDict(), {}))
+            finally:
+                connection.close()
+        except Disconnected as error:
+            if shown != str(error):
+                logger.info(f"Waiting for {address}: {(shown := str(error))}")
+        time.sleep(RETRY)
+
+
+def serve(connection: Connection, context: Context) -> NoReturn:
+    while True:
+        next_poll = time.monotonic() + POLL
+        try:
+            if found := connection.poll():
+                reply = _reply(connection, context, *found)
+                connection.send(reply)
+                if reply.has_content():
+                    logger.info(f"Answered {reply.metadata.message_type}")
+                continue
+        except Dropped as error:
+            logger.warning(f"The server dropped this site's reply: {error}.")
+        time.sleep(max(next_poll - time.monotonic(), 0))
+
+
+def _reply(connection: Connection, context: Context, envelope: Message, tree: objects.ObjectTree) -> Message:
+    largest = _largest_request(context)
+    try:
+        request = connection.fetch(envelope, tree, largest)
+    except (Dropped, Disconnected):
+        raise
+    except TooLarge:
+        return decline(
+            envelope, context, Refusal("max_parameters", f"the request is over {largest:,} bytes.")
+        )
+    except Exception as error:  # Flower's decoders raise many kinds
+        return decline(envelope, context, Refusal("settings", f"the request cannot be read: {error!r:.200}"))
+    if request.metadata.message_type not in protocol.KINDS or not request.has_content():
+        return decline(request, context, Refusal("settings", "the request is of no kind that fedwin knows."))
+    return client_app(request, context)
+
+
+def _largest_request(context: Context) -> int:
+    try:
+        policy = read_policy(open_store(context).read(POLICY))
+    except (UserError, OSError):
+        policy = Policy()  # the gate will report it
+    return BYTES_A_PARAMETER * (policy.max_parameters or 2**40) + SPARE_BYTES

@@ -1,0 +1,153 @@
+"""A SuperLink inside the server's own process, and the `Grid` through which the ServerApp uses it.
+
+It serves the Fleet API, over TLS, and nothing else. `flower-superlink` also opens a Control API that
+has no authentication, keeps replies of any size, and blocks its ServerApp on a half-sent one.
+"""
+
+import logging
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import grpc
+from flwr.app import Error, Message, RecordDict
+from flwr.serverapp import Grid
+
+from fedwin.errors import UserError
+from fedwin.federation.protocol import Failure
+from fedwin.runtime.grpc import flower
+from fedwin.runtime.grpc.fleet_server import GuardedFleet, OpenRequest
+from fedwin.runtime.grpc.kits.server import Registry, ServerKit
+from fedwin.strategies.exchange import send
+
+logger = logging.getLogger(__name__)
+
+MOST_CALLS = 512  # at once; a waiting node holds one
+SPARE_BYTES = 8 * 2**20  # by which a reply may outgrow its request: a header and a summary
+
+
+class SuperLinkGrid(Grid):
+    def __init__(self) -> None:
+        self._state = flower.SuperLinkState()
+        self.fleet = GuardedFleet(self._state)
+        self._ids: dict[bytes, int] = {}
+
+    def admit(self, registry: Registry) -> None:
+        """Accept these keys from now on, and no others."""
+        names = {flower.public_key_to_bytes(site.key): site.name for site in registry.active}
+        for key in [key for key in self._ids if names.get(key) != self.fleet.names[key]]:
+            self._state.unregister(self._ids.pop(key))
+        for key in names.keys() - self._ids.keys():
+            self._ids[key] = self._state.register(names[key], key)
+        self.fleet.revoked = {
+            flower.public_key_to_bytes(site.key): site.name for site in registry.sites if site.revoked
+        }
+        self.fleet.names = names
+
+    def set_run(self, run: flower.Run) -> None:
+        self._state.run = run
+
+    @property
+    def run(self) -> flower.Run:
+        return self._state.run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> list[int]:
+        return [node.node_id for node in self.get_nodes()]
+
+    def get_nodes(self) -> list[flower.NodeInfo]:
+        return self._state.online()
+
+    def push_messages(self, messages: Iterable[Message]) -> list[str]:
+        """At most one for each node. Earlier requests close, so that late replies are turned away."""
+        with self.fleet.changed:
+            for node in list(self.fleet.open):
+                self._close(node)
+            for message in messages:
+                self._state.post(flower.Parcel.of(message))
+                records = message.content.array_records.values()
+                size = sum(len(array.data) for record in records for array in record.values())
+                self.fleet.open[message.metadata.dst_node_id] = OpenRequest(message, size + SPARE_BYTES)
+            self.fleet.changed.notify_all()
+            return [held.message.metadata.message_id for held in self.fleet.open.values()]
+
+    def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
+        """The replies that have arrived whole, and an error for each that never will."""
+        wanted, fleet = set(message_ids), self.fleet
+
+        def settled() -> list[int]:
+            online = set(self.get_node_ids())
+            return [
+                node
+                for node, held in fleet.open.items()
+                if held.message.metadata.message_id in wanted
+                and (held.failure or fleet.complete(held) or node not in online)
+            ]
+
+        with fleet.changed:
+            closed = [self._close(node) for node in fleet.changed.wait_for(settled, 0.25)]
+        return [_reply(held, contents) for held, contents in closed]
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        return send(self, messages, timeout)
+
+    def _close(self, node: int) -> tuple[OpenRequest, dict[str, bytes]]:
+        """A request, and whatever has arrived of its reply."""
+        held = self.fleet.open.pop(node)
+        names = flower.object_ids(held.reply) if held.reply else []
+        contents = {name: self._state.objects.get(name) or b"" for name in names}
+        self._state.withdraw(held.message.metadata.message_id, held.reply.object_id if held.reply else None)
+        return held, contents
+
+
+def _reply(held: OpenRequest, contents: dict[str, bytes]) -> Message:
+    """Only the content is the node's: the metadata come from the request."""
+    failure = held.failure or Failure.LOST
+    if held.reply and not held.failure and all(contents.values()):
+        try:
+            sent = flower.assemble(held.reply.object_id, contents, held.room)
+            if sent.has_error():
+                return Message(sent.error, reply_to=held.message)
+            return Message(sent.content, reply_to=held.message)
+        except flower.TooLarge:
+            failure = Failure.OVERSIZED
+        except Exception:  # Flower's decoders raise many kinds
+            failure = Failure.MALFORMED
+    return Message(Error(int(failure)), reply_to=held.message)
+
+
+@contextmanager
+def open_superlink(kit: ServerKit, address: str) -> Iterator[SuperLinkGrid]:
+    """Listen on `address` for the kit's sites."""
+    logging.getLogger("flwr").setLevel(logging.CRITICAL)  # it logs every call
+    grid = SuperLinkGrid()
+    grid.admit(kit.registry())
+    server = grpc.server(
+        ThreadPoolExecutor(MOST_CALLS),
+        interceptors=grid.fleet.state.interceptors,
+        options=[("grpc.max_receive_message_length", flower.LARGEST_CALL), ("grpc.so_reuseport", 0)],
+        maximum_concurrent_rpcs=MOST_CALLS,
+    )
+    flower.add_servicer(grid.fleet, server)
+    credentials = grpc.ssl_server_credentials([kit.identity()])
+    try:
+        server.add_secure_port(address, credentials)
+    except RuntimeError as error:
+        raise UserError(
+            f"Cannot listen on {address}: the port is in use or reserved, or the address is not this "
+            "machine's. Stop the other server, or set listen=HOST:PORT."
+        ) from error
+    server.start()
+    try:
+        yield grid
+    finally:
+        server.stop(None).wait()

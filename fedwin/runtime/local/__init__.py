@@ -1,0 +1,1 @@
+"""Simulated sites on this machine."""

@@ -1,0 +1,1 @@
+"""What is kept: run and study folders, checkpoints and the model bundle."""

@@ -1,0 +1,1 @@
+"""The model bundle: writing it, checking it, and predicting with it."""

@@ -1,0 +1,94 @@
+"""Writing and reading a bundle's three files."""
+
+import dataclasses
+import hashlib
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from fedwin import __version__
+from fedwin.configs.plan import Plan
+from fedwin.data import Preprocessing
+from fedwin.errors import UserError
+from fedwin.federation.tensors import Tensors
+from fedwin.files import write_atomically, write_json
+from fedwin.methods import build_method
+from fedwin.store.bundle.metadata import FORMAT, REMEDY, Description, SiteRecord, Training
+from fedwin.store.bundle.model_card import model_card
+from fedwin.tasks import Decision, build_task
+
+DESCRIPTION, WEIGHTS, CARD = "bundle.json", "weights.safetensors", "MODEL_CARD.md"
+BANK = "/bank"  # no tensor of a model has such a name
+
+
+def save_bundle(
+    folder: Path,
+    plan: Plan,
+    weights: Tensors,
+    bank: Tensor | None,
+    decision: Decision,
+    training: Training | None = None,
+) -> None:
+    content = safetensors.torch.save(weights | ({} if bank is None else {BANK: bank}))
+    settings = plan.to_dict()
+    description = Description(
+        format=FORMAT,
+        classes=settings.pop("classes"),
+        positive_class=build_task(plan).positive_class,
+        architecture=settings,
+        preprocessing=dataclasses.asdict(Preprocessing.of(plan.data)),
+        decision=decision,
+        weights_sha256=hashlib.sha256(content).hexdigest(),
+        settings_sha256="",
+        versions={"fedwin": __version__, **{name: version(name) for name in ("torch", "timm", "flwr")}},
+        training=training,
+    )
+    write_bundle(folder, description.sealed(), plan, content, has_bank=bank is not None)
+
+
+def write_bundle(folder: Path, description: Description, plan: Plan, content: bytes, has_bank: bool) -> None:
+    """`bundle.json` comes last: a folder with it holds a bundle."""
+    write_atomically(folder / WEIGHTS, content)
+    single_image = build_method(plan.method).single_image
+    write_atomically(folder / CARD, model_card(description, plan, single_image, has_bank))
+    write_json(folder / DESCRIPTION, description.model_dump(mode="json"))
+
+
+def training_record(number: int, facts: dict[str, Any], entries: dict[str, Any]) -> Training:
+    """From what the training sites said of their data, and every site's entry in the run's summary."""
+    sites = {}
+    for name, entry in entries.items():
+        trained = entry["role"] == "train"
+        sites[name] = SiteRecord(
+            role=entry["role"],
+            train_images=entry.get("train_images", 0),
+            images=entry["images"],
+            score=(entry["unseen_view"] or {}).get("score") if trained else entry["score"],
+            site_view_score=entry["score"] if trained else None,
+        )
+    return Training(round=number, synthetic=any(site["synthetic"] for site in facts.values()), sites=sites)
+
+
+def read_weights(folder: Path, description: Description) -> bytes:
+    path = folder / WEIGHTS
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}. {REMEDY}.") from error
+    if hashlib.sha256(content).hexdigest() != description.weights_sha256:
+        raise UserError(f"{path} is damaged: its hash is not the one in {DESCRIPTION}. {REMEDY}.")
+    return content
+
+
+def read_tensors(folder: Path, description: Description) -> tuple[Tensors, Tensor | None]:
+    """The shared weights, and the bank if there is one."""
+    content = read_weights(folder, description)
+    try:
+        weights = safetensors.torch.load(content)
+    except (SafetensorError, KeyError, RuntimeError) as error:
+        raise UserError(f"{folder / WEIGHTS} is damaged: it is not a safetensors file. {REMEDY}.") from error
+    return weights, weights.pop(BANK, None)

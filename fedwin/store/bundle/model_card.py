@@ -1,0 +1,181 @@
+"""`MODEL_CARD.md`: what a bundle is, how it scored, and when not to trust it."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from fedwin.configs.plan import Plan
+from fedwin.data import Preprocessing
+from fedwin.store.bundle.metadata import Description, Refit, Training
+from fedwin.tasks import Segmentation, build_task
+from fedwin.tasks.metrics import LABELS
+
+_FITS = {"stretch": "stretched to", "pad": "padded with black to", "crop": "cropped at the centre to"}
+
+_RISK = """\
+- A probability depends on how common each class is. Refit it on your images (`refit=true`) before
+  you read it as a risk.
+"""
+_LIMITS = f"""\
+## Limits
+
+- Scores elsewhere do not say how it works on your images. Measure that first:
+  `python -m fedwin.evaluate bundle=THIS_FOLDER data.path=YOUR_LABELLED_IMAGES out=EVAL`.
+- Training hospitals' validation images also chose the round, the threshold and the temperature, so
+  their scores are optimistic. Only an unseen hospital's score is an independent test.
+- It knows only the classes above, and gives probabilities for any image whatever.
+{_RISK}- An image that is not flagged `unfamiliar` can still be predicted wrongly.
+- It was not tested by age, sex, ethnicity or device.
+- The weights and the bank were learned from patients' images without differential privacy, and may
+  reveal something about them."""
+
+
+def model_card(description: Description, plan: Plan, single_image: bool, has_bank: bool) -> str:
+    parts = [
+        "# Model card",
+        "**This is research software, not a medical device. Do not use it to diagnose or treat anyone.**",
+    ]
+    training = description.training
+    if training and training.synthetic:
+        parts.append("**It was trained on synthetic images, and says nothing about real ones.**")
+    parts += [
+        "## Model",
+        _table(["", ""], _facts(description, plan, single_image, has_bank)),
+        "## Hospitals and scores",
+        *_scores(training, LABELS[build_task(plan).metric]),
+        "## Preprocessing",
+        _preprocessing(Preprocessing.from_dict(description.preprocessing)),
+        "## From outputs to a prediction",
+        *_decision(description, plan, has_bank),
+        *(_refit(description.refit) if description.refit else ()),
+        _LIMITS.replace(_RISK, "") if plan.data.masks else _LIMITS,
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _literal(text: str) -> str:
+    """A user's text as a code span, in which Markdown and HTML mean nothing."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    cells = ([re.sub(r"(\\*)\|", r"\1\1\\|", str(cell)) for cell in line] for line in lines)
+    return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def _number(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.3f}"
+
+
+def _facts(
+    description: Description, plan: Plan, single_image: bool, has_bank: bool
+) -> Iterator[tuple[str, str]]:
+    yield "Model hash", _literal(description.model_hash())
+    yield "Task", plan.task
+    yield "Findings" if plan.data.findings else "Classes", ", ".join(map(_literal, description.classes))
+    if isinstance(task := build_task(plan), Segmentation):
+        parts = (f"{_literal(name)} ({' + '.join(map(str, own))})" for name, own in task.structures.items())
+        yield "Structures, and their classes", ", ".join(parts)
+    if description.positive_class is not None:
+        yield "Positive class", _literal(description.positive_class)
+    for kind in ("method", "model"):
+        yield "Method" if kind == "method" else "Network", _literal(description.architecture[kind]["name"])
+    kept = f", of which round {description.training.round} was kept" if description.training else ""
+    yield "Rounds", f"{plan.rounds}{kept}"
+    yield "Needs", "one image" if single_image else "many images of one hospital at once, on which it adapts"
+    if has_bank:
+        apart = "each training hospital's own row, scale and shift"
+        yield "Bank", "the training hospitals' statistics, pooled" if plan.method.bank == "pooled" else apart
+    yield (
+        "Made with",
+        ", ".join(_literal(f"{name} {number}") for name, number in description.versions.items()),
+    )
+
+
+def _scores(training: Training | None, metric: str) -> Iterator[str]:
+    if training is None:
+        yield "This copy was saved before the run's scores were in. The server's copy lists them."
+        return
+    yield _table(
+        [
+            "Hospital",
+            "Role",
+            "Training images",
+            "Images scored",
+            f"This bundle's {metric}",
+            "With site state",
+        ],
+        (
+            [
+                _literal(name),
+                site.role,
+                site.train_images,
+                site.images,
+                _number(site.score),
+                _number(site.site_view_score) if site.role == "train" else "",
+            ]
+            for name, site in training.sites.items()
+        ),
+    )
+    yield (
+        "A training hospital is scored on its validation images, with its own statistics left out of any "
+        "bank; its site state stays with it. An unseen hospital is scored on all its images."
+    )
+    if all(site.role == "train" for site in training.sites.values()):
+        yield "**No hospital was held out, so nothing here measures the model at a new one.**"
+
+
+def _preprocessing(steps: Preprocessing) -> str:
+    lines = [
+        f"Images are read as 8 bits; of a DICOM file with several frames: `{steps.frame}`.",
+        *(["They are turned to grey."] if steps.greyscale else []),
+        *(["Their dark border is trimmed."] if steps.trim_border else []),
+        f"They are {_FITS[steps.fit]} {steps.image_size} x {steps.image_size} RGB pixels, bicubically.",
+        "Channels are normalised with ImageNet's means and deviations.",
+    ]
+    return "\n".join(f"- {line}" for line in lines)
+
+
+def _decision(description: Description, plan: Plan, has_bank: bool) -> Iterator[str]:
+    decision, classes = description.decision, description.classes
+    lines = [f"Logits are divided by the temperature {decision.temperature:.3g}."]
+    if decision.offsets:
+        offsets = (f"{_literal(name)} {value:+.3f}" for name, value in decision.offsets.items())
+        lines.append(f"Then offsets are added: {', '.join(offsets)}.")
+    cuts = zip(classes, decision.cuts(classes), strict=True)
+    thresholds = ", ".join(f"{_literal(name)} {cut:.3g}" for name, cut in cuts)
+    if plan.data.masks:
+        lines = ["Probabilities are enlarged to the image's size, and a pixel gets its most probable class."]
+    elif plan.data.findings:
+        lines.append(f"A finding is predicted from its threshold upwards: {thresholds}.")
+    elif description.positive_class is not None:
+        positive = _literal(description.positive_class)
+        lines.append(f"{positive} is predicted from the threshold {decision.threshold:.3g} upwards.")
+    elif decision.thresholds:
+        lines.append(
+            f"The class wins whose probability is the highest multiple of its threshold: {thresholds}."
+        )
+    else:
+        lines.append("The most probable class is predicted.")
+    if has_bank and decision.unfamiliar_above is not None:
+        lines.append(
+            f"An image is `unfamiliar` beyond the distance {decision.unfamiliar_above:.3g} from the bank."
+        )
+    else:
+        lines.append("It cannot flag `unfamiliar` images: that takes a bank, and validation images.")
+    yield "\n".join(f"- {line}" for line in lines)
+    if description.refit is None:
+        yield "These were chosen on the training hospitals' validation images, where they had enough."
+
+
+def _refit(refit: Refit) -> Iterator[str]:
+    aim = "balanced accuracy" if refit.sensitivity is None else f"a sensitivity of {refit.sensitivity:g}"
+    yield (
+        f"The calibration and thresholds were refitted for {aim} on {refit.images} images of "
+        f"{_literal(refit.site)}, and suit that hospital only. The scores above are those of the original, "
+        f"{_literal(refit.original)}. By cross-validation the refit scores:"
+    )
+    means = ((LABELS[name], _number(value)) for name, value in refit.metrics.items() if name in LABELS)
+    yield _table(["Metric", "Value"], means)

@@ -1,0 +1,83 @@
+"""Building the model that a bundle describes, trusting nothing in it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fedwin import plugins
+from fedwin.configs.plan import PLUG_IN_KINDS, Plan
+from fedwin.configs.schema import OWN_MODELS
+from fedwin.errors import UserError, raise_problems
+from fedwin.federation.bank import layer_widths, load_bank
+from fedwin.federation.tensors import Tensors, mismatch
+from fedwin.methods import Method, build_model, built_in, shared_weights
+from fedwin.store.bundle.metadata import REMEDY, Description
+
+
+def read_plan(
+    description: Description, path: Path, targets: dict[str, str], args: dict[str, dict[str, Any]]
+) -> Plan:
+    """The bundle's settings. Only `targets` and `args`, given on this machine, can name code or a file."""
+    plan = Plan.from_dict(description.architecture | {"classes": description.classes}, str(path), targets)
+    if description.settings_sha256 != description.checksum():
+        raise UserError(f"{path} is damaged: its settings are not those it was written with. {REMEDY}.")
+    plan.data.positive_class = description.positive_class
+    raise_problems(f"Refused settings from {path}", _unconfirmed_text(plan, args))
+    for kind, values in args.items():
+        getattr(plan, kind).args |= values
+    return plan
+
+
+def restore_model(
+    plan: Plan, method: Method, weights: Tensors, bank: Tensor | None, folder: Path, domains: int
+) -> nn.Module:
+    misfit = f"The weights in {folder} do not fit the architecture that it describes"
+    if plan.model.name in OWN_MODELS and not plan.model._target_:
+        # Each width costs its square in weights: refuse before the memory is taken.
+        needed = sum(width**2 for width in plan.model.args.get("widths", []))
+        if needed > sum(tensor.numel() for tensor in weights.values()):
+            raise UserError(f"{misfit}: model.args.widths is too wide.")
+    model = build_model(plan, method, domains=domains)
+    if problem := mismatch(weights, shared_weights(model, method)) or _bank_problem(bank, model):
+        raise UserError(f"{misfit}: {problem}.")
+    model.load_state_dict(weights, strict=False)
+    load_bank(model, bank)
+    return model
+
+
+def _unconfirmed_text(plan: Plan, confirmed: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """A plug-in might open or import whatever a text names, so from a bundle it gets numbers only."""
+    ours = {
+        "model": plan.model.name not in plugins.installed("model"),
+        "method": plan.method.name in built_in(),
+    }
+    for kind in PLUG_IN_KINDS:
+        settings = getattr(plan, kind)
+        for name, value in settings.args.items() if settings._target_ or not ours[kind] else ():
+            if _holds_text(value) and name not in confirmed.get(kind, {}):
+                yield (
+                    f"{kind}.args.{name:.60} is the text {value!r:.80}, which could name a file or code. "
+                    f"If you trust it, give it yourself as {kind}.args.{name:.60}=VALUE."
+                )
+
+
+def _holds_text(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(_holds_text, value))
+    return isinstance(value, str | dict)
+
+
+def _bank_problem(bank: Tensor | None, model: nn.Module) -> str | None:
+    if bank is None:
+        return None
+    channels = sum(layer_widths(model).values())
+    if not channels:
+        return "there is a bank, and the method uses none"
+    if bank.dtype != torch.float32 or bank.shape[1:] not in ((2, channels), (4, channels)) or not len(bank):
+        return f"the bank is {bank.dtype} {list(bank.shape)}, not float32 [rows, 2 or 4, {channels}]"
+    if not bank.isfinite().all() or (bank[:, 1] < 0).any():
+        return "the bank holds NaN, infinity or a negative variance"
+    return None

@@ -1,0 +1,129 @@
+"""A bundle as an ONNX graph, and checking that graph against the bundle."""
+
+import json
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from fedwin.data.tensors import MEAN, STD
+from fedwin.errors import UserError
+from fedwin.nn import use_reference
+from fedwin.store.bundle.familiarity import logits_and_distance
+from fedwin.store.bundle.predictor import Bundle
+from fedwin.tasks import Multilabel, Segmentation
+
+OPSET = 18
+TOLERANCE = 1e-4
+INPUT = "images"
+
+
+class _Whole(nn.Module):
+    """From RGB in 0 to 1, [N, 3, S, S], to calibrated probabilities and the distance from the bank."""
+
+    # These names are not operators', whose results share a namespace with them in the graph.
+    pixel_mean: Tensor
+    pixel_deviation: Tensor
+    offsets: Tensor
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__()
+        decision = bundle.decision
+        self.model = bundle.method.unseen_view(bundle.model, list)
+        self.temperature = decision.temperature
+        self.exclusive = not isinstance(bundle.task, Multilabel)
+        self.register_buffer("pixel_mean", torch.tensor(MEAN)[:, None, None])
+        self.register_buffer("pixel_deviation", torch.tensor(STD)[:, None, None])
+        self.register_buffer("offsets", torch.tensor([decision.offsets.get(c, 0.0) for c in bundle.classes]))
+        if isinstance(bundle.task, Segmentation):
+            self.offsets = self.offsets[:, None, None]
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        logits, distance = logits_and_distance(self.model, (images - self.pixel_mean) / self.pixel_deviation)
+        logits = logits / self.temperature + self.offsets
+        probabilities = logits.softmax(1) if self.exclusive else logits.sigmoid()
+        return (probabilities,) if distance is None else (probabilities, distance)
+
+
+def to_onnx(bundle: Bundle) -> bytes:
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    side = bundle.preprocessing.image_size
+    try:
+        with _quiet(), use_reference(), torch.no_grad():
+            program = torch.onnx.export(
+                _Whole(bundle).eval(),
+                (torch.zeros(3, 3, side, side),),
+                input_names=[INPUT],
+                output_names=["probabilities", "distance"][: 1 + bundle.has_bank],
+                dynamic_shapes=({0: torch.export.Dim("batch")},),
+                opset_version=OPSET,
+                dynamo=True,
+                optimize=False,  # a runtime optimises the graph as it loads it
+                verbose=False,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(f"PyTorch cannot export this model ({cause:.200}). Use fedwin.predict.") from error
+    assert program is not None
+    ClearMetadataAndDocStringPass()(program.model)  # the nodes' stack traces name this machine's folders
+    stored = bundle.description.model_dump(mode="json")
+    program.model.metadata_props.update(
+        {key: json.dumps(stored[key]) for key in ("classes", "positive_class", "preprocessing", "decision")},
+        task=json.dumps(bundle.plan.task),
+        model_hash=json.dumps(bundle.model_hash),
+    )
+    if isinstance(bundle.task, Segmentation):
+        program.model.metadata_props["structures"] = json.dumps(bundle.task.structures)
+    program.model.doc_string = "Research software, not a medical device."
+    return program.model_proto.SerializeToString()
+
+
+def open_session(content: bytes) -> Any:
+    """An ONNX Runtime session on the CPU, with its telemetry off."""
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+def run_session(session: Any, images: np.ndarray) -> list[np.ndarray]:
+    """The graph's outputs for decoded images, uint8 [N, S, S, 3]."""
+    return session.run(None, {INPUT: images.transpose(0, 3, 1, 2).astype(np.float32) / 255})
+
+
+def largest_difference(content: bytes, bundle: Bundle) -> float:
+    """Between the graph's outputs and the bundle's, on made-up images, one alone and five together."""
+    session, rng, side = open_session(content), np.random.default_rng(0), bundle.preprocessing.image_size
+    differences = []
+    for grains in ([8], [2, 4, 8, 16, side]):
+        coarse = (rng.integers(0, 256, (grain, grain, 3), np.uint8) for grain in grains)
+        images = np.stack([np.asarray(Image.fromarray(pixels).resize((side, side))) for pixels in coarse])
+        ours = bundle.outputs(images)
+        expected = [bundle.task.probabilities(ours.logits, bundle.decision), ours.distances]
+        differences += [
+            np.abs(a - b).max() for a, b in zip(run_session(session, images), expected, strict=False)
+        ]
+    return float(np.max(differences))
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter remarks on its own internals, about which a user can do nothing."""
+    loggers = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    with warnings.catch_warnings(action="ignore"):
+        for log in loggers:
+            log.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            for log, level in loggers.items():
+                log.setLevel(level)

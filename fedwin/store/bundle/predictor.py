@@ -1,0 +1,174 @@
+"""The model bundle: all that an unseen hospital needs. Loading one runs no code from it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from fedwin.data import Preprocessing
+from fedwin.data.images.preprocessing import Placement
+from fedwin.data.images.reader import read_placed
+from fedwin.errors import UserError
+from fedwin.federation.tensors import mismatch
+from fedwin.methods import build_method
+from fedwin.models.running import Collect, batches_of, joined, logits_of, pick_device
+from fedwin.nn import set_domain
+from fedwin.store.bundle.familiarity import outputs_of
+from fedwin.store.bundle.files import DESCRIPTION, read_tensors, read_weights, save_bundle, write_bundle
+from fedwin.store.bundle.metadata import Refit, read_description
+from fedwin.store.bundle.network import read_plan, restore_model
+from fedwin.store.bundle.site_model import SiteModel, load_site_model
+from fedwin.tasks import Decision, Segmentation, build_task
+
+__all__ = ["Bundle", "Outputs", "Prediction", "save_bundle"]
+
+FEWEST_TO_ADAPT = 10
+
+
+@dataclass(frozen=True)
+class Outputs:
+    logits: np.ndarray  # [N, classes], or [N, classes, S, S] for masks
+    distances: np.ndarray | None  # [N], if the bundle has a bank
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """For a mask, `prediction` names the structures found, and `areas` gives their shares of the image."""
+
+    prediction: str
+    probabilities: dict[str, float]
+    unfamiliar: bool | None = None  # None if the bundle cannot tell
+    distance: float | None = None
+    areas: dict[str, float] = field(default_factory=dict)
+    mask: np.ndarray | None = field(default=None, repr=False, compare=False)  # classes, at the input's size
+
+
+class Bundle:
+    """A trained model in its unseen view or, with `site_state`, in a training hospital's own.
+
+    Args:
+        targets: plug-ins by import path, as {"model": "pkg.Net"}.
+        args: plug-ins' arguments that are text, as {"model": {"activation": "gelu"}}.
+        site_state: the folder of a hospital that trained in this bundle's run.
+        site: which of the hospitals in `site_state`, if they were pooled.
+    """
+
+    def __init__(
+        self,
+        folder: str | Path,
+        device: str = "auto",
+        targets: dict[str, str] | None = None,
+        *,
+        args: dict[str, dict[str, Any]] | None = None,
+        site_state: str | Path | None = None,
+        site: str | None = None,
+    ) -> None:
+        self.folder = Path(folder).expanduser()
+        self.description = read_description(self.folder / DESCRIPTION)
+        self.plan = read_plan(self.description, self.folder / DESCRIPTION, targets or {}, args or {})
+        self.preprocessing = Preprocessing.from_dict(self.description.preprocessing)
+        self.decision = self.description.decision
+        self.device = pick_device(device)
+        self.task = build_task(self.plan)
+        self.method = build_method(self.plan.method)
+        weights, bank = read_tensors(self.folder, self.description)
+        self.has_bank = bank is not None
+        own = None if site_state is None else load_site_model(Path(site_state).expanduser(), weights, site)
+        domains = own.domains if own else 1
+        self.model = restore_model(self.plan, self.method, weights, bank, self.folder, domains)
+        self.in_site_view = own is not None
+        if own:
+            self._take_site_model(own, str(site_state))
+        self.model_hash = self.description.model_hash(*([own.sha256, str(own.domain)] if own else []))
+        self.model.to(self.device)
+
+    @property
+    def classes(self) -> list[str]:
+        return self.plan.classes
+
+    @property
+    def adapts(self) -> bool:
+        """Whether it fits itself to the images that it is given, so that they must come all at once."""
+        return not (self.method.single_image or self.in_site_view)
+
+    def outputs(self, images: np.ndarray, batch_size: int = 64, collect: Collect = joined) -> Outputs:
+        """For decoded images, uint8 [N, S, S, 3]. `collect` may reduce the logits as they come."""
+        if self.adapts and len(images) < FEWEST_TO_ADAPT:
+            raise UserError(
+                f"method={self.plan.method.name} adapts to the images that it is given, and needs at least "
+                f"{FEWEST_TO_ADAPT} of one hospital at once, not {len(images)}. Give the whole folder."
+            )
+        rows = np.arange(len(images))
+
+        def batches() -> Iterator[Tensor]:
+            return batches_of(images, rows, self.device, batch_size)
+
+        if self.in_site_view:
+            logits, distances = logits_of(self.method.site_view(self.model), batches(), collect), None
+            if self.has_bank:
+                distances = outputs_of(self.method.unseen_view(self.model, batches), batches(), collect)[1]
+        else:
+            # Adaptation reads the batches that it read in the run, whatever `batch_size` is.
+            model = self.method.unseen_view(self.model, lambda: batches_of(images, rows, self.device))
+            logits, distances = outputs_of(model, batches(), collect)
+        if not np.isfinite(logits).all():
+            raise UserError(f"The model in {self.folder} gives outputs that are not finite. Do not use it.")
+        return Outputs(logits, distances)
+
+    def probabilities(self, images: np.ndarray, batch_size: int = 64) -> np.ndarray:
+        """[N, classes] for decoded images, uint8 [N, S, S, 3]."""
+        return self.task.probabilities(self.outputs(images, batch_size).logits, self.decision)
+
+    def unfamiliar(self, outputs: Outputs) -> np.ndarray | None:
+        """Which images lie beyond the cut-off, if the bundle can tell."""
+        cut_off = self.decision.unfamiliar_above
+        return (
+            None
+            if outputs.distances is None or cut_off is None
+            else outputs.distances.astype(float) > cut_off
+        )
+
+    def interpret(self, outputs: Outputs, placements: Sequence[Placement] = ()) -> Iterator[Prediction]:
+        """`placements` take masks back to their images' sizes."""
+        task, flags = self.task, self.unfamiliar(outputs)
+        for row in range(len(outputs.logits)):
+            chances = task.probabilities(outputs.logits[row : row + 1], self.decision)
+            flag = None if flags is None else bool(flags[row])
+            distance = None if outputs.distances is None else float(outputs.distances[row])
+            if isinstance(task, Segmentation):
+                mask = (
+                    placements[row].restored(chances[0])
+                    if placements
+                    else task.predicted(chances, self.decision)[0]
+                )
+                yield Prediction(task.names(mask[None])[0], {}, flag, distance, task.areas(mask), mask)
+            else:
+                by_class = dict(zip(self.classes, chances[0].tolist(), strict=True))
+                yield Prediction(task.predictions(chances, self.decision)[0], by_class, flag, distance)
+
+    def predict_many(self, images: Sequence[Any], batch_size: int = 64) -> list[Prediction]:
+        """Predict files, PIL images or arrays."""
+        if not len(images):
+            return []
+        pixels, placements = zip(*(read_placed(image, self.preprocessing) for image in images), strict=True)
+        return list(self.interpret(self.outputs(np.stack(pixels), batch_size), placements))
+
+    def predict(self, image: Any) -> Prediction:
+        return self.predict_many([image])[0]
+
+    def save_refitted(self, folder: Path, decision: Decision, refit: Refit) -> str:
+        """Write a copy that decides otherwise, and return its hash."""
+        description = self.description.model_copy(update={"decision": decision, "refit": refit})
+        write_bundle(folder, description, self.plan, read_weights(self.folder, description), self.has_bank)
+        return description.model_hash()
+
+    def _take_site_model(self, own: SiteModel, source: str) -> None:
+        kept = self.method.kept(self.model)
+        expected = {name: tensor for name, tensor in self.model.state_dict().items() if name in kept}
+        if problem := mismatch(own.tensors, expected):
+            raise UserError(f"site_state={source} does not fit the bundle's model: {problem}.")
+        self.model.load_state_dict(own.tensors, strict=False)
+        set_domain(self.model, own.domain)

@@ -1,0 +1,67 @@
+"""A training hospital's own tensors for the round that its run kept. The file never leaves the hospital."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+
+from fedwin.data import match_classes
+from fedwin.errors import UserError
+from fedwin.federation import tensors
+from fedwin.federation.tensors import Tensors
+from fedwin.files import safe_name
+
+FORMAT = 1
+SITE_MODEL = "site_state.safetensors"
+
+
+@dataclass(frozen=True)
+class SiteModel:
+    tensors: Tensors
+    domain: int
+    domains: int  # one, unless the sites were pooled
+    sha256: str
+
+
+def dump_site_model(run: str, number: int, sites: list[str], shared: Tensors, own: Tensors) -> bytes:
+    """`own`, tied to the `shared` weights that it was trained with."""
+    header = {"format": FORMAT, "run": run, "round": number, "sites": sites, "shared_sha256": _hash(shared)}
+    return tensors.dump(header, own)
+
+
+def run_of(content: bytes) -> str | None:
+    """The run that a stored site model is from, or None if it is damaged."""
+    try:
+        return safe_name(str(tensors.load(content, FORMAT, SITE_MODEL)[0].get("run")))
+    except UserError:
+        return None
+
+
+def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> SiteModel:
+    """The state in the hospital's folder `place`, if it belongs with the `shared` weights."""
+    path = Path(place) / SITE_MODEL if Path(place).is_dir() else Path(place)
+    try:
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(
+            f"site_state={place}: cannot read {path}: {error.strerror}. Give a training hospital's own "
+            "folder, such as RUN/sites/<name>; a hospital that did not train needs none."
+        ) from error
+    header, own = tensors.load(content, FORMAT, path)
+    if header.get("shared_sha256") != _hash(shared):
+        raise UserError(
+            f"{path} is from another run than the bundle. Give the folder that the hospital used in "
+            "this bundle's run, or leave site_state out."
+        )
+    sites = header.get("sites")
+    if not (isinstance(sites, list) and sites and all(isinstance(name, str) for name in sites)):
+        raise UserError(f"{path} is damaged: it names no site.")
+    domain = 0 if len(sites) == 1 else int(match_classes([site or ""], sites)[0])
+    if domain < 0:
+        raise UserError(f"{path} holds pooled sites. Choose one with site=NAME, from {', '.join(sites)}.")
+    return SiteModel(own, domain, len(sites), _hash(own))
+
+
+def _hash(named: Tensors) -> str:
+    return hashlib.sha256(safetensors.torch.save(named)).hexdigest()

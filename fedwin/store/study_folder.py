@@ -1,0 +1,123 @@
+"""A study's folder, and `study.json`: which runs belong in it.
+
+study.json  results.csv  report.html  chart.png  tables/
+runs/<method>/[<swept setting>/]<fold>/seed_<n>/     an ordinary run folder
+"""
+
+import dataclasses
+import secrets
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from filelock import FileLock
+
+from fedwin.configs.study_schema import FORMAT, read_study
+from fedwin.errors import UserError
+from fedwin.files import safe_name, write_json
+from fedwin.store.run_folder import RunFolder
+
+# An arm's kind. Only the first kind competes: the others use more than a federation and one image.
+SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL = "single_image", "many_images", "pooled", "deepall"
+ALL_SITES = "all"  # the one fold of DeepAll
+
+
+@dataclass(frozen=True)
+class Arm:
+    """An entry of `methods`. `settings` has the dotted keys of its runs for each point of the sweep."""
+
+    kind: str
+    settings: dict[str, dict[str, Any]]
+
+
+class Job(NamedTuple):
+    method: str
+    setting: str  # "" without a sweep
+    fold: str
+    seed: int
+
+    def __str__(self) -> str:
+        return ", ".join(filter(None, (self.method, self.setting, self.fold, f"seed {self.seed}")))
+
+
+@dataclass(frozen=True)
+class Design:
+    protocol: str
+    synthetic: bool
+    sites: dict[str, dict[str, Any]]  # each site's images, patients, classes and fingerprint
+    folds: dict[str, list[str]]  # each fold's held-out sites
+    seeds: list[int]
+    arms: dict[str, Arm]
+    shared: dict[str, Any]  # the dotted keys that every arm starts from
+    sweep: dict[str, list[Any]]
+    given: dict[str, Any]  # the user's own keys
+
+    def job(self, method: str, setting: str, fold: str, seed: int) -> Job:
+        """The run that scores this fold's held-out sites."""
+        return Job(method, setting, ALL_SITES if self.arms[method].kind == DEEPALL else fold, seed)
+
+    def jobs(self) -> list[Job]:
+        """Seed by seed and fold by fold, so that an interrupted study is balanced."""
+        jobs = (
+            self.job(method, setting, fold, seed)
+            for seed in self.seeds
+            for fold in self.folds
+            for method, arm in self.arms.items()
+            for setting in arm.settings
+        )
+        return list(dict.fromkeys(jobs))
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Path
+
+    @classmethod
+    def at(cls, out: str | None) -> "StudyFolder":
+        """`out`, which must hold a study or nothing, or else a new folder under `runs/`."""
+        if out is None:
+            return cls(Path("runs") / f"study_{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}")
+        folder = cls(Path(out).expanduser())
+        others = {entry.name for entry in folder.path.glob("*")} - {".lock", ".study.json.partial"}
+        if folder.path.is_file() or (others and not folder.started):
+            raise UserError(f"out={out} is not empty and holds no study. Name a new folder.")
+        return folder
+
+    @property
+    def started(self) -> bool:
+        return (self.path / "study.json").is_file()
+
+    def lock(self) -> AbstractContextManager[None]:
+        return RunFolder(self.path).lock()
+
+    @contextmanager
+    def reporting(self) -> Iterator[None]:
+        """Take turns at the results and tables: `report_only` may write them while the study runs."""
+        try:
+            held = FileLock(self.path / ".report.lock").acquire()
+        except OSError as error:
+            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        with held:
+            yield
+
+    def run(self, job: Job) -> RunFolder:
+        parts = (job.method, job.setting, job.fold, f"seed_{job.seed}")
+        return RunFolder(self.path.joinpath("runs", *(safe_name(part) for part in parts if part)))
+
+    def error_file(self, job: Job) -> Path:
+        """Why the run last failed. It lies beside the run's folder, which may not exist."""
+        return self.run(job).path.with_suffix(".error.txt")
+
+    def design(self) -> Design:
+        values = read_study(self.path)
+        try:
+            values["arms"] = {name: Arm(**arm) for name, arm in values["arms"].items()}
+            return Design(**values)
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{self.path / 'study.json'} is damaged: keys are missing or unknown.") from error
+
+    def store(self, design: Design) -> None:
+        write_json(self.path / "study.json", {"format": FORMAT, **dataclasses.asdict(design)})

@@ -1,0 +1,121 @@
+"""A study's finished runs, the sweep's choice among them, and `results.csv`."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedwin.errors import UserError
+from fedwin.files import csv_text, write_atomically
+from fedwin.store.run_folder import RunFolder
+from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.tasks.metrics import mean
+
+COLUMNS = ("method", "held_out", "seed", "metric", "score")
+MORE_COLUMNS = ("train_mean", "validation_mean", "selected_round", "fold", "setting", "data", "run")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run, seen from one fold. DeepAll's serves every fold."""
+
+    job: Job
+    fold: str
+    held_out: list[str]
+    folder: RunFolder
+    summary: dict[str, Any]
+    deepall: bool
+
+    @property
+    def score(self) -> float | None:
+        return mean([self.summary["sites"][site]["score"] for site in self.held_out])
+
+    @property
+    def training_sites(self) -> dict[str, dict[str, Any]]:
+        return {name: site for name, site in self.summary["sites"].items() if name not in self.held_out}
+
+    @property
+    def train_mean(self) -> float | None:
+        return mean([site["score"] for site in self.training_sites.values()])
+
+    @property
+    def validation_mean(self) -> float | None:
+        """What a sweep chooses by. DeepAll's own would include the images that it is scored on."""
+        return self.train_mean if self.deepall else self.summary["validation_mean"]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A method's runs of one fold with one setting."""
+
+    method: str
+    fold: str
+    setting: str
+    runs: list[Run]
+    validation: float | None
+    chosen: bool
+
+
+def finished_runs(folder: StudyFolder, design: Design) -> list[Candidate]:
+    """Every setting that has a finished run, by method and fold."""
+    summaries = {job: _summary(folder, design, job) for job in design.jobs() if folder.run(job).finished}
+    candidates = []
+    for method, arm in design.arms.items():
+        for fold, held_out in design.folds.items():
+            runs = {
+                setting: [
+                    Run(job, fold, held_out, folder.run(job), summaries[job], arm.kind == DEEPALL)
+                    for seed in design.seeds
+                    if (job := design.job(method, setting, fold, seed)) in summaries
+                ]
+                for setting in arm.settings
+            }
+            candidates += _choose(method, fold, {setting: found for setting, found in runs.items() if found})
+    return candidates
+
+
+def chosen_runs(candidates: list[Candidate]) -> list[Run]:
+    return [run for candidate in candidates if candidate.chosen for run in candidate.runs]
+
+
+def write_results(folder: StudyFolder, design: Design, runs: list[Run]) -> None:
+    rows = (
+        (
+            run.job.method,
+            "+".join(run.held_out),
+            run.job.seed,
+            run.summary["metric"],
+            run.score,
+            run.train_mean,
+            run.validation_mean,
+            run.summary["selected_round"],
+            run.fold,
+            run.job.setting,
+            "synthetic" if design.synthetic else "real",
+            run.folder.path.relative_to(folder.path).as_posix(),
+        )
+        for run in runs
+    )
+    write_atomically(folder.path / "results.csv", csv_text([*COLUMNS, *MORE_COLUMNS], rows))
+
+
+def _choose(method: str, fold: str, runs: dict[str, list[Run]]) -> list[Candidate]:
+    """The best mean validation score wins, over the seeds that all settings have; of equals, the first."""
+    if not runs:
+        return []
+    common = set.intersection(*({run.job.seed for run in found} for found in runs.values()))
+    scores = {
+        setting: mean([run.validation_mean for run in found if run.job.seed in common or not common])
+        for setting, found in runs.items()
+    }
+    best = max(scores, key=lambda setting: (scores[setting] is not None, scores[setting] or 0))
+    return [Candidate(method, fold, key, runs[key], scores[key], key == best) for key in runs]
+
+
+def _summary(folder: StudyFolder, design: Design, job: Job) -> dict[str, Any]:
+    run = folder.run(job)
+    for site, fingerprint in run.roster().fingerprints.items():
+        if site in design.sites and fingerprint != design.sites[site]["fingerprint"]:
+            raise UserError(
+                f"{run.path} saw other images or labels at {site} than the study started with. "
+                "Restore the data and delete that run's folder."
+            )
+    return run.summary()
