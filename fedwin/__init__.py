@@ -1,6 +1,6 @@
 """Federated learning between hospitals, for models that work at a hospital that took no part.
 
-`run` and `load` import PyTorch and Flower only when they are called, so `fedwin.nn` needs no Flower.
+These functions import PyTorch and Flower only when they are called, so `fedwin.nn` needs no Flower.
 """
 
 import os
@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 from fedwin.compat import MovedModules
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from fedwin.store.bundle.predictor import Bundle
     from fedwin.workflows.api import Run
 
@@ -37,6 +39,16 @@ def run(*arguments: str, **keys: Any) -> "Run":
     from fedwin.workflows.api import run
 
     return run(arguments, keys)
+
+
+def network(*arguments: str, outputs: int = 2, **keys: Any) -> "nn.Module":
+    """The network that `run` would train with the same keys, at its starting weights, on the CPU.
+
+    fedwin.network("model=resnet18", "data.image_size=224", outputs=5)
+    """
+    from fedwin.workflows.api import network
+
+    return network(arguments, keys, outputs)
 
 
 def load(bundle: str | Path, **options: Any) -> "Bundle":

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from fedwin.errors import UserError
 
+BatchNorm = nn.BatchNorm2d  # what networks are built with, and what methods find and replace
+
 
 @dataclass
 class JointPass:

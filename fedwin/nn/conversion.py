@@ -38,6 +38,9 @@ def convert(
 ) -> Model:
     """Replace `BatchNorm2d` layers in place, keeping their values, and return the model.
 
+    "fedwin" puts the two-view layer in all but the last stage. The command's `method=fedwin` has WIN alone
+    in its early stages and keeps more batch norm: `fedwin.network` builds that.
+
     Args:
         kind: "win", "dsbn", "dcn", "fedwin", or a function from a batch norm and its stage to the module
             that replaces it. A function that returns the batch norm itself leaves it.

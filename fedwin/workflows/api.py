@@ -1,4 +1,4 @@
-"""What `fedwin.run` does and returns."""
+"""What `fedwin.run` and `fedwin.network` do and return."""
 
 import os
 from collections.abc import Sequence
@@ -7,11 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from torch import nn
 
 from fedwin.configs.compose import read_arguments
+from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig
 from fedwin.files import plain_cell
+from fedwin.methods import build_method, build_model
 from fedwin.workflows.run import run_simulation
 
 
@@ -33,9 +36,19 @@ class Run:
 
 
 def run(arguments: Sequence[str], keys: dict[str, Any]) -> Run:
-    values = read_arguments(RunConfig, arguments) | {key: _plain(value) for key, value in keys.items()}
-    folder = run_simulation(compose_run(RunConfig, values))
+    folder = run_simulation(compose_keys(arguments, keys))
     return Run(folder.path, folder.summary())
+
+
+def network(arguments: Sequence[str], keys: dict[str, Any], outputs: int) -> nn.Module:
+    config = compose_keys(arguments, keys)
+    plan = Plan.of(config, [str(number) for number in range(outputs)])
+    return build_model(plan, build_method(config.method), start=config.model)
+
+
+def compose_keys(arguments: Sequence[str], keys: dict[str, Any]) -> RunConfig:
+    values = read_arguments(RunConfig, arguments) | {key: _plain(value) for key, value in keys.items()}
+    return compose_run(RunConfig, values)
 
 
 def _plain(value: Any) -> Any:

@@ -60,6 +60,14 @@ def test_where_fedwin_puts_each_layer_in_resnet18():
         built("method.keep_last=3")
 
 
+def test_network_is_the_one_that_the_command_starts_from(simulate, tiny, tmp_path, monkeypatch):
+    seen = tap(monkeypatch)
+    simulate(tmp_path, "rounds=1")
+    first = next(exchanged.request.weights for exchanged in seen if exchanged.kind == protocol.TRAIN)
+    tensors = fedwin.network(*tiny).state_dict()
+    assert identical(first, {name: tensor for name, tensor in tensors.items() if ".site." not in name})
+
+
 def test_the_consistency_loss_is_what_win_win_adds():
     images, losses = torch.randn(4, 3, 48, 48, generator=torch.Generator().manual_seed(0)), {}
     criterion = Criterion(
