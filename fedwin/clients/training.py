@@ -16,7 +16,7 @@ from fedwin.federation.tensors import Tensors
 from fedwin.nn import DomainBatchNorm2d, autoencoder_parameters, seed_layers
 from fedwin.tasks import Criterion
 
-PRECISIONS = {"float32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = {"auto": None, "float32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 Part = tuple[int, np.ndarray]  # a site's number in its client, and rows of that site
 

@@ -19,6 +19,7 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from fedwin.configs.added_keys import with_added_keys
 from fedwin.configs.typed import alternatives, field_types, flatten, parse, unknown_key
 from fedwin.errors import UserError, raise_problems
 
@@ -73,7 +74,7 @@ def compose_values(schema: type[T], values: dict[str, Any]) -> T:
         "Invalid configuration", (unknown_key(k, known) for k in values if _hint(schema, k) is None)
     )
 
-    stored = {} if file is None else read_yaml(Path(file))
+    stored = {} if file is None else read_config(Path(file))
     own = {key: value for key, value in stored.items() if key not in (*chosen, "out", "resume")}
     for key, value in values.items():
         for part in reversed(key.split(".")):
@@ -105,6 +106,12 @@ def read_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold `key: value` lines.")
     return values
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """A file of keys. Only a whole one, as a run or `--cfg` writes it, has both `out` and `resume`."""
+    values = read_yaml(path)
+    return with_added_keys(values) if {"out", "resume"} <= values.keys() else values
 
 
 def to_yaml(config: Any) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from fedwin.configs.added_keys import with_added_keys, without_added_keys
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.schema import TrainingKeys
 from fedwin.configs.typed import flatten, parse
@@ -32,7 +33,7 @@ class Plan(TrainingKeys):
         del values["model"]["pretrained"]
         for kind in PLUG_IN_KINDS:
             values[kind]["name"] = values[kind].pop("_target_") or values[kind]["name"]
-        return values
+        return without_added_keys(values)
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), sort_keys=True)
@@ -47,7 +48,7 @@ class Plan(TrainingKeys):
         if not isinstance(values, dict):
             raise UserError(f"The settings from {source} are not a mapping of keys.")
         raise_problems(f"Refused settings from {source}", _forbidden(values))
-        plan = parse(cls, values, f"Refused settings from {source}")
+        plan = parse(cls, with_added_keys(values), f"Refused settings from {source}")
         for kind, target in (targets or {}).items():
             getattr(plan, kind)._target_ = target
         return plan

@@ -4,7 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedwin.configs.compose import compose_values, read_yaml
+from fedwin.configs.compose import compose_values, read_config
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, flatten
 from fedwin.errors import UserError, raise_problems
@@ -13,6 +13,7 @@ T = TypeVar("T", bound=RunConfig)
 
 # They change where a run is computed, or how long it waits, and not what it learns from the same replies.
 FREE_KEYS = ["resume", "device", "workers", "runtime", "deadline", "min_sites", "data.path", "data.cache"]
+FREE_KEYS += ["train.graph"]
 FREE_KEYS += ["group_by", "example_images", "evaluate_on"]  # these change only the reports
 
 
@@ -26,7 +27,7 @@ def compose_run(schema: type[T], values: dict[str, Any]) -> T:
     if values.get("out") and Path(values["out"]).expanduser().resolve() != folder.resolve():
         raise UserError("A resumed run stays in its folder. Give resume= without out=.")
     config = compose_values(schema, {**values, "config": folder / "config.yaml", "out": None})
-    stored = flatten(read_yaml(folder / "config.yaml"))
+    stored = flatten(read_config(folder / "config.yaml"))
     given = flatten(
         {key: value for key, value in dataclasses.asdict(config).items() if key in field_types(RunConfig)}
     )

@@ -139,7 +139,8 @@ class TrainConfig:
     decay: float = 0.1
     clip: float = 5.0
     balance: bool = True
-    precision: str = "float32"
+    precision: str = "auto"
+    graph: bool | str = "auto"
     summary_images: int = 128
 
     def problems(self) -> Iterator[str]:
@@ -157,7 +158,9 @@ class TrainConfig:
         for milestone in self.milestones:
             yield from within("train.milestones", milestone, 0, 1)
         yield from within("train.clip", self.clip, 0)
-        yield from one_of("train.precision", self.precision, ("float32", "bf16", "fp16"))
+        yield from one_of("train.precision", self.precision, ("auto", "float32", "bf16", "fp16"))
+        if self.graph not in ("auto", True, False):
+            yield f"train.graph={self.graph} must be auto, true or false"
         yield from within("train.summary_images", self.summary_images, 2)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fedwin.configs.bounds import one_of, within
-from fedwin.configs.compose import compose_values, read_yaml
+from fedwin.configs.compose import compose_values, read_config
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, flatten
 from fedwin.errors import UserError
@@ -106,7 +106,7 @@ def read_study(folder: Path) -> dict[str, Any]:
 
 def _file_keys(path: Path) -> dict[str, Any]:
     """A `method` block applies to every method, unless it names one, as a run's config.yaml does."""
-    values = {key: value for key, value in read_yaml(path).items() if key not in ("seed", "out", "resume")}
+    values = {key: value for key, value in read_config(path).items() if key not in ("seed", "out", "resume")}
     method = values.pop("method", None)
     if isinstance(method, dict) and not method.keys() & {"name", "_target_"}:
         values |= flatten(method, "method.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedwin.configs.compose import read_yaml, to_yaml
+from fedwin.configs.compose import read_config, to_yaml
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, parse
 from fedwin.errors import UserError
@@ -107,7 +107,7 @@ class RunFolder:
         if not self.started:
             raise UserError(f"{self.path} holds no run: it has no run.json. Start one with out={self.path}.")
         path = self.path / "config.yaml"
-        return parse(RunConfig, read_yaml(path), f"Invalid {path}")
+        return parse(RunConfig, read_config(path), f"Invalid {path}")
 
     def roster(self) -> Roster:
         values = self._read("run.json")

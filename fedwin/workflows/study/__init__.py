@@ -38,7 +38,7 @@ def run_study(config: StudyConfig) -> Outcome:
         _check_reference(config, design)
         return _report(folder, design, config, [])
     folder = StudyFolder.at(config.out)
-    planner = Planner(config)
+    planner = Planner(config, folder.design() if folder.started else None)
     design = planner.design
     _check_reference(config, design)
     if folder.started:

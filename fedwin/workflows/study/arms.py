@@ -39,7 +39,7 @@ def arm_configs(study: StudyConfig) -> dict[str, dict[str, RunConfig]]:
     points = [dict(zip(sweep, values, strict=True)) for values in itertools.product(*sweep.values())]
     configs: dict[str, dict[str, RunConfig]] = {}
     for name in study.methods:
-        own = _own_keys(study, name)
+        own = own_keys(study, name)
         configs[name] = {}
         for point in points:
             label = ",".join(f"{key}={value}" for key, value in point.items() if key not in own)
@@ -78,7 +78,7 @@ def _compose(name: str, shared: dict[str, Any], own: dict[str, Any]) -> RunConfi
         raise UserError(f"In the runs of {name}: {error}") from error
 
 
-def _own_keys(study: StudyConfig, name: str) -> dict[str, Any]:
+def own_keys(study: StudyConfig, name: str) -> dict[str, Any]:
     folder = study.given.get("config_dir")
     own = sorted(path.stem for path in Path(folder, "method").glob("*.yaml")) if folder else []
     known = [*group_options("method"), *own, *REFERENCES]

@@ -19,6 +19,7 @@ from fedwin.runtime.simulation import check_runtime
 from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
 from fedwin.workflows.run import check_model, check_task
 from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
+from fedwin.workflows.study.stored import completed, with_stored_settings
 
 logger = logging.getLogger(__name__)
 
@@ -26,9 +27,11 @@ logger = logging.getLogger(__name__)
 class Planner:
     """It reads the data and composes every method once, so that a mistake shows before the first run."""
 
-    def __init__(self, study: StudyConfig) -> None:
+    def __init__(self, study: StudyConfig, stored: Design | None = None) -> None:
         self.configs, shared = arm_configs(study), shared_config(study)
-        self.sites = _open_sites(study)
+        if stored:
+            self.configs, shared = with_stored_settings(study, stored, self.configs, shared)
+        self.sites = _open_sites(dataclasses.replace(study, data=shared.data))
         check_task(study, self.sites.values())
         check_column(study.group_by, (name for site in self.sites.values() for name in site.table.columns))
         self.design = Design(
@@ -120,8 +123,7 @@ def _differences(old: Design, new: Design) -> Iterator[str]:
 
 
 def _changed(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    """A key that an earlier release did not have counts as having had its default."""
-    old = settings_of(RunConfig()) | old
+    old = completed(old)
     for key in dict.fromkeys([*old, *new]):
         if old.get(key) != new.get(key):
             yield key, f"{key} was {old.get(key)}, and cannot become {new.get(key)}"
