@@ -33,12 +33,11 @@ small: Network = partial(SmallNet, CLASSES)
 @dataclass(frozen=True)
 class Setting:
     device: str
-    fuse_relu: bool
 
 
 def converted(network: Network, kind: str, x: Tensor, setting: Setting) -> tuple[nn.Module, Tensor]:
     model = layers.convert(network(), kind, image_size=x.shape[2])
-    return placed(layers.fuse_relu(model, x.shape[2]) if setting.fuse_relu else model, x, LAST)
+    return placed(model, x, LAST)
 
 
 def placed(model: nn.Module, x: Tensor, layout: torch.memory_format) -> tuple[nn.Module, Tensor]:
@@ -138,7 +137,6 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", help="default: 1 and 2 on a CPU, 1 on a GPU")
     parser.add_argument("--only", default="", help="run the rows whose name contains this")
     parser.add_argument("--seconds", type=float, default=4.0, help="the least time spent on a row")
-    parser.add_argument("--fuse-relu", action="store_true", help="call fuse_relu on converted models")
     parser.add_argument("--cpu-time", action="store_true", help="time the process, for a busy machine")
     options = parser.parse_args()
     on_gpu = torch.device(options.device).type == "cuda"
@@ -153,7 +151,7 @@ def main() -> None:
         for name, target, build in ROWS:
             if options.only in name:
                 torch.manual_seed(0)
-                work, baselines = build(Setting(options.device, options.fuse_relu))
+                work, baselines = build(Setting(options.device))
                 ratio = interleaved_ratio(work, baselines, seconds=options.seconds, wait=wait, clock=clock)
                 print(format_row(name, threads, ratio, target), flush=True)
 

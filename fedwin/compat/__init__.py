@@ -20,6 +20,7 @@ _MOVES = {
     (".data", ".data.synthetic"): "synthetic:hospitals fundus",
     (".data", ".data.tables"): "headings locate manifest sheets",
     (".kits", ".runtime.grpc.kits"): "certificates folder server site",
+    (".nn", ".compat"): "rectifiers:layers",
     (".results", ".analysis"): "bootstrap groups intervals",
     (".results", ".federation"): "bank tensors",
     (".results", ".reports"): "curves mask_files plotting report:html table",

@@ -1,5 +1,6 @@
 """WIN, DSBN, DCN and the two-view FedWIN layer, for any network with batch norm. Needs no Flower."""
 
+from fedwin.compat.layers import fuse_relu
 from fedwin.nn.autoencoders import Rescaler, Standardiser
 from fedwin.nn.conditioned import Conditioned, DomainConditionedNorm2d
 from fedwin.nn.control import (
@@ -19,7 +20,6 @@ from fedwin.nn.conversion import convert
 from fedwin.nn.dsbn import DomainBatchNorm2d
 from fedwin.nn.kernels import use_reference
 from fedwin.nn.losses import nt_xent, symmetric_kl, win_win_loss
-from fedwin.nn.rectifiers import fuse_relu
 from fedwin.nn.settings import Conditioning, Window
 from fedwin.nn.stages import find_stages
 from fedwin.nn.statistics import draw_shift, rescaling_error, standardisation_error, summary_row, widen

@@ -32,7 +32,6 @@ class Norm2d(nn.Module):
         self.num_features = channels
         self.eps = eps
         self.after: nn.Sequential | None = None
-        self.rectify = False  # see `fuse_relu`
 
     def check(self, x: Tensor) -> None:
         """Refuse input of the wrong shape."""

@@ -13,6 +13,7 @@ from fedwin.nn.autoencoders import Rescaler, Standardiser
 from fedwin.nn.base import Norm2d
 from fedwin.nn.draws import Draws, Mix
 from fedwin.nn.dsbn import DomainValues
+from fedwin.nn.kernels.inference import Inference
 from fedwin.nn.settings import DEFAULT_CONDITIONING, Conditioning
 from fedwin.nn.statistics import EPS, rescaling_error, standardisation_error, widen
 
@@ -63,20 +64,45 @@ class DomainConditionedNorm2d(Norm2d):
             return self.draws.shift(self.conditioning.bank_noise, images, x)
         return None
 
+    def inference(self, bank: Tensor, noise: Tensor | None, target: DomainValues | None) -> Inference:
+        """This layer's tensors, as the kernels take them."""
+        return Inference(
+            bank,
+            noise,
+            [self.weight, self.bias] if bank.shape[1] == 2 else [],
+            [part for part in (self.standardiser.encoder, self.standardiser.decoder) if part is not None],
+            [part for part in (self.rescaler.encoder, self.rescaler.decoders) if part is not None],
+            [] if target is None else [target.running_mean, target.running_var, target.weight, target.bias],
+            self.conditioning.scale_free,
+            self.eps,
+        )
+
     def forward(self, x: Tensor) -> Tensor:
         self.check(x)
-        return self.finish(self.normalise(x, None, self.draw_noise(x.shape[0], x), None, self.rectify)[0])
+        return self.finish(self.normalise(x, None, self.draw_noise(x.shape[0], x), None)[0])
 
     def normalise(
-        self, x: Tensor, mix: Mix | None, noise: Tensor | None, target: DomainValues | None, relu: bool
+        self,
+        x: Tensor,
+        mix: Mix | None,
+        noise: Tensor | None,
+        target: DomainValues | None,
+        relu: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The normalised map and, given a target and a bank, Eq. 9 + Eq. 12 towards that target."""
+        """The normalised map and, given a target and a bank, Eq. 9 + Eq. 12 towards that target.
+
+        `relu` has no effect.
+        """
         if self.bank is None and self.recorder is None:
-            return kernels.window_norm(x, self.weight, self.bias, mix, self.eps, relu), None
+            return kernels.window_norm(x, self.weight, self.bias, mix, self.eps), None
         if self.bank is not None and kernels.on_numba(x, self.weight, mix):
             from fedwin.nn.kernels.cpu import layers
 
-            return layers.unseen_view(self, self.bank, x, mix, noise, target, relu)
+            inference = self.inference(self.bank, noise, target)
+            y, error, observed = layers.unseen_view(x, mix, inference, self.recorder is not None)
+            if self.recorder is not None:
+                self.recorder(Conditioned(*observed))
+            return y, error
         mean, var = kernels.moments(x, mix)
         if self.bank is None:
             if self.recorder is not None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.errors import UserError
-from fedwin.nn.base import Norm2d
+from fedwin.nn.base import BatchNorm, Norm2d
 from fedwin.nn.conditioned import DomainConditionedNorm2d
 from fedwin.nn.dsbn import DomainBatchNorm2d, DomainValues
 from fedwin.nn.stages import DEFAULT_IMAGE_SIZE, ImageSize, Placement, blank_images, place_layers
@@ -16,7 +16,7 @@ from fedwin.nn.two_view import FedWinNorm2d
 from fedwin.nn.window import WindowNorm2d
 
 Model = TypeVar("Model", bound=nn.Module)
-Factory = Callable[[nn.BatchNorm2d, int], nn.Module]
+Factory = Callable[[BatchNorm, int], nn.Module]
 
 # A kind's layer, and how many stages of the lowest resolution keep their batch norm by default.
 KINDS: dict[str, tuple[Callable[..., nn.Module], int]] = {
@@ -58,7 +58,7 @@ def convert(
     replacements: dict[nn.Module, nn.Module] = {}
     too_small: dict[str, tuple[int, int]] = {}
     for name, placement in placements.items():
-        bn = cast(nn.BatchNorm2d, model.get_submodule(name))
+        bn = cast(BatchNorm, model.get_submodule(name))
         if placement.stage not in chosen or (layer := factory(bn, placement.stage)) is bn:
             continue
         if placement.needs and any(isinstance(part, Norm2d) and part.per_image for part in layer.modules()):
@@ -103,7 +103,7 @@ def _choose(placements: dict[str, Placement], stages: Iterable[int] | None, keep
     return chosen
 
 
-def _inherit(layer: nn.Module, bn: nn.BatchNorm2d, like: Tensor) -> nn.Module:
+def _inherit(layer: nn.Module, bn: BatchNorm, like: Tensor) -> nn.Module:
     """Give `layer` the batch norm's device, type, values and mode, and timm's dropout and activation."""
     like = next((tensor for tensor in (bn.weight, bn.running_mean) if tensor is not None), like)
     layer.to(like.device, like.dtype)
@@ -123,7 +123,7 @@ def _inherit(layer: nn.Module, bn: nn.BatchNorm2d, like: Tensor) -> nn.Module:
 
 
 @torch.no_grad()
-def _copy_values(layer: nn.Module, bn: nn.BatchNorm2d) -> None:
+def _copy_values(layer: nn.Module, bn: BatchNorm) -> None:
     for name in ("weight", "bias", "running_mean", "running_var"):
         source, destination = getattr(bn, name), getattr(layer, name, None)
         if source is not None and isinstance(destination, Tensor) and destination.shape == source.shape:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.errors import UserError
-from fedwin.nn.base import Norm2d, evaluating
+from fedwin.nn.base import BatchNorm, Norm2d, evaluating
 
 ImageSize = int | tuple[int, int]
 DEFAULT_IMAGE_SIZE = 224
@@ -29,7 +29,7 @@ def blank_images(model: nn.Module, image_size: ImageSize) -> Tensor:
     for module in model.modules():
         if isinstance(module, nn.Conv2d):
             return module.weight.new_zeros(1, module.in_channels, height, width)
-        if isinstance(module, nn.BatchNorm2d | Norm2d):
+        if isinstance(module, BatchNorm | Norm2d):
             like = next(model.parameters(), torch.zeros(()))
             return like.new_zeros(1, module.num_features, height, width)
     raise UserError("This model has no BatchNorm2d.")
@@ -43,7 +43,7 @@ def _map_areas(model: nn.Module, images: Tensor) -> dict[str, int]:
 
     with evaluating(model), torch.no_grad(), ExitStack() as hooks:
         for name, module in model.named_modules():
-            if isinstance(module, nn.BatchNorm2d):
+            if isinstance(module, BatchNorm):
                 hooks.enter_context(module.register_forward_pre_hook(partial(note, name)))
         model(images)
     return areas

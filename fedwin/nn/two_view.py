@@ -54,7 +54,7 @@ class FedWinNorm2d(Norm2d):
             mix = self.draws.mix(self.window, images, x)
         noise = self.unseen.draw_noise(images, x)
         if joint is None:
-            return self.finish(self.unseen.normalise(x, mix, noise, None, self.rectify)[0])
+            return self.finish(self.unseen.normalise(x, mix, noise, None)[0])
         if not shared and x.shape[0] % 2:
             raise UserError(f"A two-view layer got {x.shape[0]} maps, which do not split into two views.")
         y, error = self._both_views(x, images, mix, noise)
@@ -69,10 +69,12 @@ class FedWinNorm2d(Norm2d):
         if site.training and unseen.recorder is None and kernels.on_numba(x, unseen.weight, mix):
             from fedwin.nn.kernels.cpu import layers
 
-            return layers.both_views(site, unseen, x, images, mix, noise, self.rectify)
+            if unseen.bank is None:
+                return layers.both_views(x, images, mix, site, [unseen.weight, unseen.bias])
+            return layers.both_views(x, images, mix, site, unseen.inference(unseen.bank, noise, site.current))
         for_site, for_unseen = (x, x) if len(x) == images else x.chunk(2)
         y_site = site(for_site)
-        y_unseen, error = unseen.normalise(for_unseen, mix, noise, site.current, relu=False)
+        y_unseen, error = unseen.normalise(for_unseen, mix, noise, site.current)
         return torch.cat([y_site, y_unseen]), error
 
     def extra_repr(self) -> str:

@@ -41,7 +41,7 @@ class WindowNorm2d(Norm2d):
         weight, bias = self.weight, self.bias
         scale = x.new_ones(self.num_features) if weight is None else weight
         shift = x.new_zeros(self.num_features) if bias is None else bias
-        return self.finish(kernels.window_norm(x, scale, shift, mix, self.eps, self.rectify))
+        return self.finish(kernels.window_norm(x, scale, shift, mix, self.eps))
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, window={self.window}"

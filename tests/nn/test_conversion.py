@@ -20,7 +20,6 @@ from fedwin.nn import (
     find_stages,
     forward_views,
     fuse_relu,
-    seed_layers,
 )
 
 NETWORKS = {
@@ -50,7 +49,7 @@ def batch_norms(model):
 def test_the_site_view_is_the_network_it_came_from_and_both_views_train(name):
     model, x = trained(NETWORKS[name](num_classes=3)).eval(), torch.randn(2, 3, 64, 64)
     expected = model(x)
-    fuse_relu(convert(model, "fedwin", image_size=64), 64)
+    assert fuse_relu(convert(model, "fedwin", image_size=64), 64) is model
     assert conditioned_layers(model) and not any(module.training for module in model.modules())
     assert_close(model(x), expected)
     site, unseen, _ = forward_views(model.train(), x)
@@ -134,26 +133,3 @@ def test_a_map_of_one_pixel_is_refused_with_a_size_that_works():
 def test_mistakes_are_named(model, arguments, message):
     with pytest.raises(UserError, match=message):
         convert(model, image_size=32, **arguments)
-
-
-@pytest.mark.parametrize("kind", ["win", "fedwin"])
-def test_fusing_the_relu_changes_no_result(kind):
-    plain = convert(trained(SmallNet(2)), kind, image_size=32).to(memory_format=torch.channels_last)
-    fused, x = fuse_relu(copy.deepcopy(plain), 32), torch.randn(3, 3, 32, 32)
-    assert fused.stem[1].rectify and fused.stages[1].bn1.rectify and not fused.stages[1].bn2.rectify
-    results = []
-    for model in (plain, fused):
-        seed_layers(model, 0)
-        y = model(x) if kind == "win" else torch.cat(forward_views(model, x)[:2])
-        results.append([y, *torch.autograd.grad(y.square().sum(), model.stem[0].weight), model.eval()(x)])
-    assert_close(*results)
-
-
-def test_a_relu_is_not_fused_when_something_reads_the_map_first():
-    class Peeking(nn.Sequential):
-        def forward(self, x):
-            y = self[0](x)
-            return -y + self[1](y)
-
-    assert not fuse_relu(Peeking(WindowNorm2d(8), nn.ReLU(inplace=True)), 4)[0].rectify
-    assert not fuse_relu(nn.Sequential(WindowNorm2d(8), nn.ReLU()), 4)[0].rectify

@@ -31,7 +31,7 @@ def x():
 def model(x):
     conditioning = nn.Conditioning(bank_noise=0.5)
     model = nn.convert(SmallNet(3), "fedwin", image_size=32, domains=2, conditioning=conditioning)
-    return with_bank(nn.fuse_relu(model, 32).to(memory_format=torch.channels_last), x)
+    return with_bank(model.to(memory_format=torch.channels_last), x)
 
 
 @pytest.mark.parametrize("view", ["site", "unseen"])
@@ -140,7 +140,7 @@ def test_a_summary_describes_per_image_moments():
 
 def test_the_unseen_view_exports_with_a_dynamic_batch(x):
     layers = torch.nn.Conv2d(3, 8, 3), nn.FedWinNorm2d(8), torch.nn.ReLU(inplace=True), nn.WindowNorm2d(8)
-    model = with_bank(nn.fuse_relu(torch.nn.Sequential(*layers), 32), x).eval()
+    model = with_bank(torch.nn.Sequential(*layers), x).eval()
     nn.set_view(model, "unseen")
     program = torch.export.export(model, (x,), dynamic_shapes=({0: torch.export.Dim("batch")},))
     assert_close(program.module()(x[:3]), model(x[:3]), rtol=1e-4, atol=1e-4)

@@ -18,7 +18,6 @@ from fedwin.nn.kernels.cuda import check
 FEWEST_CPU_CHANNELS = 8  # one vector
 LARGEST_CUDA_IMAGE = 1 << 30  # offsets within one image are 32-bit
 TRITON_DEVICE = "cuda"
-RECTIFIED = "_fedwin_rectified"  # set on a map to which a kernel has applied the ReLU that follows
 
 _reference_only = ContextVar("reference_only", default=False)
 
@@ -87,10 +86,10 @@ def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor
     return _operations(x).normalise(x, mean, var, scale, shift, eps)
 
 
-def window_norm(x: Tensor, scale: Tensor, shift: Tensor, mix: Mix | None, eps: float, relu: bool) -> Tensor:
-    """Normalise each map by its own moments. With `relu`, a kernel may rectify it and mark it so."""
+def window_norm(x: Tensor, scale: Tensor, shift: Tensor, mix: Mix | None, eps: float) -> Tensor:
+    """Normalise each map by its own moments."""
     if on_numba(x, scale, mix):
         from fedwin.nn.kernels.cpu import functions
 
-        return functions.window_norm(x, scale, shift, mix, eps, relu)
+        return functions.window_norm(x, scale, shift, mix, eps)
     return _operations(x, mix).window_norm(x, scale, shift, mix, eps)

@@ -11,7 +11,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from fedwin.nn.draws import Mix
-from fedwin.nn.kernels import RECTIFIED
 from fedwin.nn.kernels.cpu import per_image, sweeps
 from fedwin.nn.kernels.cpu.rules import Rule, array
 from fedwin.nn.kernels.cpu.threads import over_images
@@ -42,13 +41,11 @@ def _mixing(mix: Mix | None, x: ndarray) -> tuple[ndarray, int, ndarray]:
 
 class _PerImage(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mix: Mix | None, eps: float, relu: bool
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mix: Mix | None, eps: float) -> Tensor:
         values = _pixels(x)
         images, _, channels = values.shape
         y = _empty(images, x)
-        ctx.state = *_mixing(mix, values), *np.empty((2, images, 4, channels)), eps, relu
+        ctx.state = *_mixing(mix, values), *np.empty((2, images, 4, channels)), eps
         affine = array(weight), array(bias)
         over_images(per_image.forward, images, values.size, values, *ctx.state, *affine, _pixels(y))
         ctx.save_for_backward(x)
@@ -65,11 +62,11 @@ class _PerImage(torch.autograd.Function):
             per_image.backward, images, values.size, values, *ctx.state, _pixels(dy), d_used, _pixels(dx)
         )
         d_weight, d_bias = map(torch.from_numpy, d_used[:, 2:].sum(0).astype(np.float32))
-        return dx, d_weight, d_bias, None, None, None
+        return dx, d_weight, d_bias, None, None
 
 
 def _apply_rules(
-    x: Tensor, rules: Sequence[Rule], moments: ndarray, mix: Mix | None, eps: float, relu: bool
+    x: Tensor, rules: Sequence[Rule], moments: ndarray, mix: Mix | None, eps: float
 ) -> tuple[Tensor, ndarray, tuple[ndarray, int, ndarray]]:
     """Fill `moments` [rules, N, 4, C]; return the maps, the statistics used and the mixing."""
     values, used = _pixels(x), np.empty(moments.shape)
@@ -79,7 +76,7 @@ def _apply_rules(
     over_images(sweeps.measure, images, size, values, *mixing, moments.reshape(images, 4, -1))
     for view, rule in enumerate(rules):
         rule.forward(moments[view], used[view])
-    over_images(sweeps.apply, images, size, values, used.reshape(images, 4, -1), eps, relu, _pixels(y))
+    over_images(sweeps.apply, images, size, values, used.reshape(images, 4, -1), eps, _pixels(y))
     return y, used, mixing
 
 
@@ -96,22 +93,21 @@ class _Views(torch.autograd.Function):
         moments: ndarray,
         mix: Mix | None,
         eps: float,
-        relu: bool,
         *parameters: Tensor,
     ) -> tuple[Tensor, Tensor | None]:
-        y, used, mixing = _apply_rules(x, rules, moments, mix, eps, relu)
+        y, used, mixing = _apply_rules(x, rules, moments, mix, eps)
         ctx.save_for_backward(x, *parameters)
-        ctx.state = rules, moments, used, mixing, eps, relu
+        ctx.state = rules, moments, used, mixing, eps
         return y, _error(x, rules[-1])
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor, d_error: Tensor | None) -> tuple[Tensor | None, ...]:
         x = ctx.saved_tensors[0]
-        rules, moments, used, mixing, eps, relu = ctx.state
+        rules, moments, used, mixing, eps = ctx.state
         values, grads, d_used = _pixels(x), _pixels(dy), np.empty(used.shape)
         flat, error_weight = (len(grads), 4, -1), 0.0 if d_error is None else d_error.item()
-        common = used.reshape(flat), eps, relu, grads, d_used.reshape(flat)
+        common = used.reshape(flat), eps, grads, d_used.reshape(flat)
         over_images(sweeps.differentiate_statistics, len(grads), grads.size, values, *common)
         gradients = [
             torch.from_numpy(gradient)
@@ -121,15 +117,12 @@ class _Views(torch.autograd.Function):
         dx = _empty(len(values), x)
         arguments = values, *mixing, moments.reshape(flat), *common, _pixels(dx)
         over_images(sweeps.differentiate_input, len(values), grads.size, *arguments)
-        return dx, None, None, None, None, None, *gradients
+        return dx, None, None, None, None, *gradients
 
 
-def _hand_over(y: Tensor, x: Tensor, rectified: bool) -> Tensor:
-    if x.stride(1) != 1:  # a model that is not channels last may `view` its maps
-        y = y.contiguous()
-    if rectified:
-        setattr(y, RECTIFIED, True)
-    return y
+def _hand_over(y: Tensor, x: Tensor) -> Tensor:
+    """A model that is not channels last may `view` its maps."""
+    return y if x.stride(1) == 1 else y.contiguous()
 
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -140,14 +133,14 @@ def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(found[:, 0].astype(np.float32)), torch.from_numpy(found[:, 1].astype(np.float32))
 
 
-def window_norm(x: Tensor, weight: Tensor, bias: Tensor, mix: Mix | None, eps: float, relu: bool) -> Tensor:
+def window_norm(x: Tensor, weight: Tensor, bias: Tensor, mix: Mix | None, eps: float) -> Tensor:
     """WIN, or without `mix` instance norm."""
-    y = _PerImage.apply(x.contiguous(memory_format=_LAST), weight, bias, mix, float(eps), relu)
-    return _hand_over(y, x, relu)
+    y = _PerImage.apply(x.contiguous(memory_format=_LAST), weight, bias, mix, float(eps))
+    return _hand_over(y, x)
 
 
 def normalise_views(
-    x: Tensor, images: int, rules: Sequence[Rule], mix: Mix | None, eps: float, relu: bool
+    x: Tensor, images: int, rules: Sequence[Rule], mix: Mix | None, eps: float
 ) -> tuple[Tensor, Tensor | None, ndarray]:
     """Normalise `images` maps by each rule in turn; `x` holds them all, or one set that the rules share.
 
@@ -157,7 +150,7 @@ def normalise_views(
     if torch.is_grad_enabled():
         parameters = [parameter for rule in rules for parameter in rule.parameters]
         last = x.contiguous(memory_format=_LAST)
-        y, error = _Views.apply(last, rules, found, mix, float(eps), relu, *parameters)
+        y, error = _Views.apply(last, rules, found, mix, float(eps), *parameters)
     else:
-        y, error = _apply_rules(x, rules, found, mix, float(eps), relu)[0], _error(x, rules[-1])
-    return _hand_over(y, x, relu), error, found[-1]
+        y, error = _apply_rules(x, rules, found, mix, float(eps))[0], _error(x, rules[-1])
+    return _hand_over(y, x), error, found[-1]

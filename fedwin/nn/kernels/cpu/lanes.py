@@ -122,17 +122,6 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
     return _lanes(a, b, c), emit
 
 
-@intrinsic
-def where_positive(_: Any, test: Any, value: Any) -> Any:
-    """`value`, with zero where `test <= 0`. A NaN gets through, as it does through a ReLU."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        zero = _VECTOR(None)
-        return builder.select(builder.fcmp_ordered("<=", args[0], zero), zero, args[1])
-
-    return _lanes(test, value), emit
-
-
 def _define(symbol: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Any:

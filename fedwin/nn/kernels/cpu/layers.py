@@ -2,41 +2,25 @@
 
 from torch import Tensor
 
-from fedwin.nn.conditioned import Conditioned, DomainConditionedNorm2d
 from fedwin.nn.draws import Mix
-from fedwin.nn.dsbn import DomainBatchNorm2d, DomainValues
+from fedwin.nn.dsbn import DomainBatchNorm2d
 from fedwin.nn.kernels.cpu.functions import normalise_views
 from fedwin.nn.kernels.cpu.rules import Batch, Inferred, Own, Rule
+from fedwin.nn.kernels.inference import Inference
 
 
 def unseen_view(
-    layer: DomainConditionedNorm2d,
-    bank: Tensor,
-    x: Tensor,
-    mix: Mix | None,
-    noise: Tensor | None,
-    target: DomainValues | None,
-    relu: bool,
-) -> tuple[Tensor, Tensor | None]:
-    rule = Inferred(layer, bank, noise, target)
-    y, error, moments = normalise_views(x, x.shape[0], [rule], mix, layer.eps, relu)
-    if layer.recorder is not None:
-        layer.recorder(Conditioned(*rule.observed(moments)))
-    return y, error
+    x: Tensor, mix: Mix | None, inference: Inference, observe: bool
+) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+    """With `observe`, also the fields of `Conditioned`."""
+    rule = Inferred(inference)
+    y, error, moments = normalise_views(x, x.shape[0], [rule], mix, inference.eps)
+    return y, error, rule.observed(moments) if observe else []
 
 
 def both_views(
-    site: DomainBatchNorm2d,
-    unseen: DomainConditionedNorm2d,
-    x: Tensor,
-    images: int,
-    mix: Mix | None,
-    noise: Tensor | None,
-    relu: bool,
+    x: Tensor, images: int, mix: Mix | None, site: DomainBatchNorm2d, unseen: Inference | list[Tensor]
 ) -> tuple[Tensor, Tensor | None]:
-    bank, batch = unseen.bank, Batch(site, x.shape[2] * x.shape[3])
-    rule: Rule = (
-        Own(unseen.weight, unseen.bias) if bank is None else Inferred(unseen, bank, noise, batch.values)
-    )
-    y, error, _ = normalise_views(x, images, [batch, rule], mix, unseen.eps, relu)
-    return y, error
+    """Without a bank, `unseen` is the scale and shift of an instance norm."""
+    rule: Rule = Inferred(unseen) if isinstance(unseen, Inference) else Own(*unseen)
+    return normalise_views(x, images, [Batch(site, x.shape[2] * x.shape[3]), rule], mix, site.eps)[:2]

@@ -17,7 +17,6 @@ def forward(
     moments: ndarray,
     used: ndarray,
     eps: float,
-    relu: bool,
     weight: ndarray,
     bias: ndarray,
     y: ndarray,
@@ -27,7 +26,7 @@ def forward(
         for c in range(len(weight)):
             used[i, 0, c], used[i, 1, c] = moments[i, 0, c], moments[i, 1, c]
             used[i, 2, c], used[i, 3, c] = weight[c], bias[c]
-        apply(i, i + 1, x, used, eps, relu, y)
+        apply(i, i + 1, x, used, eps, y)
 
 
 @kernel
@@ -41,11 +40,10 @@ def backward(
     moments: ndarray,
     used: ndarray,
     eps: float,
-    relu: bool,
     dy: ndarray,
     d_used: ndarray,
     dx: ndarray,
 ) -> None:
     for i in range(start, stop):
-        differentiate_statistics(i, i + 1, x, used, eps, relu, dy, d_used)
-        differentiate_input(i, i + 1, x, region, area, share, moments, used, eps, relu, dy, d_used, dx)
+        differentiate_statistics(i, i + 1, x, used, eps, dy, d_used)
+        differentiate_input(i, i + 1, x, region, area, share, moments, used, eps, dy, d_used, dx)

@@ -5,18 +5,16 @@ of the images' own moments, and returns the gradients of its `parameters`.
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
 from numpy import ndarray
 from torch import Tensor
 
+from fedwin.nn.dsbn import DomainBatchNorm2d
 from fedwin.nn.kernels.cpu import arithmetic
-
-if TYPE_CHECKING:
-    from fedwin.nn.conditioned import DomainConditionedNorm2d
-    from fedwin.nn.dsbn import DomainBatchNorm2d, DomainValues
+from fedwin.nn.kernels.inference import Inference
 
 FEW_PAIRS = 2
 
@@ -60,7 +58,7 @@ class Batch:
 
     error: float | None = None
 
-    def __init__(self, layer: "DomainBatchNorm2d", pixels: int) -> None:
+    def __init__(self, layer: DomainBatchNorm2d, pixels: int) -> None:
         self.values = layer.current
         self.parameters: list[Tensor] = [self.values.weight, self.values.bias]
         self.pixels, self.momentum = pixels, float(layer.momentum)
@@ -117,22 +115,11 @@ class _Coder:
 class Inferred:
     """DCN with a bank and, given a target, its regression error."""
 
-    def __init__(
-        self,
-        layer: "DomainConditionedNorm2d",
-        bank: Tensor,
-        noise: Tensor | None,
-        target: "DomainValues | None",
-    ) -> None:
-        self.eps, self.scale_free = float(layer.eps), bool(layer.conditioning.scale_free)
-        self.bank, self.target = array(bank), target
-        self.noise = None if noise is None else array(noise)
-        standardiser, rescaler = layer.standardiser, layer.rescaler
-        self.affine: list[Tensor] = [layer.weight, layer.bias] if bank.shape[1] == 2 else []
-        self.standardiser = [
-            part for part in (standardiser.encoder, standardiser.decoder) if part is not None
-        ]
-        self.rescaler = [part for part in (rescaler.encoder, rescaler.decoders) if part is not None]
+    def __init__(self, given: Inference) -> None:
+        self.eps, self.scale_free = float(given.eps), bool(given.scale_free)
+        self.bank, self.target = array(given.bank), given.target
+        self.noise = None if given.noise is None else array(given.noise)
+        self.affine, self.standardiser, self.rescaler = given.affine, given.standardiser, given.rescaler
         self.parameters = [*self.affine, *self.standardiser, *self.rescaler]
         self.error: float | None = None
 
@@ -162,10 +149,8 @@ class Inferred:
             self.factors = np.zeros((2, pairs, channels), np.float32)
         arithmetic.infer(moments, self.sources, self.weights, self.factors, used)
         self.d_error = np.zeros(used.shape)
-        if (target := self.target) is not None:
-            goal = np.empty((4, channels))
-            for k, values in enumerate((target.running_mean, target.running_var, target.weight, target.bias)):
-                goal[k] = array(values)
+        if self.target:
+            goal = np.array([*map(array, self.target)], np.float64)
             self.error = arithmetic.regress(used, goal, self.eps, self.scale_free, self.d_error)
 
     def backward(

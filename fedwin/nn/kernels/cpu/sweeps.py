@@ -16,16 +16,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from fedwin.nn.kernels.cpu.lanes import (
-    LANES,
-    kernel,
-    load,
-    multiply_add,
-    prefetch,
-    splat,
-    store,
-    where_positive,
-)
+from fedwin.nn.kernels.cpu.lanes import LANES, kernel, load, multiply_add, prefetch, splat, store
 
 # Sums run in registers over a chunk of pixels that fits the first-level cache, and in float64 over chunks.
 # That order defeats the processor's prefetcher, so each chunk fetches the next.
@@ -111,7 +102,7 @@ def measure(
 
 
 @kernel
-def apply(start: int, stop: int, x: ndarray, used: ndarray, eps: float, relu: bool, y: ndarray) -> None:
+def apply(start: int, stop: int, x: ndarray, used: ndarray, eps: float, y: ndarray) -> None:
     """Fill `y` with the normalised maps."""
     _, pixels, channels = x.shape
     table = np.empty((3, channels), np.float32)
@@ -124,12 +115,12 @@ def apply(start: int, stop: int, x: ndarray, used: ndarray, eps: float, relu: bo
                 centred = load(x, (n, p, c)) - load(table, (CENTRE, c))
                 value = multiply_add(centred, load(table, (SCALE, c)), load(table, (SHIFT, c)))
                 prefetch(y, (i, p, c + WRITE_AHEAD))
-                store(y, (i, p, c), where_positive(value, value) if relu else value)
+                store(y, (i, p, c), value)
 
 
 @kernel
 def differentiate_statistics(
-    start: int, stop: int, x: ndarray, used: ndarray, eps: float, relu: bool, dy: ndarray, d_used: ndarray
+    start: int, stop: int, x: ndarray, used: ndarray, eps: float, dy: ndarray, d_used: ndarray
 ) -> None:
     """Fill `d_used` with the gradient of `used`."""
     _, pixels, channels = x.shape
@@ -144,16 +135,13 @@ def differentiate_statistics(
             last, ahead = min(first + chunk, pixels), 0
             for block in range(0, channels, LANES):
                 c = min(block, channels - LANES)
-                centre, scale = load(table, (CENTRE, c)), load(table, (SCALE, c))
-                shift = load(table, (SHIFT, c))
+                centre = load(table, (CENTRE, c))
                 total = products = splat(0)
                 for p in range(first, last):
                     prefetch(x, (n, last, ahead))
                     prefetch(dy, (i, last, ahead))
                     ahead += LANES
                     centred, grad = load(x, (n, p, c)) - centre, load(dy, (i, p, c))
-                    if relu:
-                        grad = where_positive(multiply_add(centred, scale, shift), grad)
                     total = total + grad
                     products = multiply_add(grad, centred, products)
                 store(partial, (0, block), load(partial, (0, block)) + total)
@@ -180,7 +168,6 @@ def differentiate_input(
     moments: ndarray,
     used: ndarray,
     eps: float,
-    relu: bool,
     dy: ndarray,
     d_own: ndarray,
     dx: ndarray,
@@ -197,8 +184,6 @@ def differentiate_input(
     def part(n: int, i: int, p: int, c: int, row: int, inside: int) -> Any:
         centred, grad = load(x, (n, p, c)) - load(table, (row + CENTRE, c)), load(dy, (i, p, c))
         scale, slope = load(table, (row + SCALE, c)), load(table, (row + SLOPE + inside, c))
-        if relu:
-            grad = where_positive(multiply_add(centred, scale, load(table, (row + SHIFT, c))), grad)
         return multiply_add(
             grad, scale, multiply_add(centred, slope, load(table, (row + OFFSET + inside, c)))
         )
