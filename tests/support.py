@@ -61,7 +61,9 @@ def tap(monkeypatch, change=None):
         packet = protocol.decode(reply.content, REPLY_KINDS.get(kind, protocol.Evaluation))
         seen.append(Exchanged(Setup.of(context).name, kind, request, packet))
         if change and (other := change(seen[-1])):
-            content = protocol.encode(other.header, protocol.pack(other.weights), other.statistics)
+            content = protocol.encode(
+                other.header, protocol.pack(other.weights), other.statistics, protocol.pack_terms(other.terms)
+            )
             return Message(content, reply_to=message)
         return reply
 

@@ -26,4 +26,6 @@ def _text(entry: dict[str, Any]) -> str:
     lines = [f"\n{entry['kind']}: {entry['bytes']:,} bytes", f"  header: {json.dumps(header)}"]
     lines += [f"  summary of {name} {shape}" for name, shape in entry["statistics"].items()]
     lines += [f"  weight {name} {shape}" for name, shape in entry["weights"].items()]
+    for term, shapes in entry.get("terms", {}).items():
+        lines += [f"  {term} of {name} {shape}" for name, shape in shapes.items()]
     return "\n".join(lines)

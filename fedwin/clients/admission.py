@@ -98,9 +98,13 @@ def _check_training(kind: str, job: Job, policy: Policy, ledger: Ledger) -> None
             f"{ledger.updates_sent} updates have left, {needed} more are asked for, "
             f"and the policy allows {policy.max_rounds}.",
         )
-    discloses = plan.method.bank == "per_site" and policy.summaries
-    if discloses and not policy.per_site_bank and build_method(plan.method).conditioned:
+    disclosures = build_method(plan.method).disclosures()
+    if "per_site_bank" in disclosures and policy.summaries and not policy.per_site_bank:
         raise Refusal("per_site_bank", "bank=per_site needs this site's consent.")
+    if more := ", ".join(sorted(disclosures - {"per_site_bank", *policy.consents})):
+        raise Refusal(
+            "consents", f"method={plan.method.name} shares {more}. To agree, list that in consents."
+        )
     if (images := sum(len(source.train) for source in job.sources)) < policy.min_train_images:
         raise Refusal(
             "min_train_images", f"the site would train on {images} images, under {policy.min_train_images}."

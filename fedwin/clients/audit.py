@@ -21,6 +21,8 @@ def record_reply(store: Store, kind: str, request: Request, reply: Packet[Any], 
         "weights": _shapes(reply.weights),
         "statistics": _shapes(reply.statistics),
     }
+    if reply.terms:
+        values["terms"] = {name: _shapes(tensors) for name, tensors in reply.terms.items()}
     _append(store, kind, request, values)
 
 

@@ -66,7 +66,7 @@ def score(job: Job) -> Packet[Evaluation]:
         unknown = int((~learner.task.known(out.source.targets(learner.task))[out.rows]).sum())
         more = {"unknown_images": unknown, "own_weight": own_weights.get(name, {})}
         sites[name] = _both_views(job, out, decision).model_copy(update=more)
-    if learner.kept and not request.unseen:
+    if learner.roles.local and not request.unseen:
         _keep_site_model(job)
     return _reply(job, sites)
 
@@ -107,8 +107,8 @@ def _outputs(job: Job, thorough: bool) -> list[_Outputs]:
     learner.load(job.weights)
     outputs = [_Outputs(source, rows, logits(source, rows, True)) for source, rows in _turns(job)]
     if not job.request.unseen:
-        views_differ = bool(learner.kept) or not method.single_image
-        if learner.kept:
+        views_differ = bool(learner.roles.local) or not method.single_image
+        if learner.roles.local:
             job.load_site()
         for out, (source, rows) in zip(outputs, _turns(job), strict=True):
             out.site = logits(source, rows, False) if views_differ else out.unseen

@@ -30,9 +30,11 @@ from fedwin.federation.protocol import (
     ProtocolError,
     Request,
     SiteEvaluation,
+    Update,
     decode,
     encode,
     pack,
+    pack_terms,
 )
 from fedwin.tasks import Scores
 
@@ -56,7 +58,7 @@ def answer(message: Message, context: Context, handler: Callable[[Job], Packet[A
             raise Refusal("settings", str(error)) from error
         admit(kind, job, policy, ledger)
         reply = _released(job, handler(job))
-        content = encode(reply.header, pack(reply.weights), reply.statistics)
+        content = encode(reply.header, pack(reply.weights), reply.statistics, pack_terms(reply.terms))
         ledger.record(store, request.run, role_of(request), updates=int(bool(reply.weights)))
         audit.record_reply(store, kind, request, reply, content)
         return Message(content, reply_to=message)
@@ -85,8 +87,13 @@ def decline(message: Message, context: Context, cause: Exception, request: Reque
 def _released(job: Job, reply: Packet[Any]) -> Packet[Any]:
     """What may leave of a reply, whatever its handler put in it."""
     header = reply.header
-    if reply.weights and reply.weights.keys() & job.learner.private:
+    names = {name for tensors in (reply.weights, *reply.terms.values()) for name in tensors}
+    if names and names & job.learner.roles.private:
         raise ProtocolError("the reply holds a private tensor")
+    if unagreed := sorted(reply.terms.keys() - set(job.policy.consents)):
+        raise Refusal("consents", f"the reply holds {', '.join(unagreed)}, which the policy does not list.")
+    if isinstance(header, Update) and _images(job, None, "validation") < job.policy.min_images:
+        header = header.model_copy(update={"validation_loss": None})
     if isinstance(header, Evaluation):
         sites = {name: _aggregates(job, name, site) for name, site in header.sites.items()}
         header = header.model_copy(update={"sites": sites})
@@ -95,7 +102,7 @@ def _released(job: Job, reply: Packet[Any]) -> Packet[Any]:
         for name, summary in reply.statistics.items()
         if job.policy.summaries and _images(job, name, "train") >= job.policy.min_images
     }
-    return Packet(header, reply.weights, statistics)
+    return Packet(header, reply.weights, statistics, reply.terms)
 
 
 def _aggregates(job: Job, name: str, site: SiteEvaluation) -> SiteEvaluation:
@@ -107,5 +114,6 @@ def _aggregates(job: Job, name: str, site: SiteEvaluation) -> SiteEvaluation:
     return SiteEvaluation(site=own, unseen=unseen, unknown_images=site.unknown_images)
 
 
-def _images(job: Job, name: str, part: str) -> int:
-    return sum(len(getattr(source, part)) for source in job.sources if source.name == name)
+def _images(job: Job, name: str | None, part: str) -> int:
+    """Of the site of that name, or of all the client's."""
+    return sum(len(getattr(source, part)) for source in job.sources if name in (None, source.name))

@@ -9,9 +9,10 @@ from fedwin.clients.learner import Learner, open_learner, read_plan
 from fedwin.clients.policy import Policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Source, open_sources
-from fedwin.clients.state import SiteState
+from fedwin.clients.state import SiteState, with_frozen
 from fedwin.clients.store import Store
 from fedwin.federation.protocol import Packet, Request
+from fedwin.federation.tensors import Tensors
 from fedwin.methods import Batches
 from fedwin.models.running import batches_of
 from fedwin.seeding import derive_seed
@@ -19,7 +20,8 @@ from fedwin.seeding import derive_seed
 
 class Job:
     def __init__(self, packet: Packet[Request], setup: Setup, store: Store, policy: Policy) -> None:
-        self.request, self.weights, self.banks = packet.header, packet.weights, packet.statistics
+        self.request, self.banks, self.terms = packet.header, packet.statistics, packet.terms
+        self._sent = packet.weights
         self.setup = replace(setup, min_images=policy.min_images)
         self.store, self.policy = store, policy
         self.plan = read_plan(self.request.plan, self.setup)
@@ -31,6 +33,17 @@ class Job:
     @cached_property
     def learner(self) -> Learner:
         return open_learner(self.request.plan, self.setup, len(self.sources))
+
+    @cached_property
+    def weights(self) -> Tensors:
+        """The server's, frozen ones included."""
+        frozen = set() if self.request.unseen else self.learner.roles.frozen
+        return with_frozen(self.store, self.request.run, self._sent, frozen)
+
+    @cached_property
+    def state(self) -> SiteState:
+        """Of the site's last accepted round."""
+        return SiteState.load(self.store, self.request.run, self.request.state_round or 0)
 
     def batches(self, source: Source, rows: np.ndarray) -> Batches:
         return lambda: batches_of(source.images, rows, self.learner.device)
@@ -45,8 +58,7 @@ class Job:
         """Load the server's weights with the site's state of its last accepted round, or a new state."""
         learner, request = self.learner, self.request
         if request.state_round is not None:
-            own = SiteState.load(self.store, request.run, request.state_round).tensors if learner.kept else {}
-            learner.load(self.weights, own)
+            learner.load(self.weights, self.state.tensors if learner.roles.local else {})
             return
         learner.load(self.weights)
         for domain, source in enumerate(self.sources):

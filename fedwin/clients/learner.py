@@ -10,6 +10,7 @@ from fedwin.clients.setup import Setup
 from fedwin.configs.plan import Plan
 from fedwin.federation.bank import by_layer, layer_widths
 from fedwin.federation.protocol import ProtocolError
+from fedwin.federation.roles import copies
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import build_method, build_model
 from fedwin.models.running import pick_device
@@ -26,11 +27,11 @@ class Learner:
         self.method = build_method(plan.method)
         self.model = build_model(plan, self.method, domains=domains).to(device)
         self.widths = layer_widths(self.model)
-        self.private, self.kept = self.method.private(self.model), self.method.kept(self.model)
+        self.roles = self.method.roles(self.model)
         self._tensors = self.model.state_dict()  # shares memory with the model
-        self._blank = self._copy(self.private)
+        self._blank = copies(self._tensors, self.roles.private)
         self._shapes = {
-            name: tensor.shape for name, tensor in self._tensors.items() if name not in self.private
+            name: tensor.shape for name, tensor in self._tensors.items() if name in self.roles.public
         }
 
     def load(self, weights: Tensors, own: Tensors | None = None) -> None:
@@ -49,17 +50,10 @@ class Learner:
         set_bank(self.model, bank)
 
     def shared(self) -> Tensors:
-        return self._copy(set(self._shapes))
+        return copies(self._tensors, self.roles.public)
 
     def own(self) -> Tensors:
-        return self._copy(self.kept)
-
-    def _copy(self, names: set[str]) -> Tensors:
-        return {
-            name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            for name, tensor in self._tensors.items()
-            if name in names
-        }
+        return copies(self._tensors, self.roles.local)
 
 
 def read_plan(text: str, setup: Setup) -> Plan:

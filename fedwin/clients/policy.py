@@ -26,6 +26,7 @@ _EXPLANATIONS = {
     "summaries": "Whether per-channel statistics of this site's feature maps may go to the server.",
     "per_site_bank": "Consent to bank=per_site, which shows this site's statistics, scale and shift to\n"
     "every other hospital, and puts them in the model.",
+    "consents": "What a method may send besides weights and summaries. scaffold needs [control_variates].",
     "min_images": "No summary, score or loss is sent that rests on fewer images.",
     "min_train_images": "The site does not train on fewer images.",
     "methods": "The methods allowed, such as [fedwin]. null allows any built-in one.",
@@ -42,6 +43,7 @@ class Policy:
     roles: list[str] = field(default_factory=lambda: list(ROLES))
     summaries: bool = True
     per_site_bank: bool = False
+    consents: list[str] = field(default_factory=list)
     min_images: int = 10
     min_train_images: int = 10
     methods: list[str] | None = None

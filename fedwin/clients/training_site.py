@@ -4,17 +4,17 @@ import math
 from functools import partial
 
 import numpy as np
-import torch
 
 from fedwin import __version__
 from fedwin.clients.job import Job
 from fedwin.clients.state import SiteState, prune_states
-from fedwin.clients.training import train_round
+from fedwin.clients.training import rate_factor, train_round
 from fedwin.data import merge_classes
+from fedwin.federation.bank import joined_summary
 from fedwin.federation.protocol import Description, Packet, SiteFacts, Update
+from fedwin.federation.rounds import SiteRound
 from fedwin.federation.tensors import Tensors
 from fedwin.models.running import logits_of
-from fedwin.nn import conditioned_layers
 from fedwin.seeding import derive_seed
 
 
@@ -33,28 +33,49 @@ def describe(job: Job) -> Packet[Description]:
 
 def calibrate(job: Job) -> Packet[Update]:
     job.load_site()
-    _save_state(job)
+    _save_state(job, {})
     return Packet(Update(nonce=job.request.nonce), statistics=_summaries(job))
 
 
 def train(job: Job) -> Packet[Update]:
     request, learner = job.request, job.learner
     job.load_site()
+    images = sum(len(source.train) for source in job.sources)
+    site = SiteRound(
+        weights=job.weights,
+        terms=job.terms,
+        train=job.plan.train,
+        rates=_rates(job, images),
+        memory=lambda: job.state.memory if request.state_round else {},
+        validation_loss=partial(_validation_loss, job),
+    )
+    learner.method.receive(learner.model, site)
     seed = derive_seed(job.plan.seed, job.setup.name, request.round)
     loss = train_round(learner, job.sources, job.banks, request.round, seed)
-    _save_state(job)
-    enough = sum(len(source.train) for source in job.sources) >= job.setup.min_images
+    extras = learner.method.contribute(learner.model, site)
+    _save_state(job, extras.memory)
     update = Update(
         nonce=request.nonce,
-        train_loss=loss if enough and math.isfinite(loss) else None,
-        validation_loss=_validation_loss(job) if learner.method.weighs_by_gap else None,
+        train_loss=loss if images >= job.setup.min_images and math.isfinite(loss) else None,
+        validation_loss=extras.validation_loss,
     )
-    return Packet(update, learner.shared(), _summaries(job))
+    weights = {
+        name: tensor
+        for name, tensor in learner.shared().items()
+        if not (name in learner.roles.frozen and tensor.equal(job.weights[name]))
+    }
+    return Packet(update, weights, _summaries(job), extras.terms)
 
 
-def _save_state(job: Job) -> None:
-    if job.learner.kept:
-        SiteState(job.request.run, job.request.round, job.learner.own()).save(job.store)
+def _rates(job: Job, images: int) -> list[float]:
+    keys, done = job.plan.train, job.request.round - 1
+    steps = keys.epochs * math.ceil(images / keys.batch_size)
+    return [keys.lr * rate_factor(keys, (done + step / steps) / job.plan.rounds) for step in range(steps)]
+
+
+def _save_state(job: Job, memory: Tensors) -> None:
+    if job.learner.roles.local or memory:
+        SiteState(job.request.run, job.request.round, job.learner.own(), memory).save(job.store)
         prune_states(job.store, job.request.run, [*job.request.keep, job.request.round])
 
 
@@ -65,12 +86,7 @@ def _summaries(job: Job) -> Tensors:
         if learner.widths and len(source.train) >= job.setup.min_images:
             learner.turn_to(domain)
             layers = learner.method.summary(learner.model, job.batches(source, job.sample(source)))
-            summary = torch.cat([layers[name] for name in learner.widths], dim=1)
-            if job.plan.method.bank == "per_site":
-                norms = [layer.site.current for layer in conditioned_layers(learner.model).values()]
-                affine = torch.cat([torch.stack([norm.weight, norm.bias]) for norm in norms], dim=1)
-                summary = torch.cat([summary, affine.detach()])
-            summaries[source.name] = summary.float().cpu()
+            summaries[source.name] = joined_summary(learner.model, layers, job.plan.method.bank)
     return summaries
 
 

@@ -31,6 +31,8 @@ _MOVES = {
     (".results.study", ".analysis"): "analysis:study",
     (".results.study", ".reports"): "chart:study_chart tables:study_tables",
     (".results.study", ".store"): "folder:study_folder runs:study_runs",
+    (".strategies", ".federation"): "aggregation:aggregators",
+    (".strategies", ".methods"): "episodes:fedwin",
     (".runtime", ".runtime.grpc"): "fleet_client fleet_server flower greeting resident superlink",
     (".runtime", ".runtime.local"): "in_process launch placement processes warm_up worker",
     (".runtime", ".runtime.ray"): "carried_files ray_actors:actors ray_session:session",

@@ -10,8 +10,6 @@ from torch import Tensor, nn
 
 from fedwin.nn import conditioned_layers, set_bank, summary_row
 
-SUMMARY_ROWS = {"pooled": 4, "per_site": 6}
-
 
 def layer_widths(model: nn.Module) -> dict[str, int]:
     return {name: len(layer.unseen.weight) for name, layer in conditioned_layers(model).items()}
@@ -20,6 +18,21 @@ def layer_widths(model: nn.Module) -> dict[str, int]:
 def by_layer(widths: dict[str, int], tensor: Tensor) -> dict[str, Tensor]:
     parts = tensor.split(list(widths.values()), dim=-1)
     return {name: part.contiguous() for name, part in zip(widths, parts, strict=True)}
+
+
+def summary_shape(model: nn.Module, kind: str) -> tuple[int, int]:
+    return {"pooled": 4, "per_site": 6}[kind], sum(layer_widths(model).values())
+
+
+def joined_summary(model: nn.Module, layers: dict[str, Tensor], kind: str) -> Tensor:
+    """The summary that travels, from each layer's, for the site to which the model is turned."""
+    conditioned = conditioned_layers(model)
+    summary = torch.cat([layers[name] for name in conditioned], dim=1)
+    if kind == "per_site":
+        norms = [layer.site.current for layer in conditioned.values()]
+        affine = torch.cat([torch.stack([norm.weight, norm.bias]) for norm in norms], dim=1)
+        summary = torch.cat([summary, affine.detach()])
+    return summary.float().cpu()
 
 
 def load_bank(model: nn.Module, bank: Tensor | None) -> None:

@@ -1,7 +1,7 @@
 """The typed payloads between the server and a hospital: all that either can say to the other.
 
-A message holds a JSON header and at most two flat arrays, each a safetensors file: `weights`, and
-`statistics` (banks going out and summaries coming back, by site name).
+A message holds a JSON header and flat arrays, each a safetensors file: `weights`; `statistics` (banks
+going out and summaries coming back, by site name); and `terms`, if the method has any.
 """
 
 import hashlib
@@ -14,7 +14,8 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from safetensors import SafetensorError
 
-from fedwin.federation.tensors import Tensors
+from fedwin.federation.aggregators import Terms
+from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.tasks import Decision, Scores, Tuning
 
 DESCRIBE = "query.describe"  # -> Description
@@ -27,6 +28,7 @@ KINDS = (DESCRIBE, CALIBRATE, TRAIN, VALIDATE, TUNE, SCORE)
 
 LONGEST_HEADER = 2**22  # characters
 MOST_CLASSES = 10_000
+MOST_TERMS = 16
 Count = Annotated[int, Field(ge=0, le=10**9)]
 
 # Why a site refuses: a key of its policy, or settings that no policy allows. The set is closed, so
@@ -35,6 +37,7 @@ Rule = Literal[
     "settings",
     "roles",
     "per_site_bank",
+    "consents",
     "min_train_images",
     "methods",
     "plug_ins",
@@ -117,6 +120,7 @@ class Packet(Generic[H]):
     header: H
     weights: Tensors = field(default_factory=dict)
     statistics: Tensors = field(default_factory=dict)
+    terms: Terms = field(default_factory=dict)
 
 
 def pack(tensors: Tensors) -> ArrayRecord:
@@ -129,6 +133,10 @@ def pack(tensors: Tensors) -> ArrayRecord:
     )
 
 
+def pack_terms(terms: Terms) -> ArrayRecord:
+    return pack({key: tensor for name in terms for key, tensor in prefixed(name, terms[name]).items()})
+
+
 def unpack(record: object) -> Tensors:
     if not isinstance(record, ArrayRecord) or set(record) - {"flat"}:
         raise ProtocolError("its tensors are not one flat array")
@@ -139,24 +147,27 @@ def unpack(record: object) -> Tensors:
 
 
 def encode(
-    header: Header, weights: ArrayRecord | None = None, statistics: Tensors | None = None
+    header: Header,
+    weights: ArrayRecord | None = None,
+    statistics: Tensors | None = None,
+    terms: ArrayRecord | None = None,
 ) -> RecordDict:
-    """`weights` come packed, so that one round's requests can share them."""
+    """`weights` and `terms` come packed, so that one round's requests can share them."""
     return RecordDict(
         {
             "header": ConfigRecord({"json": header.model_dump_json()}),
             "weights": ArrayRecord() if weights is None else weights,
             "statistics": pack(statistics or {}),
+            **({"terms": terms} if terms else {}),
         }
     )
 
 
 def measure(content: RecordDict) -> dict[str, Any]:
-    """The size and SHA-256 of a well-formed message: its header, weights and statistics, end to end."""
+    """The size and SHA-256 of a well-formed message: its header and its arrays, end to end."""
     parts = [str(content["header"]["json"]).encode()]
-    parts += [
-        array.data for key in ("weights", "statistics") for array in content.array_records[key].values()
-    ]
+    for key in ("weights", "statistics", "terms"):
+        parts += [array.data for array in content.array_records.get(key, ArrayRecord()).values()]
     digest = hashlib.sha256()
     for part in parts:
         digest.update(part)
@@ -164,7 +175,7 @@ def measure(content: RecordDict) -> dict[str, Any]:
 
 
 def decode(content: RecordDict, kind: type[H]) -> Packet[H]:
-    if set(content) != {"header", "weights", "statistics"}:
+    if set(content) - {"terms"} != {"header", "weights", "statistics"}:
         raise ProtocolError("it does not hold a header, weights and statistics")
     text = content["header"].get("json")
     if not isinstance(text, str):
@@ -178,4 +189,9 @@ def decode(content: RecordDict, kind: type[H]) -> Packet[H]:
         raise ProtocolError(
             f"its header's {'.'.join(map(str, first['loc']))!r:.80}: {first['msg']}"
         ) from error
-    return Packet(header, unpack(content["weights"]), unpack(content["statistics"]))
+    flat = unpack(content.get("terms", ArrayRecord()))
+    names = {key.partition("/")[0] for key in flat}
+    if len(names) > MOST_TERMS:
+        raise ProtocolError("it holds too many terms")
+    terms = {name: under(name, flat) for name in sorted(names)}
+    return Packet(header, unpack(content["weights"]), unpack(content["statistics"]), terms)

@@ -14,6 +14,10 @@ from fedwin.files import check_format
 Tensors = dict[str, Tensor]
 
 
+class DamagedFile(UserError):
+    """Its bytes are not those that were written."""
+
+
 def dump(header: dict[str, Any], tensors: Tensors) -> bytes:
     return safetensors.torch.save(tensors, {"fedwin": json.dumps(header, allow_nan=False)})
 
@@ -25,7 +29,7 @@ def load(content: bytes, supported: int, source: Path | str) -> tuple[dict[str, 
         length = int.from_bytes(content[:8], "little")
         header = json.loads(json.loads(content[8 : 8 + length])["__metadata__"]["fedwin"])
     except (SafetensorError, ValueError, KeyError) as error:
-        raise UserError(f"{source} is damaged or cut short.") from error
+        raise DamagedFile(f"{source} is damaged or cut short.") from error
     check_format(header.pop("format", None), supported, source)
     return header, tensors
 

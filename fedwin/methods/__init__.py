@@ -1,16 +1,24 @@
-"""Methods, a file each: conversion, what stays private, a training step, how an unseen site predicts."""
+"""Methods, a file each: conversion, tensor roles, local step, server rule and settings."""
 
 import importlib
+import inspect
 import pkgutil
+from collections.abc import Iterator
+from typing import Annotated, Any, get_origin
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from fedwin import plugins
+from fedwin.compat.methods import with_released_rules
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import MethodConfig, ModelConfig
-from fedwin.errors import UserError
+from fedwin.errors import UserError, raise_problems
+from fedwin.federation.roles import copies
 from fedwin.methods.base import Batches, Method
+from fedwin.methods.fedwin import BankRule
+from fedwin.methods.ga import GapRule
 from fedwin.models import build_network, load_pretrained
 from fedwin.seeding import derive_seed
 
@@ -32,7 +40,19 @@ def build_method(settings: MethodConfig) -> Method:
         raise UserError(
             f"The method {settings._target_ or settings.name} must subclass fedwin.methods.Method."
         )
+    raise_problems("Invalid configuration", _argument_problems(factory, settings.args))
+    if not factory.__module__.startswith(f"{__name__}."):
+        factory = with_released_rules(factory, BankRule, GapRule)  # type: ignore[arg-type]
     return plugins.call("method.args", factory, settings, **settings.args)
+
+
+def _argument_problems(factory: type[Method], args: dict[str, Any]) -> Iterator[str]:
+    for name, parameter in inspect.signature(factory).parameters.items():
+        if name in args and get_origin(parameter.annotation) is Annotated:
+            try:
+                TypeAdapter(parameter.annotation).validate_python(args[name], strict=True)
+            except ValidationError as error:
+                yield f"method.args.{name}={args[name]!s:.80}: {error.errors()[0]['msg']}"
 
 
 def build_model(
@@ -49,10 +69,5 @@ def build_model(
 
 
 def shared_weights(model: nn.Module, method: Method) -> dict[str, Tensor]:
-    """Copies, on the CPU, of the tensors that may leave a site."""
-    private = method.private(model)
-    return {
-        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in model.state_dict().items()
-        if name not in private
-    }
+    """Copies, on the CPU, of all but the private tensors."""
+    return copies(model.state_dict(), method.roles(model).public)

@@ -1,33 +1,48 @@
-"""What a method can change. The defaults are FedAvg's."""
+"""What a method can change, at a site and on the server. The defaults are FedAvg's."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedwin.configs.bounds import within
-from fedwin.configs.schema import MethodConfig
-from fedwin.errors import UserError, raise_problems
+from fedwin.compat.methods import ReleasedHooks
+from fedwin.configs.schema import MethodConfig, RunConfig
+from fedwin.federation.aggregators import Combination, Terms
+from fedwin.federation.bank import Bank
+from fedwin.federation.roles import Roles
+from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
 from fedwin.nn import Window, convert, nt_xent, record_features, summarise
+from fedwin.nn.base import BatchNorm
 from fedwin.tasks import Criterion
 
 # Each call starts a new pass over a site's unaugmented images.
 Batches = Callable[[], Iterable[Tensor]]
 
 
-class Method:
-    """Subclass it and override what differs. `method.args` become the constructor's keywords."""
+class Method(ReleasedHooks):
+    """Subclass it and override what differs.
+
+    `method.args` become the constructor's keywords, and are checked against any `Annotated` types. One
+    object serves several sites in turn, so what must outlast a round goes in `Extras.memory` or `RuleState`.
+    """
 
     single_image = True  # False if an unseen site needs many images before it can predict
-    conditioned = False  # True if sites send summaries and get a bank
-    needs_bank = False  # True if it cannot run without another site to draw on
-    weighs_by_gap = False  # True if `shares` needs each site's generalisation gap
+    reads: tuple[str, ...] = ()  # the keys under `method.` that it uses, besides `args`
 
     def __init__(self, settings: MethodConfig) -> None:
         self.settings = settings
+
+    def check(self, config: RunConfig, sites: int) -> None:
+        """Raise a `UserError` if it cannot serve this run, which has so many training sites."""
+
+    def disclosures(self) -> set[str]:
+        """The names of what it shares beyond the usual, such as its terms. Each needs a site's consent."""
+        return set()
+
+    # The model
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         """Change the network's layers. `domains` is the number of sites in this client: 1 unless pooled."""
@@ -38,11 +53,20 @@ class Method:
         return set()
 
     def kept(self, model: nn.Module) -> set[str]:
-        """The names of the tensors of which a site keeps its own values from round to round."""
+        """The names of the local tensors: a site goes on from its own values of them."""
         return self.private(model)
+
+    def roles(self, model: nn.Module) -> Roles:
+        """The rest of the package learns each tensor's role from here alone."""
+        return Roles.of(model, self.private(model), self.kept(model))
+
+    # A site, in the order of the calls
 
     def prepare_site(self, model: nn.Module, batches: Batches) -> None:
         """Set a site's private tensors up, once, before it first trains."""
+
+    def receive(self, model: nn.Module, site: SiteRound) -> None:
+        """Take in what the server broadcast, and what the site remembers."""
 
     def start_round(self, model: nn.Module) -> None:
         """Called when the model holds the server's weights and is about to train."""
@@ -53,8 +77,12 @@ class Method:
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
         return criterion(model(images))
 
+    def contribute(self, model: nn.Module, site: SiteRound) -> Extras:
+        """What the site sends and remembers after training, besides its weights."""
+        return Extras()
+
     def summary(self, model: nn.Module, batches: Batches) -> dict[str, Tensor]:
-        """If `conditioned`: each layer's summary of the site, from which the server makes the bank."""
+        """Each DCN layer's summary of the site, from which the server makes the bank."""
         return summarise(model, batches())
 
     def site_view(self, model: nn.Module) -> nn.Module:
@@ -65,9 +93,33 @@ class Method:
         """The model with which an unseen site predicts. A method that adapts must return a copy."""
         return model.eval()
 
-    def shares(self, last: dict[str, float], gaps: dict[str, float], progress: float) -> dict[str, float]:
-        """If `weighs_by_gap`: each site's share of the average, from its last share and its gap."""
-        return last
+    # The server, in the order of the calls
+
+    def server_start(self, state: State, server: ServerRound) -> State:
+        """The state before round 1, from the first weights and any first summaries."""
+        return state
+
+    def broadcast(self, state: RuleState, model: nn.Module) -> Terms:
+        """What every site gets with the weights when it trains. It replies with terms of the same shapes."""
+        return {}
+
+    def banks(self, state: RuleState) -> Bank:
+        """What the sites' DCN layers draw on, and the bundle's."""
+        return Bank({}, self.settings.bank)
+
+    def weigh(self, state: RuleState, server: ServerRound) -> dict[str, float]:
+        """Each training client's share of the combination. They need not sum to 1."""
+        equal = server.config.weighting == "equal"
+        return {client: 1.0 if equal else float(images) for client, images in server.images.items()}
+
+    def server_step(self, state: State, combined: Combination, server: ServerRound) -> State:
+        return replace(state, weights=combined.weights)
+
+    def observe(self, state: State, own: dict[str, float], new: dict[str, float]) -> State:
+        """Learn from the sites' validation losses: with their `own` weights, if sent, and with the `new`."""
+        return state
+
+    # For subclasses
 
     def replace_norms(
         self, network: nn.Module, image_size: int, build: Callable[[Any, int], nn.Module]
@@ -96,15 +148,7 @@ class Method:
             yield lambda logits, _: nt_xent(*torch.cat(features)[-2 * len(logits) :].chunk(2))
 
 
-def number(name: str, value: object, least: float, most: float = math.inf) -> float:
-    """Check the argument `method.args.<name>`."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise UserError(f"method.args.{name}={value} must be a number.")
-    raise_problems("Invalid configuration", within(f"method.args.{name}", value, least, most))
-    return value
-
-
 def batch_norm_names(model: nn.Module) -> set[str]:
     """The names of all tensors of ordinary batch norm, found by type."""
-    norms = ((path, module) for path, module in model.named_modules() if isinstance(module, nn.BatchNorm2d))
+    norms = ((path, module) for path, module in model.named_modules() if isinstance(module, BatchNorm))
     return {f"{path}.{name}" for path, module in norms for name in module.state_dict()}

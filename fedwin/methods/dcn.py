@@ -13,7 +13,7 @@ from fedwin.nn.statistics import with_row
 
 
 class Dcn(FedWin):
-    needs_bank = True
+    can_do_without_bank = False
 
     def start_site(self, model: nn.Module) -> None:
         if self._draws_on_dsbn(model):

@@ -1,17 +1,18 @@
 """FedProx (Li et al., 2020): FedAvg with (mu / 2) |w - w_server|^2 added to the local loss."""
 
+from pydantic import NonNegativeFloat
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from fedwin.configs.schema import MethodConfig
-from fedwin.methods.base import Method, number
+from fedwin.methods.base import Method
 from fedwin.tasks import Criterion
 
 
 class FedProx(Method):
-    def __init__(self, settings: MethodConfig, mu: float = 0.01) -> None:
+    def __init__(self, settings: MethodConfig, mu: NonNegativeFloat = 0.01) -> None:
         super().__init__(settings)
-        self.mu = number("mu", mu, 0)
+        self.mu = mu
 
     def start_round(self, model: nn.Module) -> None:
         self._anchor = _flat(model).detach()

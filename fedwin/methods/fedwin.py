@@ -1,8 +1,24 @@
-"""FedWIN: a private DSBN view for the site, and a window-mixed DCN view for unseen sites."""
+"""FedWIN: a private DSBN view for the site, and a window-mixed DCN view for unseen sites.
 
+Its server pools the sites' summaries into the bank, and fits DCN's standardisation auto-encoders from them
+alone, in meta-episodes (DCN Eq. 6-9). In each, one site is the meta-target and the others are the
+meta-source. Per-image moments are drawn from the target's summary, and the auto-encoders learn to
+recover the target's statistics from them.
+"""
+
+from dataclasses import replace
+
+import torch
+from pydantic import StrictBool
 from torch import Tensor, nn
 
+from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.errors import UserError
+from fedwin.federation.aggregators import Combination
+from fedwin.federation.bank import Bank, layer_widths
+from fedwin.federation.roles import copies
+from fedwin.federation.rounds import RuleState, ServerRound, State
+from fedwin.federation.tensors import Tensors
 from fedwin.methods.base import Batches, Method
 from fedwin.nn import (
     Conditioning,
@@ -10,18 +26,85 @@ from fedwin.nn import (
     WindowNorm2d,
     calibrate,
     conditioned_layers,
+    draw_shift,
     find_stages,
     forward_views,
     private_names,
     set_view,
+    standardisation_error,
+    summary_row,
+    widen,
 )
+from fedwin.nn.base import BatchNorm
+from fedwin.seeding import derive_seed
 from fedwin.tasks import Criterion
 
 LATE_STAGES = 3  # with `method.early_win`, the stages before these get WIN alone
+SAFE_CONTRIBUTORS = 3
 
 
-class FedWin(Method):
-    conditioned = True
+class BankRule(Method):
+    """The server's rule for a model with DCN layers."""
+
+    can_do_without_bank = True
+
+    def check(self, config: RunConfig, sites: int) -> None:
+        super().check(config, sites)
+        if sites < config.min_contributors and not self.can_do_without_bank:
+            raise UserError(
+                f"method={self.settings.name} needs two training sites or more. Its bank needs "
+                f"min_contributors={config.min_contributors} that send a summary, and has {sites}. "
+                "Use method=fedwin, or add sites."
+            )
+
+    def disclosures(self) -> set[str]:
+        return super().disclosures() | ({"per_site_bank"} if self.settings.bank == "per_site" else set())
+
+    def server_start(self, state: State, server: ServerRound) -> State:
+        summaries = self._poolable(state.summaries, {}, server)
+        if 0 < len(summaries) < SAFE_CONTRIBUTORS:
+            server.note(
+                "Only two sites fill the bank, so the bank that each receives is the other's own row."
+            )
+        return super().server_start(replace(state, summaries=summaries), server)
+
+    def banks(self, state: RuleState) -> Bank:
+        return Bank(state.summaries, self.settings.bank)
+
+    def server_step(self, state: State, combined: Combination, server: ServerRound) -> State:
+        summaries, keys = self._poolable(combined.summaries, state.summaries, server), self.settings
+        state = replace(super().server_step(state, combined, server), summaries=summaries)
+        due = keys.episodes.every and server.number % keys.episodes.every == 0
+        if not (due and keys.dcn.standardise and summaries):
+            return state
+        server.model.load_state_dict(state.weights, strict=False)
+        seed = derive_seed(server.config.seed, "episodes", server.number)
+        server.record("episode_loss", run_episodes(server.model, summaries, keys, seed))
+        return replace(state, weights=copies(server.model.state_dict(), state.weights))
+
+    def _poolable(self, fresh: Tensors, last: Tensors, server: ServerRound) -> Tensors:
+        """This round's summaries if there are enough to pool, and otherwise those of the last bank."""
+        if len(fresh) >= server.config.min_contributors or not conditioned_layers(server.model):
+            return fresh
+        if last:
+            server.note(f"Round {server.number} keeps the last bank: only {len(fresh)} sites sent a summary.")
+        else:
+            self.check(server.config, len(fresh))
+            server.note(
+                "Too few sites sent a summary to make a bank, so the unseen view fixes w = 1, "
+                "which is plain WIN, and no episodes run."
+            )
+        return last
+
+
+class FedWin(BankRule):
+    reads: tuple[str, ...] = ("keep_last", "stages", "early_win", "window", "dcn", "bank", "episodes")
+    reads += ("objective", "consistency", "consistency_on", "detach_plain")
+
+    def __init__(self, settings: MethodConfig, detach_site: StrictBool = False) -> None:
+        """With `detach_site`, the consistency loss leaves the site view alone."""
+        super().__init__(settings)
+        self.detach_site = detach_site or settings.detach_plain  # its name in the first release
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         keys = self.settings.dcn
@@ -34,7 +117,7 @@ class FedWin(Method):
         )
         first_late = max(find_stages(network, image_size).values(), default=0) + 1 - LATE_STAGES
 
-        def build(bn: nn.BatchNorm2d, stage: int) -> nn.Module:
+        def build(bn: BatchNorm, stage: int) -> nn.Module:
             if self.settings.early_win and stage < first_late:
                 return WindowNorm2d(bn.num_features, window=self.window, eps=bn.eps)
             return FedWinNorm2d(
@@ -64,7 +147,7 @@ class FedWin(Method):
             site, unseen, regression = forward_views(model, images)
         loss = (criterion(site) + criterion(unseen)) / 2 + self.settings.dcn.regression * regression
         if self.settings.objective == "win_win":
-            target = site.detach() if self.settings.detach_plain else site
+            target = site.detach() if self.detach_site else site
             loss = loss + self.settings.consistency * divergence(unseen, target)
         return loss
 
@@ -75,6 +158,49 @@ class FedWin(Method):
     def unseen_view(self, model: nn.Module, batches: Batches) -> nn.Module:
         set_view(model, "unseen")
         return model.eval()
+
+
+def run_episodes(model: nn.Module, summaries: Tensors, keys: MethodConfig, seed: int) -> float:
+    """Train the model's standardisers in place on two summaries or more, and return the mean loss."""
+    generator = torch.Generator().manual_seed(seed)
+    bank = Bank(summaries, keys.bank)
+    standardisers = nn.ModuleList(layer.unseen.standardiser for layer in conditioned_layers(model).values())
+    optimiser = torch.optim.Adam(standardisers.parameters(), keys.episodes.lr, fused=True)
+    total = 0.0
+    for _ in range(keys.episodes.steps):
+        target = bank.sites[int(torch.randint(len(bank.sites), (), generator=generator))]
+        source = bank.without(target)
+        assert source is not None
+        loss = episode_loss(model, summaries[target], source, keys, generator)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        total += loss.item()
+    return total / keys.episodes.steps
+
+
+def episode_loss(
+    model: nn.Module, summary: Tensor, source: Tensor, keys: MethodConfig, generator: torch.Generator
+) -> Tensor:
+    """The error of the statistics inferred for images drawn from `summary`, given the bank `source`.
+
+    The training sites differ less than an unseen one may, so each image moves, with its target, by a
+    random shift of strength `episodes.widen`.
+    """
+    count, channels = keys.episodes.images, summary.shape[1]
+    normal = torch.randn(2, count, channels, generator=generator)
+    mean, var = summary[0] + summary[1] * normal[0], (summary[2] + summary[3] * normal[1]).exp()
+    target_mean, target_var = summary_row(summary[:4])
+    shift = draw_shift(count, channels, keys.episodes.widen, generator)
+    mean, var = widen(mean, var, shift, target_var)
+    target_mean, target_var = widen(target_mean, target_var, shift)
+
+    widths = list(layer_widths(model).values())
+    columns = (part.split(widths, dim=-1) for part in (mean, var, source[:, 0], source[:, 1]))
+    layers = conditioned_layers(model).values()
+    inferred = [layer.unseen.standardiser(*inputs) for layer, *inputs in zip(layers, *columns, strict=True)]
+    inferred_mean, inferred_var = (torch.cat(parts, dim=-1) for parts in zip(*inferred, strict=True))
+    return standardisation_error(inferred_mean, inferred_var, target_mean, target_var, keys.dcn.scale_free)
 
 
 METHOD = FedWin

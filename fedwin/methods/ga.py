@@ -4,16 +4,41 @@ A site's gap is its validation loss with the averaged weights, less that with it
 variant in the authors' code: gaps are not centred, and the step is divided by three.
 """
 
+from dataclasses import replace
+from typing import Annotated
+
+from pydantic import Field
+from torch import nn
+
 from fedwin.configs.schema import MethodConfig
-from fedwin.methods.base import Method, number
+from fedwin.federation.aggregators import Combination
+from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
+from fedwin.methods.base import Method
 
 
-class GeneralizationAdjustment(Method):
-    weighs_by_gap = True
+class GapRule(Method):
+    """It measures the gaps, and weighs the sites by what `shares` makes of them."""
 
-    def __init__(self, settings: MethodConfig, step: float = 0.2) -> None:
+    def contribute(self, model: nn.Module, site: SiteRound) -> Extras:
+        return replace(super().contribute(model, site), validation_loss=site.validation_loss())
+
+    def weigh(self, state: RuleState, server: ServerRound) -> dict[str, float]:
+        last = state.values.get("shares") or dict.fromkeys(server.images, 1 / len(server.images))
+        return self.shares(last, state.values.get("gaps", {}), (server.number - 1) / server.config.rounds)
+
+    def server_step(self, state: State, combined: Combination, server: ServerRound) -> State:
+        state = super().server_step(state, combined, server)
+        return replace(state, values=state.values | {"shares": combined.shares})
+
+    def observe(self, state: State, own: dict[str, float], new: dict[str, float]) -> State:
+        gaps = {site: loss - own[site] for site, loss in new.items() if site in own}
+        return replace(state, values=state.values | {"gaps": gaps})
+
+
+class GeneralizationAdjustment(GapRule):
+    def __init__(self, settings: MethodConfig, step: Annotated[float, Field(ge=0, le=1)] = 0.2) -> None:
         super().__init__(settings)
-        self.step = number("step", step, 0, 1)
+        self.step = step
 
     def shares(self, last: dict[str, float], gaps: dict[str, float], progress: float) -> dict[str, float]:
         largest = max(map(abs, gaps.values()), default=0.0)

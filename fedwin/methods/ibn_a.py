@@ -9,16 +9,17 @@ from torch import Tensor, nn
 from fedwin.methods.base import Method
 from fedwin.models.blocks import children_of, residual_stages
 from fedwin.nn import WindowNorm2d
+from fedwin.nn.base import BatchNorm
 
 
 class HalfInstanceNorm(nn.Module):
     """It starts from the values of the batch norm that it replaces."""
 
-    def __init__(self, bn: nn.BatchNorm2d) -> None:
+    def __init__(self, bn: BatchNorm) -> None:
         super().__init__()
         self.sizes = [bn.num_features // 2, bn.num_features - bn.num_features // 2]
         self.instance = WindowNorm2d(self.sizes[0], window=None, eps=bn.eps)
-        self.batch = nn.BatchNorm2d(self.sizes[1], bn.eps)
+        self.batch = BatchNorm(self.sizes[1], bn.eps)
         values = {name: tensor.split(self.sizes) for name, tensor in bn.state_dict().items() if tensor.dim()}
         for half, norm in enumerate((self.instance, self.batch)):
             norm.load_state_dict({name: parts[half] for name, parts in values.items()}, strict=False)
@@ -31,10 +32,12 @@ class HalfInstanceNorm(nn.Module):
 
 
 class IbnA(Method):
+    reads = ("keep_last",)
+
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         for blocks in residual_stages(network, image_size)[: -self.settings.keep_last or None]:
             for block in blocks:
-                first = children_of(block, nn.BatchNorm2d)[0]
+                first = children_of(block, BatchNorm)[0]
                 setattr(block, first, HalfInstanceNorm(getattr(block, first)))
         return network
 

@@ -9,9 +9,12 @@ from fedwin.errors import UserError
 from fedwin.methods.base import Method
 from fedwin.models.blocks import children_of, residual_stages
 from fedwin.nn import WindowNorm2d, convert
+from fedwin.nn.base import BatchNorm
 
 
 class IbnB(Method):
+    reads = ("keep_last",)
+
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         for *_, block in residual_stages(network, image_size)[: -self.settings.keep_last or None]:
             activations = children_of(block, nn.ReLU)
@@ -19,11 +22,11 @@ class IbnB(Method):
                 raise UserError(
                     "method=ibn_b needs blocks whose last ReLU is a module of its own, as in timm."
                 )
-            channels = getattr(block, children_of(block, nn.BatchNorm2d)[-1]).num_features
+            channels = getattr(block, children_of(block, BatchNorm)[-1]).num_features
             setattr(block, activations[-1], nn.Sequential(WindowNorm2d(channels, window=None), nn.ReLU()))
-        stem = next(module for module in network.modules() if isinstance(module, nn.BatchNorm2d))
+        stem = next(module for module in network.modules() if isinstance(module, BatchNorm))
 
-        def build(bn: nn.BatchNorm2d, stage: int) -> nn.Module:
+        def build(bn: BatchNorm, stage: int) -> nn.Module:
             return WindowNorm2d(bn.num_features, window=None, eps=bn.eps) if bn is stem else bn
 
         return convert(network, build, image_size=image_size, stages=[0])

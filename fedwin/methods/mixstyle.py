@@ -3,21 +3,31 @@
 Federated, it can mix only within one site. The last `method.keep_last` stages get none.
 """
 
+from typing import Annotated
+
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
 from fedwin.configs.schema import MethodConfig
-from fedwin.methods.base import Method, number
+from fedwin.methods.base import Method
 from fedwin.models.blocks import residual_stages
 
 EPS = 1e-6
 
 
 class MixStyle(Method):
-    def __init__(self, settings: MethodConfig, probability: float = 0.5, alpha: float = 0.1) -> None:
+    reads = ("keep_last",)
+
+    def __init__(
+        self,
+        settings: MethodConfig,
+        probability: Annotated[float, Field(ge=0, le=1)] = 0.5,
+        alpha: Annotated[float, Field(ge=0.001)] = 0.1,
+    ) -> None:
         super().__init__(settings)
-        self.probability = number("probability", probability, 0, 1)
-        self.alpha = number("alpha", alpha, 0.001)
+        self.probability = probability
+        self.alpha = alpha
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         for *_, block in residual_stages(network, image_size)[: -self.settings.keep_last or None]:

@@ -7,22 +7,24 @@ predicts during that pass, which would make a prediction depend on the image's p
 import copy
 
 import torch
+from pydantic import NonNegativeFloat
 from torch import nn
 
 from fedwin.configs.schema import MethodConfig
 from fedwin.methods.adabn import AdaBn, estimate_statistics, mixed_batches
-from fedwin.methods.base import Batches, number
+from fedwin.methods.base import Batches
+from fedwin.nn.base import BatchNorm
 
 
 class Tent(AdaBn):
-    def __init__(self, settings: MethodConfig, lr: float = 0.001) -> None:
+    def __init__(self, settings: MethodConfig, lr: NonNegativeFloat = 0.001) -> None:
         super().__init__(settings)
-        self.lr = number("lr", lr, 0)
+        self.lr = lr
 
     @torch.enable_grad()
     def unseen_view(self, model: nn.Module, batches: Batches) -> nn.Module:
         model, mixed = copy.deepcopy(model).eval().requires_grad_(False), mixed_batches(batches)
-        norms = nn.ModuleList(module for module in model.modules() if isinstance(module, nn.BatchNorm2d))
+        norms = nn.ModuleList(module for module in model.modules() if isinstance(module, BatchNorm))
         optimiser = torch.optim.Adam(norms.train().requires_grad_(True).parameters(), self.lr)
         for images in mixed:
             log_probabilities = model(images).log_softmax(1)

@@ -7,6 +7,8 @@ from fedwin.nn import WindowNorm2d
 
 
 class Win(Method):
+    reads: tuple[str, ...] = ("keep_last", "stages", "window")
+
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         return self.replace_norms(
             network,

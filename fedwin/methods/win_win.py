@@ -8,6 +8,8 @@ from fedwin.tasks import Criterion
 
 
 class WinWin(Win):
+    reads = (*Win.reads, "consistency", "consistency_on", "detach_plain")
+
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
         """The WIN paper's Eq. 9 and 10."""
         keys = self.settings

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from fedwin.errors import UserError
 from fedwin.federation import tensors
-from fedwin.federation.tensors import Tensors, prefixed, under
+from fedwin.federation.rounds import RuleState
+from fedwin.federation.tensors import DamagedFile, Tensors, prefixed, under
 from fedwin.files import write_atomically
 
-FORMAT = 1
+FORMAT = 2
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
+TENSOR_PARTS = ("weights", "summaries", "tensors")
 
 
 class Measurement(NamedTuple):
@@ -23,13 +25,11 @@ class Measurement(NamedTuple):
     value: float | None
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """The model after a round. `accepted` is the round of each client's state that belongs with it."""
+@dataclass(frozen=True, kw_only=True)
+class Snapshot(RuleState):
+    """The method's state after a round. `accepted` is the round of each client's state that goes with it."""
 
     round: int
-    weights: Tensors
-    summaries: Tensors = field(default_factory=dict)
     accepted: dict[str, int] = field(default_factory=dict)
     score: float | None = None
 
@@ -41,14 +41,12 @@ class ServerState:
     latest: Snapshot
     best: Snapshot
     retained: dict[str, list[int]] = field(default_factory=dict)  # states that the previous checkpoint needs
-    shares: dict[str, float] = field(default_factory=dict)
-    gaps: dict[str, float] = field(default_factory=dict)
     history: list[Measurement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     def needs(self, client: str) -> list[int]:
         """The rounds of a client's state that this checkpoint refers to."""
-        return sorted({shot.accepted[client] for shot in (self.latest, self.best) if client in shot.accepted})
+        return sorted({each.accepted[client] for each in (self.latest, self.best) if client in each.accepted})
 
 
 def save_checkpoint(folder: Path, state: ServerState) -> None:
@@ -56,12 +54,11 @@ def save_checkpoint(folder: Path, state: ServerState) -> None:
     header: dict[str, Any] = {"format": FORMAT, **vars(state)}
     stored: Tensors = {}
     for name in ("latest", "best"):
-        shot = header[name]
-        header[name] = {"round": shot.round, "accepted": shot.accepted, "score": shot.score}
-        if name == "latest" or shot.round != state.latest.round:
-            stored |= prefixed(f"{name}/weights", shot.weights) | prefixed(
-                f"{name}/summaries", shot.summaries
-            )
+        header[name] = dict(vars(header[name]))
+        for part in TENSOR_PARTS:
+            held = header[name].pop(part)
+            if name == "latest" or state.best.round != state.latest.round:
+                stored |= prefixed(f"{name}/{part}", held)
     write_atomically(folder / LATEST, tensors.dump(header, stored), keep_old_as=folder / PREVIOUS)
 
 
@@ -72,19 +69,18 @@ def load_checkpoint(folder: Path) -> ServerState | None:
         return None
     try:
         header, stored = tensors.load(path.read_bytes(), FORMAT, path)
-    except UserError as error:
-        if path.name == LATEST and (folder / PREVIOUS).exists() and "damaged" in str(error):
+    except DamagedFile as error:
+        if path.name == LATEST and (folder / PREVIOUS).exists():
             raise UserError(
                 f"{error} Delete it, and resume goes on from {PREVIOUS}, a round earlier."
             ) from error
         raise
+    if "shares" in header:  # format 1, in which only GA had a state
+        header["latest"]["values"] = {name: header.pop(name) for name in ("shares", "gaps")}
     last = header["latest"]["round"]
     for name in ("latest", "best"):
         source = "latest" if header[name]["round"] == last else name
-        header[name] = Snapshot(
-            weights=under(f"{source}/weights", stored),
-            summaries=under(f"{source}/summaries", stored),
-            **header[name],
-        )
+        header[name] |= {part: under(f"{source}/{part}", stored) for part in TENSOR_PARTS}
+        header[name] = Snapshot(**header[name])
     header["history"] = [Measurement(*row) for row in header["history"]]
     return ServerState(**header)

@@ -62,14 +62,20 @@ class Exchange:
         self._nodes = {node.name: node.node_id for node in grid.get_nodes()}
 
     def ask(
-        self, client: str, kind: str, weights: ArrayRecord | None, banks: Tensors, **header: Any
+        self,
+        client: str,
+        kind: str,
+        weights: ArrayRecord | None,
+        banks: Tensors,
+        terms: ArrayRecord | None = None,
+        **header: Any,
     ) -> list[Message]:
         """The request for a client: one message, or none if the client is not connected."""
         if client not in self._nodes:
             self._offline.append(client)
             return []
         request = Request(nonce=secrets.token_hex(16), **header)
-        message = Message(encode(request, weights, banks), self._nodes[client], kind, ttl=LIFETIME)
+        message = Message(encode(request, weights, banks, terms), self._nodes[client], kind, ttl=LIFETIME)
         self._asked.append(_Asked(client, request, message))
         return [message]
 

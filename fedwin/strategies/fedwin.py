@@ -1,4 +1,4 @@
-"""The Flower strategy: it validates replies, averages, keeps the bank and runs meta-episodes."""
+"""The Flower strategy: it asks the sites, checks their replies, and hands them to the method's rule."""
 
 import logging
 from collections.abc import Iterable
@@ -13,16 +13,16 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
-from fedwin.federation.bank import SUMMARY_ROWS, Bank, layer_widths
-from fedwin.federation.protocol import Evaluation, H, Packet, SiteEvaluation, Update, pack
+from fedwin.federation.aggregators import Aggregator, Contribution, Terms, weighted_mean
+from fedwin.federation.bank import layer_widths, summary_shape
+from fedwin.federation.protocol import Evaluation, H, Packet, SiteEvaluation, Update, pack, pack_terms
+from fedwin.federation.rounds import ServerRound
 from fedwin.federation.tensors import Tensors, mismatch
-from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.seeding import derive_seed
+from fedwin.methods import build_method, build_model
 from fedwin.store.checkpoint import Measurement, ServerState, Snapshot
 from fedwin.store.run_folder import Roster
-from fedwin.strategies.aggregation import average, evaluation_problem, summaries_problem
-from fedwin.strategies.episodes import run_episodes
 from fedwin.strategies.exchange import LOST, OFFLINE, Exchange, Replies
+from fedwin.strategies.replies import evaluation_problem, summaries_problem, terms_problem
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import mean
 
@@ -37,17 +37,25 @@ class FedWinStrategy(Strategy):
     """It serves every method. `state` is replaced, never changed, and is all that a checkpoint holds."""
 
     def __init__(
-        self, config: RunConfig, roster: Roster, state: ServerState, exchange: Exchange | None = None
+        self,
+        config: RunConfig,
+        roster: Roster,
+        state: ServerState,
+        exchange: Exchange | None = None,
+        aggregator: Aggregator = weighted_mean,
     ) -> None:
         self.config, self.roster, self.state = config, roster, state
         self.plan = Plan.of(config, state.classes)
         self.metric = build_task(self.plan).metric
         self.method = build_method(config.method)
-        self.model = build_model(self.plan, self.method)  # the episodes train its auto-encoders
-        self.exchange = exchange or Exchange()
-        self._widths = layer_widths(self.model)
-        self._summary_shape = (SUMMARY_ROWS[config.method.bank], sum(self._widths.values()))
-        self._own_losses: dict[str, float | None] = {}
+        self.model = build_model(self.plan, self.method)
+        self.exchange, self.aggregator = exchange or Exchange(), aggregator
+        latest, best = state.latest.weights, state.best.weights
+        self._frozen = {
+            name for name in self.method.roles(self.model).frozen if latest[name].equal(best[name])
+        }
+        self._hold_frozen: set[str] = set()  # the clients that are known to have those tensors
+        self._own_losses: dict[str, float] = {}
 
     def summary(self) -> None:
         config, sites = self.config, len(self.state.sites)
@@ -58,12 +66,16 @@ class FedWinStrategy(Strategy):
             f"Classes: {', '.join(self.plan.classes)}."
         )
 
+    def packed(self, snapshot: Snapshot) -> ArrayRecord:
+        """The weights that travel in every request."""
+        return pack({name: tensor for name, tensor in snapshot.weights.items() if name not in self._frozen})
+
     def requests(
         self,
         grid: Grid,
         kind: str,
         number: int,
-        shot: Snapshot,
+        snapshot: Snapshot,
         arrays: ArrayRecord,
         *,
         clients: list[str] | None = None,
@@ -71,20 +83,21 @@ class FedWinStrategy(Strategy):
     ) -> list[Message]:
         """A request for each of `clients`: by default, those that train."""
         self.exchange.open(grid)
-        bank = self.bank(shot)
+        bank, asked = self.method.banks(snapshot), [*self.roster.clients] if clients is None else clients
+        whole = pack(snapshot.weights) if self._frozen and set(asked) - self._hold_frozen else arrays
         common = {"run": self.roster.run_id, "round": number, "plan": self.plan.to_json(), **more}
         messages = []
-        for client in self.roster.clients if clients is None else clients:
+        for client in asked:
             # The decision is chosen for the bundle, whose bank leaves no site out.
             left_out = {site: None if kind == protocol.TUNE else site for site in self.sites_of(client)}
             banks = {site: rows for site, own in left_out.items() if (rows := bank.without(own)) is not None}
             messages += self.exchange.ask(
                 client,
                 kind,
-                arrays,
+                arrays if client in self._hold_frozen else whole,
                 banks,
                 unseen=client not in self.roster.clients,
-                state_round=shot.accepted.get(client),
+                state_round=snapshot.accepted.get(client),
                 keep=sorted({*self.state.needs(client), *self.state.retained.get(client, [])}),
                 **common,
             )
@@ -93,46 +106,55 @@ class FedWinStrategy(Strategy):
     def sites_of(self, client: str) -> list[str]:
         return self.roster.clients.get(client, [client])
 
-    def bank(self, shot: Snapshot) -> Bank:
-        return Bank(shot.summaries, self.config.method.bank)
-
     def configure_calibrate(self, arrays: ArrayRecord, grid: Grid) -> list[Message]:
         return self.requests(grid, protocol.CALIBRATE, 0, self.state.latest, arrays)
 
     def aggregate_calibrate(self, replies: Iterable[Message]) -> None:
-        updates = self._updates(0, replies, expected={})
-        shot = replace(
-            self.state.latest, accepted=dict.fromkeys(updates, 0), summaries=self._summaries(0, updates)
-        )
-        self.state = replace(self.state, latest=shot, best=shot)
+        updates = self._updates(0, replies, {}, {})
+        summaries = {
+            site: summary for update in updates.values() for site, summary in update.statistics.items()
+        }
+        start = self.method.server_start(replace(self.state.latest, summaries=summaries), self._round(0))
+        first = replace(start, accepted=dict.fromkeys(updates, 0))
+        self.state = replace(self.state, latest=first, best=first)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
-        return self.requests(grid, protocol.TRAIN, server_round, self.state.latest, arrays)
+        terms = pack_terms(self.method.broadcast(self.state.latest, self.model))
+        return self.requests(grid, protocol.TRAIN, server_round, self.state.latest, arrays, terms=terms)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        before = self.state
-        updates = self._updates(server_round, replies, expected=before.latest.weights)
-        shares = self._shares(server_round)
-        weights = average({client: update.weights for client, update in updates.items()}, shares)
-        summaries = self._summaries(server_round, updates)
+        before, last, server = self.state, self.state.latest, self._round(server_round)
+        updates = self._updates(server_round, replies, last.weights, self.method.broadcast(last, self.model))
         losses = {client: update.header.train_loss for client, update in updates.items()}
         self._record(
             Measurement(server_round, client, "", "train_loss", loss) for client, loss in losses.items()
         )
-        self._own_losses = {client: update.header.validation_loss for client, update in updates.items()}
-        weights = self._episodes(server_round, weights, summaries)
-        accepted = before.latest.accepted | dict.fromkeys(updates, server_round)
+        own = {client: update.header.validation_loss for client, update in updates.items()}
+        self._own_losses = {client: loss for client, loss in own.items() if loss is not None}
+
+        # A tensor that a site has changed, such as a moving average, only seemed frozen.
+        self._frozen -= {name for update in updates.values() for name in update.weights}
+        shared = {name: tensor for name, tensor in last.weights.items() if name not in self._frozen}
+        contributions = {
+            client: Contribution(shared | update.weights, update.terms, update.statistics)
+            for client, update in updates.items()
+        }
+        combined = self.aggregator(contributions, self.method.weigh(last, server))
+        state = self.method.server_step(
+            last, replace(combined, weights=last.weights | combined.weights), server
+        )
+
+        accepted = last.accepted | dict.fromkeys(updates, server_round)
         self.state = replace(
             self.state,
-            latest=Snapshot(server_round, weights, summaries, accepted),
+            latest=replace(state, round=server_round, accepted=accepted, score=None),
             retained={client: before.needs(client) for client in self.roster.clients},
-            shares=shares,
         )
-        return pack(weights), _metrics(train_loss=mean(list(losses.values())))
+        return self.packed(self.state.latest), _metrics(train_loss=mean(list(losses.values())))
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -142,29 +164,29 @@ class FedWinStrategy(Strategy):
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
         """Keep the candidate with the training sites' best mean in the unseen view; of equals, the last."""
         sites = self.evaluations(f"Round {server_round}", replies)
-        gaps = {}
         for name, site in sites.items():
             for view, scores in (("site", site.site), ("unseen", site.unseen)):
                 if scores:
                     values = {self.metric: scores.score, "loss": scores.loss}
                     self._record(Measurement(server_round, name, view, *item) for item in values.items())
-            if site.site and site.site.loss is not None and (own := self._own_losses.get(name)) is not None:
-                gaps[name] = site.site.loss - own
+        losses = {name: s.site.loss for name, s in sites.items() if s.site and s.site.loss is not None}
+        state = self.method.observe(self.state.latest, self._own_losses, losses)
         score = mean([site.unseen.score for site in sites.values() if site.unseen])
         if len(sites) < self.config.min_sites:
             score = None  # too few sites answered for this round to compete with the others
-        latest, best = replace(self.state.latest, score=score), self.state.best
+        latest, best = replace(state, score=score), self.state.best
         competes = best.round >= first_candidate(self.config) and best.score is not None
         if not competes or (score is not None and score >= (best.score or 0)):
-            best = latest
-        self.state = replace(self.state, latest=latest, best=best, gaps=gaps)
+            best = replace(latest, tensors={})  # no round goes on from it
+        self.state = replace(self.state, latest=latest, best=best)
         return _metrics(score=score)
 
     def evaluations(self, when: str, replies: Iterable[Message]) -> dict[str, SiteEvaluation]:
+        layers = layer_widths(self.model)
         found = self.exchange.sort(
             replies,
             Evaluation,
-            lambda client, packet: evaluation_problem(packet.header, self.sites_of(client), self._widths),
+            lambda client, packet: evaluation_problem(packet.header, self.sites_of(client), layers),
         )
         self._note_rejected(when, found)
         return {
@@ -177,18 +199,39 @@ class FedWinStrategy(Strategy):
             logger.warning(text)
             self.state = replace(self.state, notes=[*self.state.notes, text])
 
+    def _round(self, number: int) -> ServerRound:
+        def record(metric: str, value: float) -> None:
+            self._record([Measurement(number, "", "", metric, value)])
+
+        images = {
+            client: sum(self.state.sites[site]["train_images"] for site in sites)
+            for client, sites in self.roster.clients.items()
+        }
+        return ServerRound(number, self.config, self.model, images, self.note, record)
+
     def _updates(
-        self, number: int, replies: Iterable[Message], expected: Tensors
+        self, number: int, replies: Iterable[Message], weights: Tensors, terms: Terms
     ) -> dict[str, Packet[Update]]:
+        """The replies whose tensors can stand in for these, if they make a quorum."""
+        shape, diverged = summary_shape(self.model, self.config.method.bank), []
+
         def check(client: str, packet: Packet[Update]) -> str | None:
-            return mismatch(packet.weights, expected) or summaries_problem(
-                packet.statistics, self.sites_of(client), self._summary_shape
+            left_out = self._frozen - packet.weights.keys()
+            problem = (
+                mismatch(packet.weights, {name: weights[name] for name in weights if name not in left_out})
+                or terms_problem(packet.terms, terms)
+                or summaries_problem(packet.statistics, self.sites_of(client), shape)
             )
+            sent = [*packet.weights.values(), *packet.statistics.values()]
+            if problem and not all(tensor.isfinite().all() for tensor in sent):
+                diverged.append(client)
+            return problem
 
         found = self.exchange.sort(replies, Update, check)
+        self._hold_frozen = set(found.accepted)
         if len(found.accepted) < self.config.min_sites:
             reasons = "".join(f"\n  - {client}: {reason}" for client, reason in found.rejected.items())
-            advice = "\nTraining diverged: lower train.lr." if "NaN" in reasons else ""
+            advice = "\nTraining diverged: lower train.lr." if diverged else ""
             lost = sum(reason in (LOST, OFFLINE) for reason in found.rejected.values())
             raise (SitesLost if len(found.accepted) + lost >= self.config.min_sites else UserError)(
                 f"Round {number} has {len(found.accepted)} usable replies, and needs "
@@ -200,49 +243,6 @@ class FedWinStrategy(Strategy):
     def _note_rejected(self, when: str, found: Replies[H]) -> None:
         for client, reason in found.rejected.items():
             self.note(f"{when} goes on without {client}: {reason}.")
-
-    def _shares(self, number: int) -> dict[str, float]:
-        clients = self.roster.clients
-        if self.method.weighs_by_gap:
-            last = self.state.shares or dict.fromkeys(clients, 1 / len(clients))
-            return self.method.shares(last, self.state.gaps, (number - 1) / self.config.rounds)
-        if self.config.weighting == "equal":
-            return dict.fromkeys(clients, 1.0)
-        return {
-            client: float(sum(self.state.sites[site]["train_images"] for site in sites))
-            for client, sites in clients.items()
-        }
-
-    def _summaries(self, number: int, updates: dict[str, Packet[Update]]) -> Tensors:
-        """This round's summaries if there are enough to pool, and otherwise those of the last bank."""
-        fresh = {site: summary for update in updates.values() for site, summary in update.statistics.items()}
-        least = self.config.min_contributors
-        if not self.method.conditioned or len(fresh) >= least:
-            return fresh
-        if self.state.latest.summaries:
-            self.note(f"Round {number} keeps the last bank: only {len(fresh)} sites sent a summary.")
-        elif self.method.needs_bank:
-            raise UserError(
-                f"method={self.config.method.name} needs summaries from at least "
-                f"{least} training sites, and has {len(fresh)}. Use method=fedwin."
-            )
-        else:
-            self.note(
-                "Too few sites sent a summary to make a bank, so the unseen view fixes w = 1, "
-                "which is plain WIN, and no episodes run."
-            )
-        return self.state.latest.summaries
-
-    def _episodes(self, number: int, weights: Tensors, summaries: Tensors) -> Tensors:
-        keys = self.config.method
-        if not (
-            keys.episodes.every and number % keys.episodes.every == 0 and keys.dcn.standardise and summaries
-        ):
-            return weights
-        self.model.load_state_dict(weights, strict=False)
-        loss = run_episodes(self.model, summaries, keys, derive_seed(self.config.seed, "episodes", number))
-        self._record([Measurement(number, "", "", "episode_loss", loss)])
-        return shared_weights(self.model, self.method)
 
     def _record(self, rows: Iterable[Measurement]) -> None:
         self.state = replace(self.state, history=[*self.state.history, *rows])

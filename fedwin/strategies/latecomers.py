@@ -8,7 +8,7 @@ from flwr.serverapp import Grid
 
 from fedwin.errors import UserError
 from fedwin.federation import protocol
-from fedwin.federation.protocol import SiteEvaluation, pack
+from fedwin.federation.protocol import SiteEvaluation
 from fedwin.files import write_json
 from fedwin.store.run_folder import RunFolder
 from fedwin.store.summary import site_entry
@@ -53,7 +53,7 @@ def score_latecomers(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, at
     decision = Decision(**{key.name: summary[key.name] for key in dataclasses.fields(Decision)})
     attendance.gather(grid, names, 1, patient=True)
     requests = strategy.requests(
-        grid, protocol.SCORE, best.round, best, pack(best.weights), clients=names, decision=decision
+        grid, protocol.SCORE, best.round, best, strategy.packed(best), clients=names, decision=decision
     )
     scored = strategy.evaluations("Scoring", send(grid, requests, strategy.config.deadline))
     if not scored:

@@ -12,23 +12,22 @@ from fedwin.configs.schema import RunConfig
 from fedwin.data import merge_classes
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation import protocol
-from fedwin.federation.protocol import Description, Packet, SiteEvaluation, pack
+from fedwin.federation.protocol import Description, Packet, SiteEvaluation
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.store.bundle.files import save_bundle, training_record
 from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.store.summary import site_entry, write_metrics, write_summary
-from fedwin.strategies.aggregation import description_problem
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.exchange import Exchange, send
 from fedwin.strategies.fedwin import FedWinStrategy, SitesLost
 from fedwin.strategies.latecomers import score_latecomers, unseen_entry
+from fedwin.strategies.replies import description_problem
 from fedwin.tasks import decide
 from fedwin.tasks.metrics import LABELS
 
 logger = logging.getLogger(__name__)
 
-SAFE_CONTRIBUTORS = 3
 REPEATS = 2  # of a round that broken connections spoil
 
 
@@ -46,13 +45,9 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
     attendance.gather(grid, roster.clients, config.min_sites if saved else len(roster.clients), patient=True)
     strategy = FedWinStrategy(config, roster, saved or _first_state(grid, config, roster, exchange), exchange)
     strategy.summary()
-    arrays = pack(strategy.state.latest.weights)
+    arrays = strategy.packed(strategy.state.latest)
     if saved is None:
         strategy.aggregate_calibrate(send(grid, strategy.configure_calibrate(arrays, grid), config.deadline))
-        if 0 < len(strategy.state.latest.summaries) < SAFE_CONTRIBUTORS:
-            strategy.note(
-                "Only two sites fill the bank, so the bank that each receives is the other's own row."
-            )
         save_checkpoint(folder.path, strategy.state)
 
     done = strategy.state.latest.round
@@ -117,7 +112,8 @@ def _first_state(grid: Grid, config: RunConfig, roster: Roster, exchange: Exchan
     classes = merge_classes([sites[name].classes for name in sorted(sites)])
     method = build_method(config.method)
     start = Snapshot(
-        0, shared_weights(build_model(Plan.of(config, classes), method, start=config.model), method)
+        round=0,
+        weights=shared_weights(build_model(Plan.of(config, classes), method, start=config.model), method),
     )
     return ServerState(classes, {name: facts.model_dump() for name, facts in sites.items()}, start, start)
 
@@ -125,12 +121,12 @@ def _first_state(grid: Grid, config: RunConfig, roster: Roster, exchange: Exchan
 def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, attendance: Attendance) -> None:
     """Fix the model from the training sites alone. Only then does an unseen site hear of it."""
     best, deadline, roster = strategy.state.best, strategy.config.deadline, strategy.roster
-    arrays = pack(best.weights)
+    arrays = strategy.packed(best)
     attendance.gather(grid, roster.clients, strategy.config.min_sites, patient=True)
     requests = strategy.requests(grid, protocol.TUNE, best.round, best, arrays)
     tuned = strategy.evaluations("Choosing the threshold", send(grid, requests, deadline))
     decision = decide([site.tuning for site in tuned.values() if site.tuning], strategy.plan.classes)
-    model = (strategy.plan, best.weights, strategy.bank(best).without(None), decision)
+    model = (strategy.plan, best.weights, strategy.method.banks(best).without(None), decision)
     save_bundle(folder.bundle, *model)
 
     unseen = folder.roster().unseen  # some may have joined since the start

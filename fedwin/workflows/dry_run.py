@@ -21,7 +21,8 @@ from fedwin.data import merge_classes, open_site
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.bank import Bank
-from fedwin.federation.protocol import Request, Update, decode, encode, pack
+from fedwin.federation.protocol import Request, Update, decode, encode, pack, pack_terms
+from fedwin.federation.rounds import RuleState
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.runtime.grpc.flower import local_message
@@ -46,7 +47,9 @@ def dry_run(config: NodeConfig) -> DryRun:
     classes = merge_classes([own, [plan.data.positive_class] if plan.data.positive_class else []])
     plan = Plan.of(plan, classes + ["another class", "a third class"][: max(2 - len(classes), 0)])
     method = build_method(plan.method)
-    arrays, banks = pack(shared_weights(build_model(plan, method), method)), Tensors()
+    model, banks = build_model(plan, method), Tensors()
+    state = RuleState(weights=shared_weights(model, method))
+    arrays, terms = pack(state.weights), pack_terms(method.broadcast(state, model))
 
     context = Context(0, 0, replace(setup, folder=None).node_config(), RecordDict(), {})
     store = ContextStore(context)
@@ -63,7 +66,7 @@ def dry_run(config: NodeConfig) -> DryRun:
             unseen=unseen,
             state_round=state_round,
         )
-        return client_app(local_message(encode(request, arrays, banks), kind), context)
+        return client_app(local_message(encode(request, arrays, banks, terms), kind), context)
 
     if "train" in policy.roles and ask(protocol.DESCRIBE, 0).has_content():
         if (calibrated := ask(protocol.CALIBRATE, 0)).has_content():

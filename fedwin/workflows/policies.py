@@ -6,6 +6,7 @@ from fedwin.clients.policy import Policy
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
+from fedwin.methods import build_method
 
 
 def simulated_policies(config: RunConfig, clients: Collection[str]) -> dict[str, Policy]:
@@ -16,6 +17,7 @@ def simulated_policies(config: RunConfig, clients: Collection[str]) -> dict[str,
     willing = Policy(
         roles=["train", "evaluate"],
         per_site_bank=config.method.bank == "per_site",
+        consents=sorted(build_method(config.method).disclosures() - {"per_site_bank"}),
         min_images=config.min_images,
         min_train_images=1,
         plug_ins=[settings["model"]["name"], settings["method"]["name"]],

@@ -128,8 +128,7 @@ def _open(config: RunConfig) -> Federation:
     federation = open_federation(
         config.data, seed=config.seed, num_clients=config.num_clients, held_out=config.held_out
     )
-    if len(federation.train) < 2 and build_method(config.method).needs_bank:
-        raise UserError(f"method={config.method.name} needs two training sites or more. Use method=fedwin.")
+    build_method(config.method).check(config, len(federation.train))
     if config.min_sites > (clients := 1 if config.pooled else len(federation.train)):
         raise UserError(f"min_sites={config.min_sites} is more than the {clients} that train.")
     sites = [*federation.train.values(), *federation.unseen.values()]

@@ -102,13 +102,11 @@ def _require_registered(names: list[str], registered: list[str]) -> None:
 
 def _check(config: ServeConfig, roster: Roster) -> None:
     method, count = build_method(config.method), len(roster.clients)
-    if method.conditioned and count < config.min_contributors:
-        short = (
-            f"A bank needs min_contributors={config.min_contributors} training sites, and {count} will train"
+    method.check(config, count)
+    if "bank" in method.reads and count < config.min_contributors:
+        logger.warning(
+            f"{count} sites are under min_contributors={config.min_contributors}: no bank is made."
         )
-        if method.needs_bank:
-            raise UserError(f"{short}. Use method=fedwin, or add sites.")
-        logger.warning(f"{short}, so the run will be plain WIN.")
     own, default = vars(config.data), vars(DataConfig())
     if keys := [key for key in own if key not in (*SHARED_KEYS, "sites") and own[key] != default[key]]:
         logger.warning(f"No node is sent data.{', data.'.join(keys)}: each site sets its own.")

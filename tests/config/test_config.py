@@ -32,7 +32,7 @@ from fedwin.errors import UserError
         ("model._target_=no.such.Net", "model._target_=no.such.Net cannot be imported"),
         ("method._target_=pathlib.Path", "must subclass fedwin.methods.Method"),
         ("data.image_size=8 method=win", "1 x 1 map"),
-        ("method=fedprox method.args.mu=-1", "method.args.mu=-1 must be at least 0"),
+        ("method=fedprox method.args.mu=-1", "method.args.mu=-1: Input should be greater than or equal to 0"),
         ("verbose", "verbose is not of the form key=value"),
     ],
 )

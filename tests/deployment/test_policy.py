@@ -180,7 +180,7 @@ def test_the_exit_holds_min_images_whatever_the_handler_does(site, monkeypatch):
 
 def test_a_private_tensor_stops_at_the_exit(site, monkeypatch):
     def leak(job):
-        return protocol.Packet(Update(nonce="n"), {min(job.learner.private): torch.ones(1)})
+        return protocol.Packet(Update(nonce="n"), {min(job.learner.roles.private): torch.ones(1)})
 
     monkeypatch.setattr(training_site, "train", leak)
     assert site.ask(TRAIN).error.code == Failure.FAILED

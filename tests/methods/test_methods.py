@@ -95,7 +95,9 @@ def test_ga_moves_shares_towards_the_largest_gap(simulate, tmp_path):
         {"a": 4 / 7, "b": 3 / 7}
     )
     assert method.shares({"a": 0.5, "b": 0.5}, {"a": 0, "b": 0}, 0.5) == {"a": 0.5, "b": 0.5}
-    assert len(set(load_checkpoint(simulate(tmp_path, "method=ga").path).shares.values())) == 3
+    assert (
+        len(set(load_checkpoint(simulate(tmp_path, "method=ga").path).latest.values["shares"].values())) == 3
+    )
 
 
 def test_silobn_sends_no_statistics_and_fedbn_keeps_its_own(simulate, tmp_path, monkeypatch):

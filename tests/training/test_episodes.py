@@ -8,9 +8,9 @@ from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing, open_federation, to_tensor
 from fedwin.federation.bank import Bank, by_layer, layer_widths, load_bank
 from fedwin.methods import build_method, build_model
+from fedwin.methods.fedwin import run_episodes
 from fedwin.nn import record_conditioning, set_view, standardisation_error, summary_row
 from fedwin.store.checkpoint import load_checkpoint
-from fedwin.strategies.episodes import run_episodes
 
 SITES = 5
 

@@ -9,9 +9,9 @@ from support import identical, tap, weights_of
 
 from fedwin.errors import UserError
 from fedwin.federation import protocol
+from fedwin.federation.aggregators import average
 from fedwin.federation.bank import Bank
 from fedwin.store.checkpoint import load_checkpoint
-from fedwin.strategies.aggregation import average
 
 HEAD = "head.bias"
 

@@ -166,8 +166,8 @@ class Bundle:
         return description.model_hash()
 
     def _take_site_model(self, own: SiteModel, source: str) -> None:
-        kept = self.method.kept(self.model)
-        expected = {name: tensor for name, tensor in self.model.state_dict().items() if name in kept}
+        local = self.method.roles(self.model).local
+        expected = {name: tensor for name, tensor in self.model.state_dict().items() if name in local}
         if problem := mismatch(own.tensors, expected):
             raise UserError(f"site_state={source} does not fit the bundle's model: {problem}.")
         self.model.load_state_dict(own.tensors, strict=False)

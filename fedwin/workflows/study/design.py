@@ -53,9 +53,8 @@ class Planner:
         for method, setting in dict.fromkeys((job.method, job.setting) for job in jobs):
             config = self.configs[method][setting]
             clients = fewest if self.design.synthetic else config.num_clients or fewest
-            if clients < 2 and build_method(config.method).needs_bank:
-                raise UserError(f"{method} needs two training sites, and a fold has one. Use fedwin instead.")
             try:
+                build_method(config.method).check(config, clients)
                 check_runtime(config)
                 check_model(config, classes)
             except UserError as error:

@@ -1,12 +1,13 @@
-"""Checking what sites send, and averaging their weights."""
+"""Why a site's reply cannot be used."""
 
 from collections.abc import Collection
 
 import torch
 
 from fedwin import __version__
+from fedwin.federation.aggregators import Terms
 from fedwin.federation.protocol import Description, Evaluation
-from fedwin.federation.tensors import Tensors
+from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.release import compatible
 from fedwin.tasks.metrics import LABELS, largest
 
@@ -14,27 +15,17 @@ LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32
 LARGEST_COUNT = 10**9
 
 
-def average(weights: dict[str, Tensors], shares: dict[str, float]) -> Tensors:
-    """The weighted mean, summed in float64 in the order of site names. Counters take their maximum."""
-    names = sorted(weights)
-    total = sum(shares[name] for name in names)
-    fractions = [shares[name] / total if total else 1 / len(names) for name in names]
-    result = {}
-    for key, first in weights[names[0]].items():
-        if first.is_floating_point():
-            mean = torch.zeros_like(first, dtype=torch.float64)
-            for name, fraction in zip(names, fractions, strict=True):
-                mean.add_(weights[name][key], alpha=fraction)
-            result[key] = mean.to(first.dtype)
-        else:
-            result[key] = torch.stack([weights[name][key] for name in names]).amax(0)
-    return result
-
-
 def description_problem(description: Description, sites: list[str]) -> str | None:
     if not compatible(description.version):
         return f"it runs fedwin {description.version!r}, and the server {__version__}"
     return None if sorted(description.sites) == sorted(sites) else "it describes another site"
+
+
+def terms_problem(terms: Terms, expected: Terms) -> str | None:
+    if terms.keys() != expected.keys():
+        return f"it did not send the method's terms, which are {sorted(expected)}"
+    problems = ((name, mismatch(terms[name], expected[name])) for name in expected)
+    return next((f"in its {name}, {problem}" for name, problem in problems if problem), None)
 
 
 def summaries_problem(summaries: Tensors, sites: list[str], shape: tuple[int, int]) -> str | None:
