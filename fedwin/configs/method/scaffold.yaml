@@ -1,0 +1,3 @@
+name: scaffold
+args:
+  lr: 1.0
