@@ -12,7 +12,7 @@ from fedwin.federation import protocol
 from fedwin.runtime.local.in_process import InProcess
 
 REPLY_KINDS = {
-    protocol.DESCRIBE: protocol.Description,
+    protocol.DESCRIBE: protocol.DataReport,
     protocol.CALIBRATE: protocol.Update,
     protocol.TRAIN: protocol.Update,
 }

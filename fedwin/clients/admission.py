@@ -7,7 +7,7 @@ from datetime import UTC, date, datetime
 import torch
 
 from fedwin import plugins
-from fedwin.clients.job import Job
+from fedwin.clients.instruction import Instruction
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.policy import Policy
 from fedwin.configs.plan import Plan
@@ -33,16 +33,16 @@ def role_of(request: Request) -> str:
     return "unseen" if request.unseen else "train"
 
 
-def admit(kind: str, job: Job, policy: Policy, ledger: Ledger) -> None:
+def admit(kind: str, ins: Instruction, policy: Policy, ledger: Ledger) -> None:
     """Raise a `Refusal` unless the policy allows this request."""
     if policy.expires and datetime.now(UTC).date() > date.fromisoformat(policy.expires):
         raise Refusal("expires", f"the policy expired on {policy.expires}.")
-    _check_role(kind, job.request, policy, ledger)
-    check_settings(job.plan, policy, trains=not job.request.unseen)
-    if job.request.round > job.plan.rounds:
-        raise Refusal("settings", f"round {job.request.round} is past the run's {job.plan.rounds}.")
-    if not job.request.unseen:
-        _check_training(kind, job, policy, ledger)
+    _check_role(kind, ins.request, policy, ledger)
+    check_settings(ins.plan, policy, trains=not ins.request.unseen)
+    if ins.request.round > ins.plan.rounds:
+        raise Refusal("settings", f"round {ins.request.round} is past the run's {ins.plan.rounds}.")
+    if not ins.request.unseen:
+        _check_training(kind, ins, policy, ledger)
 
 
 def check_settings(plan: Plan, policy: Policy, *, trains: bool) -> None:
@@ -89,8 +89,8 @@ def _check_sizes(plan: Plan, policy: Policy, trains: bool) -> None:
         at_most("max_parameters", "the model's number of parameters", count)
 
 
-def _check_training(kind: str, job: Job, policy: Policy, ledger: Ledger) -> None:
-    plan = job.plan
+def _check_training(kind: str, ins: Instruction, policy: Policy, ledger: Ledger) -> None:
+    plan = ins.plan
     needed = {protocol.DESCRIBE: plan.rounds, protocol.TRAIN: 1}.get(kind, 0)
     if needed and policy.max_rounds is not None and ledger.updates_sent + needed > policy.max_rounds:
         raise Refusal(
@@ -105,7 +105,7 @@ def _check_training(kind: str, job: Job, policy: Policy, ledger: Ledger) -> None
         raise Refusal(
             "consents", f"method={plan.method.name} shares {more}. To agree, list that in consents."
         )
-    if (images := sum(len(source.train) for source in job.sources)) < policy.min_train_images:
+    if (images := sum(len(source.train) for source in ins.sources)) < policy.min_train_images:
         raise Refusal(
             "min_train_images", f"the site would train on {images} images, under {policy.min_train_images}."
         )

@@ -16,7 +16,7 @@ from flwr.app import Context, Error, Message
 from fedwin.clients import audit
 from fedwin.clients.admission import Refusal, admit, role_of
 from fedwin.clients.allocator import keep_freed_memory
-from fedwin.clients.job import Job
+from fedwin.clients.instruction import Instruction
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup
@@ -43,7 +43,7 @@ logger = logging.getLogger(__name__)
 LOG = "site.log"
 
 
-def answer(message: Message, context: Context, handler: Callable[[Job], Packet[Any]]) -> Message:
+def answer(message: Message, context: Context, handler: Callable[[Instruction], Packet[Any]]) -> Message:
     kind, request = message.metadata.message_type, None
     try:
         setup, store = Setup.of(context), open_store(context)
@@ -53,11 +53,11 @@ def answer(message: Message, context: Context, handler: Callable[[Job], Packet[A
         try:
             packet = decode(message.content, Request)
             request = packet.header
-            job = Job(packet, setup, store, policy)
+            ins = Instruction(packet, setup, store, policy)
         except (ProtocolError, UserError) as error:
             raise Refusal("settings", str(error)) from error
-        admit(kind, job, policy, ledger)
-        reply = _released(job, handler(job))
+        admit(kind, ins, policy, ledger)
+        reply = _released(ins, handler(ins))
         content = encode(reply.header, pack(reply.weights), reply.statistics, pack_terms(reply.terms))
         ledger.record(store, request.run, role_of(request), updates=int(bool(reply.weights)))
         audit.record_reply(store, kind, request, reply, content)
@@ -84,36 +84,36 @@ def decline(message: Message, context: Context, cause: Exception, request: Reque
     return Message(error, reply_to=message)
 
 
-def _released(job: Job, reply: Packet[Any]) -> Packet[Any]:
+def _released(ins: Instruction, reply: Packet[Any]) -> Packet[Any]:
     """What may leave of a reply, whatever its handler put in it."""
     header = reply.header
     names = {name for tensors in (reply.weights, *reply.terms.values()) for name in tensors}
-    if names and names & job.learner.roles.private:
+    if names and names & ins.learner.roles.private:
         raise ProtocolError("the reply holds a private tensor")
-    if unagreed := sorted(reply.terms.keys() - set(job.policy.consents)):
+    if unagreed := sorted(reply.terms.keys() - set(ins.policy.consents)):
         raise Refusal("consents", f"the reply holds {', '.join(unagreed)}, which the policy does not list.")
-    if isinstance(header, Update) and _images(job, None, "validation") < job.policy.min_images:
+    if isinstance(header, Update) and _images(ins, None, "validation") < ins.policy.min_images:
         header = header.model_copy(update={"validation_loss": None})
     if isinstance(header, Evaluation):
-        sites = {name: _aggregates(job, name, site) for name, site in header.sites.items()}
+        sites = {name: _aggregates(ins, name, site) for name, site in header.sites.items()}
         header = header.model_copy(update={"sites": sites})
     statistics = {
         name: summary
         for name, summary in reply.statistics.items()
-        if job.policy.summaries and _images(job, name, "train") >= job.policy.min_images
+        if ins.policy.summaries and _images(ins, name, "train") >= ins.policy.min_images
     }
     return Packet(header, reply.weights, statistics, reply.terms)
 
 
-def _aggregates(job: Job, name: str, site: SiteEvaluation) -> SiteEvaluation:
+def _aggregates(ins: Instruction, name: str, site: SiteEvaluation) -> SiteEvaluation:
     """Of a site with too few images to score, only their number."""
-    part = "images" if job.request.unseen else "validation"
-    if site == SiteEvaluation() or _images(job, name, part) >= job.policy.min_images:
+    part = "images" if ins.request.unseen else "validation"
+    if site == SiteEvaluation() or _images(ins, name, part) >= ins.policy.min_images:
         return site
     own, unseen = (s and Scores(images=s.images, reason="too few images") for s in (site.site, site.unseen))
     return SiteEvaluation(site=own, unseen=unseen, unknown_images=site.unknown_images)
 
 
-def _images(job: Job, name: str | None, part: str) -> int:
+def _images(ins: Instruction, name: str | None, part: str) -> int:
     """Of the site of that name, or of all the client's."""
-    return sum(len(getattr(source, part)) for source in job.sources if name in (None, source.name))
+    return sum(len(getattr(source, part)) for source in ins.sources if name in (None, source.name))

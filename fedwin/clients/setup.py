@@ -32,7 +32,7 @@ class Setup:
     simulated: Simulated | None = None
     device: str = "auto"
     threads: int = 1
-    min_images: int = 10  # a job takes it from the site's policy
+    min_images: int = 10  # each instruction takes it from the site's policy
     targets: dict[str, str] = field(default_factory=dict)  # plug-ins by import path
 
     def node_config(self) -> dict[str, bool | int | float | str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedwin.clients import evaluation
-from fedwin.clients.job import Job
+from fedwin.clients.instruction import Instruction
 from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.store.bundle.files import save_bundle
 from fedwin.tasks import Decision
@@ -11,18 +11,18 @@ from fedwin.tasks import Decision
 MODELS = "models"  # in the site's folder: a bundle for each run
 
 
-def score(job: Job) -> Packet[Evaluation]:
+def score(ins: Instruction) -> Packet[Evaluation]:
     """A training site is scored on its validation images, and keeps its own tensors instead."""
-    if job.request.unseen and "predict" in job.policy.roles:
-        _keep_bundle(job)
-    if job.request.unseen and "evaluate" not in job.policy.roles:
-        return Packet(Evaluation(nonce=job.request.nonce, sites={job.setup.name: SiteEvaluation()}))
-    return evaluation.score(job)
+    if ins.request.unseen and "predict" in ins.policy.roles:
+        _keep_bundle(ins)
+    if ins.request.unseen and "evaluate" not in ins.policy.roles:
+        return Packet(Evaluation(nonce=ins.request.nonce, sites={ins.setup.name: SiteEvaluation()}))
+    return evaluation.score(ins)
 
 
-def _keep_bundle(job: Job) -> None:
-    request, setup = job.request, job.setup
+def _keep_bundle(ins: Instruction) -> None:
+    request, setup = ins.request, ins.setup
     if setup.folder is not None:
-        job.learner.load(job.weights)  # which checks that they fit
+        ins.learner.load(ins.weights)  # which checks that they fit
         folder = Path(setup.folder, MODELS, request.run)
-        save_bundle(folder, job.plan, job.weights, job.banks.get(setup.name), request.decision or Decision())
+        save_bundle(folder, ins.plan, ins.weights, ins.banks.get(setup.name), request.decision or Decision())

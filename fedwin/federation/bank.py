@@ -40,7 +40,7 @@ def load_bank(model: nn.Module, bank: Tensor | None) -> None:
 
 
 class Bank:
-    """The rows of the sites that sent `summaries`, pooled or kept apart as `kind` says."""
+    """The rows of the sites that sent `summaries`, pooled or one by one, as `kind` says."""
 
     def __init__(self, summaries: dict[str, Tensor], kind: str) -> None:
         self.sites = sorted(summaries)

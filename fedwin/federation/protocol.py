@@ -18,7 +18,7 @@ from fedwin.federation.aggregators import Terms
 from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.tasks import Decision, Scores, Tuning
 
-DESCRIBE = "query.describe"  # -> Description
+DESCRIBE = "query.describe"  # -> DataReport
 CALIBRATE = "query.calibrate"  # -> Update, with summaries only
 TRAIN = "train"  # -> Update, with weights and summaries
 VALIDATE = "evaluate"  # -> Evaluation of the headline metric
@@ -90,9 +90,12 @@ class SiteFacts(Payload):
     synthetic: bool
 
 
-class Description(Header):
+class DataReport(Header):
     version: str = Field(max_length=64)
     sites: dict[str, SiteFacts]
+
+
+Description = DataReport  # its name in the first release
 
 
 class Update(Header):

@@ -23,11 +23,11 @@ def mixed_batches(batches: Batches) -> list[Tensor]:
     """A fixed random sample of the images, in batches. Files lie class by class, which would bias a batch."""
     count = sum(len(batch) for batch in batches())
     places = torch.randperm(count, generator=torch.Generator().manual_seed(0))
-    kept, start = [], 0
+    sample, start = [], 0
     for batch in batches():
-        kept.append(batch[places[start : start + len(batch)] < MOST_IMAGES])
+        sample.append(batch[places[start : start + len(batch)] < MOST_IMAGES])
         start += len(batch)
-    images = torch.cat(kept)[places[places < MOST_IMAGES].argsort()]
+    images = torch.cat(sample)[places[places < MOST_IMAGES].argsort()]
     return list(images.tensor_split(-(-len(images) // BATCH)))
 
 

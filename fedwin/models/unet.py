@@ -7,15 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedwin.nn.base import BatchNorm
+
 
 class Block(nn.Module):
     def __init__(self, inputs: int, width: int) -> None:
         super().__init__()
         self.conv1 = nn.Conv2d(inputs, width, 3, padding=1, bias=False)
-        self.bn1 = nn.BatchNorm2d(width)
+        self.bn1 = BatchNorm(width)
         self.act1 = nn.ReLU(inplace=True)
         self.conv2 = nn.Conv2d(width, width, 3, padding=1, bias=False)
-        self.bn2 = nn.BatchNorm2d(width)
+        self.bn2 = BatchNorm(width)
         self.act2 = nn.ReLU(inplace=True)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ from fedwin.store.run_folder import FORMAT, RunFolder
 from fedwin.tasks import Decision, Scores, build_task
 from fedwin.tasks.metrics import mean
 
+NO_REPLY = "no reply"  # a stored `reason`: such a site can still be scored later
+
 
 def write_metrics(folder: RunFolder, state: ServerState) -> None:
     write_atomically(folder.path / "metrics.csv", csv_text(Measurement._fields, state.history))
@@ -18,7 +20,7 @@ def write_metrics(folder: RunFolder, state: ServerState) -> None:
 def site_entry(role: str, scores: Scores | None, **more: Any) -> dict[str, Any]:
     """A site's part of the summary. `scores` is None for a site that did not answer."""
     if scores is None:
-        return {"role": role, "images": 0, "score": None, "reason": "no reply", "metrics": {}, **more}
+        return {"role": role, "images": 0, "score": None, "reason": NO_REPLY, "metrics": {}, **more}
     return {"role": role, **dataclasses.asdict(scores), **more}
 
 

@@ -28,8 +28,11 @@ _FAILURES = {
     Failure.OVERSIZED: "its reply is larger than the request can explain",
     Failure.MALFORMED: "its reply cannot be read",
 }
-OFFLINE, LOST = "it is not connected", "its connection was lost"
 LIFETIME = 30 * 86400.0  # seconds: `deadline` ends a request, and not Flower's 12 hours
+
+
+class ConnectionLost(ProtocolError):
+    """Nothing was wrong with the client's answer, as none arrived."""
 
 
 class _Asked(NamedTuple):
@@ -44,6 +47,7 @@ class Replies(Generic[H]):
 
     accepted: dict[str, Packet[H]]
     rejected: dict[str, str]
+    lost: set[str]  # those of the rejected whose connection is to blame
 
 
 class Exchange:
@@ -84,7 +88,8 @@ class Exchange:
     ) -> Replies[H]:
         """`check` gives the reason to reject a client's packet, or None."""
         answers = {reply.metadata.reply_to_message_id: reply for reply in replies}
-        accepted, rejected = {}, dict.fromkeys(self._offline, OFFLINE)
+        accepted, rejected = {}, dict.fromkeys(self._offline, "it is not connected")
+        lost = set(self._offline)
         for client, request, message in sorted(self._asked, key=lambda asked: asked.client):
             try:
                 reply = _answered(answers.pop(message.metadata.message_id, None))
@@ -101,8 +106,10 @@ class Exchange:
                 accepted[client] = packet
             except ProtocolError as error:
                 rejected[client] = str(error)
+                if isinstance(error, ConnectionLost):
+                    lost.add(client)
         self._asked = []
-        return Replies(accepted, dict(sorted(rejected.items())))
+        return Replies(accepted, dict(sorted(rejected.items())), lost)
 
 
 def send(grid: Grid, messages: Iterable[Message], deadline: float | None) -> list[Message]:
@@ -134,4 +141,8 @@ def _answered(reply: Message | None) -> Message:
     code, rule = reply.error.code, reply.error.reason
     if code == Failure.REFUSED and rule in get_args(Rule):
         raise ProtocolError(f"{_FAILURES[Failure.REFUSED]} ({rule})")
-    raise ProtocolError(_FAILURES[Failure(code)] if code in _FAILURES else LOST)
+    raise (
+        ProtocolError(_FAILURES[Failure(code)])
+        if code in _FAILURES
+        else ConnectionLost("its connection was lost")
+    )

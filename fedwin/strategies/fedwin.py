@@ -21,7 +21,7 @@ from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods import build_method, build_model
 from fedwin.store.checkpoint import Measurement, ServerState, Snapshot
 from fedwin.store.run_folder import Roster
-from fedwin.strategies.exchange import LOST, OFFLINE, Exchange, Replies
+from fedwin.strategies.exchange import Exchange, Replies
 from fedwin.strategies.replies import evaluation_problem, summaries_problem, terms_problem
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import mean
@@ -162,7 +162,7 @@ class FedWinStrategy(Strategy):
         return self.requests(grid, protocol.VALIDATE, server_round, self.state.latest, arrays)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord:
-        """Keep the candidate with the training sites' best mean in the unseen view; of equals, the last."""
+        """Select the round with the training sites' best mean in the unseen view; of equals, the last."""
         sites = self.evaluations(f"Round {server_round}", replies)
         for name, site in sites.items():
             for view, scores in (("site", site.site), ("unseen", site.unseen)):
@@ -232,7 +232,7 @@ class FedWinStrategy(Strategy):
         if len(found.accepted) < self.config.min_sites:
             reasons = "".join(f"\n  - {client}: {reason}" for client, reason in found.rejected.items())
             advice = "\nTraining diverged: lower train.lr." if diverged else ""
-            lost = sum(reason in (LOST, OFFLINE) for reason in found.rejected.values())
+            lost = len(found.lost)
             raise (SitesLost if len(found.accepted) + lost >= self.config.min_sites else UserError)(
                 f"Round {number} has {len(found.accepted)} usable replies, and needs "
                 f"min_sites={self.config.min_sites}.{reasons}{advice}"
@@ -242,14 +242,19 @@ class FedWinStrategy(Strategy):
 
     def _note_rejected(self, when: str, found: Replies[H]) -> None:
         for client, reason in found.rejected.items():
-            self.note(f"{when} goes on without {client}: {reason}.")
+            self.note(f"{absence(when, client)}{reason}.")
 
     def _record(self, rows: Iterable[Measurement]) -> None:
         self.state = replace(self.state, history=[*self.state.history, *rows])
 
 
+def absence(when: str, client: str) -> str:
+    """How the note of a client's absence starts."""
+    return f"{when} goes on without {client}: "
+
+
 def first_candidate(config: RunConfig) -> int:
-    """The first round that may be kept. Early ones top small validation sets by chance, and travel worse."""
+    """The first round that may be selected. Early ones top small validation sets by chance, and do worse."""
     return {"best": 1, "late": config.rounds - config.rounds // 4, "last": config.rounds}[config.select]
 
 

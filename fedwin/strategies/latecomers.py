@@ -11,10 +11,10 @@ from fedwin.federation import protocol
 from fedwin.federation.protocol import SiteEvaluation
 from fedwin.files import write_json
 from fedwin.store.run_folder import RunFolder
-from fedwin.store.summary import site_entry
+from fedwin.store.summary import NO_REPLY, site_entry
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.exchange import send
-from fedwin.strategies.fedwin import FedWinStrategy
+from fedwin.strategies.fedwin import FedWinStrategy, absence
 from fedwin.tasks import Decision
 from fedwin.tasks.metrics import mean
 
@@ -36,9 +36,7 @@ def unseen_entry(strategy: FedWinStrategy, name: str, reply: SiteEvaluation | No
 def unscored(folder: RunFolder) -> list[str]:
     """The unseen sites of a finished run that have not answered yet."""
     sites = folder.summary()["sites"]
-    return [
-        name for name in folder.roster().unseen if name not in sites or sites[name]["reason"] == "no reply"
-    ]
+    return [name for name in folder.roster().unseen if name not in sites or sites[name]["reason"] == NO_REPLY]
 
 
 def score_latecomers(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, attendance: Attendance) -> None:
@@ -59,7 +57,7 @@ def score_latecomers(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, at
     if not scored:
         raise UserError(f"No score came from {', '.join(names)}. The summary is unchanged.")
     sites = summary["sites"] | {name: unseen_entry(strategy, name, scored.get(name)) for name in names}
-    outdated = tuple(f"Scoring goes on without {name}: " for name in scored)
+    outdated = tuple(absence("Scoring", name) for name in scored)
     notes = dict.fromkeys([*summary["notes"], *strategy.state.notes])
     summary |= {
         "unseen_mean": mean([site["score"] for site in sites.values() if site["role"] == "unseen"]),

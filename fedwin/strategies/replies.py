@@ -6,7 +6,7 @@ import torch
 
 from fedwin import __version__
 from fedwin.federation.aggregators import Terms
-from fedwin.federation.protocol import Description, Evaluation
+from fedwin.federation.protocol import DataReport, Evaluation
 from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.release import compatible
 from fedwin.tasks.metrics import LABELS, largest
@@ -15,7 +15,7 @@ LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32
 LARGEST_COUNT = 10**9
 
 
-def description_problem(description: Description, sites: list[str]) -> str | None:
+def description_problem(description: DataReport, sites: list[str]) -> str | None:
     if not compatible(description.version):
         return f"it runs fedwin {description.version!r}, and the server {__version__}"
     return None if sorted(description.sites) == sorted(sites) else "it describes another site"

@@ -12,7 +12,7 @@ from fedwin.configs.schema import RunConfig
 from fedwin.data import merge_classes
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation import protocol
-from fedwin.federation.protocol import Description, Packet, SiteEvaluation
+from fedwin.federation.protocol import DataReport, Packet, SiteEvaluation
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.store.bundle.files import save_bundle, training_record
 from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
@@ -101,10 +101,10 @@ def _first_state(grid: Grid, config: RunConfig, roster: Roster, exchange: Exchan
         )
     ]
 
-    def check(client: str, packet: Packet[Description]) -> str | None:
+    def check(client: str, packet: Packet[DataReport]) -> str | None:
         return description_problem(packet.header, roster.clients[client])
 
-    found = exchange.sort(send(grid, requests, config.deadline), Description, check)
+    found = exchange.sort(send(grid, requests, config.deadline), DataReport, check)
     raise_problems(
         "The run cannot start", (f"{client}: {reason}" for client, reason in found.rejected.items())
     )

@@ -178,14 +178,14 @@ def _simulate(config: RunConfig, folder: RunFolder, roster: Roster, federation: 
         )
         for client, sites in (roster.clients | {name: [name] for name in roster.unseen}).items()
     ]
-    threads = torch.get_num_threads()
+    threads, logs = torch.get_num_threads(), [folder.site(setup.name) / LOG for setup in setups]
+    before = {log: log.stat().st_size for log in logs if log.is_file()}
     try:
         simulate(config, folder, setups, images)
     except UserError as error:
         # Simulated sites' logs are the user's own, so the cause need not stay hidden.
-        logs = [path for setup in setups if (path := folder.site(setup.name) / LOG).is_file()]
-        if LOG in str(error) and logs:
-            log = max(logs, key=lambda path: path.stat().st_mtime)
+        if grown := [log for log in logs if log.is_file() and log.stat().st_size > before.get(log, 0)]:
+            log = max(grown, key=lambda path: path.stat().st_mtime)
             raise UserError(f"{error}\n{log} ends: {log.read_text().splitlines()[-1]}") from error
         raise
     finally:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
-from fedwin.store.bundle.metadata import Description
+from fedwin.store.bundle.metadata import BundleMetadata
 from fedwin.workflows.run import run_simulation
 
 SITES = ("east", "north", "west", "new")
@@ -95,7 +95,7 @@ def copy_of(tmp_path):
         values = json.loads((folder / "bundle.json").read_text())
         change(values)
         if seal:
-            values["settings_sha256"] = Description.model_validate_json(json.dumps(values)).checksum()
+            values["settings_sha256"] = BundleMetadata.model_validate_json(json.dumps(values)).checksum()
         (folder / "bundle.json").write_text(json.dumps(values))
         return folder
 

@@ -12,7 +12,7 @@ from flwr.app import Error, Message
 from flwr.client.grpc_rere_client import node_auth_client_interceptor
 
 from fedwin import node, serve
-from fedwin.federation.protocol import DESCRIBE, TRAIN, Description, Failure, Request, encode
+from fedwin.federation.protocol import DESCRIBE, TRAIN, DataReport, Failure, Request, encode
 from fedwin.runtime.grpc import fleet_client, flower
 from fedwin.runtime.grpc.fleet_client import Connection, Disconnected, Dropped
 from fedwin.runtime.grpc.kits.server import ServerKit
@@ -151,7 +151,7 @@ def test_a_server_names_the_sites_that_never_came(kits, server_keys, tmp_path, c
 def test_a_reply_after_the_deadline_is_dropped(grid, connect):
     site = connect("a")
     exchange, requests = ask(grid, "a")
-    found = exchange.sort(send(grid, requests, 0.01), Description, lambda *_: None)
+    found = exchange.sort(send(grid, requests, 0.01), DataReport, lambda *_: None)
     assert found.rejected == {"a": "it did not reply before the deadline"}
     request = site.fetch(*site.poll(), 2**20)
     grid.push_messages(ask(grid, "a")[1])

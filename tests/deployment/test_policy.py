@@ -163,9 +163,9 @@ def test_the_limit_on_rounds_counts_repeats_and_other_runs(site):
 
 def test_the_exit_holds_min_images_whatever_the_handler_does(site, monkeypatch):
     def careless(handler):
-        def handle(job):
-            job.setup = dataclasses.replace(job.setup, min_images=1)
-            return handler(job)
+        def handle(ins):
+            ins.setup = dataclasses.replace(ins.setup, min_images=1)
+            return handler(ins)
 
         return handle
 
@@ -179,15 +179,15 @@ def test_the_exit_holds_min_images_whatever_the_handler_does(site, monkeypatch):
 
 
 def test_a_private_tensor_stops_at_the_exit(site, monkeypatch):
-    def leak(job):
-        return protocol.Packet(Update(nonce="n"), {min(job.learner.roles.private): torch.ones(1)})
+    def leak(ins):
+        return protocol.Packet(Update(nonce="n"), {min(ins.learner.roles.private): torch.ones(1)})
 
     monkeypatch.setattr(training_site, "train", leak)
     assert site.ask(TRAIN).error.code == Failure.FAILED
 
 
 def test_an_error_stays_in_the_site_log(site, monkeypatch):
-    def fail(job):
+    def fail(ins):
         raise OSError("patient-0042.dcm")
 
     monkeypatch.setattr(training_site, "describe", fail)

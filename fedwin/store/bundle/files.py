@@ -17,7 +17,7 @@ from fedwin.errors import UserError
 from fedwin.federation.tensors import Tensors
 from fedwin.files import write_atomically, write_json
 from fedwin.methods import build_method
-from fedwin.store.bundle.metadata import FORMAT, REMEDY, Description, SiteRecord, Training
+from fedwin.store.bundle.metadata import FORMAT, REMEDY, BundleMetadata, SiteRecord, Training
 from fedwin.store.bundle.model_card import model_card
 from fedwin.tasks import Decision, build_task
 
@@ -35,7 +35,7 @@ def save_bundle(
 ) -> None:
     content = safetensors.torch.save(weights | ({} if bank is None else {BANK: bank}))
     settings = plan.to_dict()
-    description = Description(
+    description = BundleMetadata(
         format=FORMAT,
         classes=settings.pop("classes"),
         positive_class=build_task(plan).positive_class,
@@ -50,7 +50,9 @@ def save_bundle(
     write_bundle(folder, description.sealed(), plan, content, has_bank=bank is not None)
 
 
-def write_bundle(folder: Path, description: Description, plan: Plan, content: bytes, has_bank: bool) -> None:
+def write_bundle(
+    folder: Path, description: BundleMetadata, plan: Plan, content: bytes, has_bank: bool
+) -> None:
     """`bundle.json` comes last: a folder with it holds a bundle."""
     write_atomically(folder / WEIGHTS, content)
     single_image = build_method(plan.method).single_image
@@ -73,7 +75,7 @@ def training_record(number: int, facts: dict[str, Any], entries: dict[str, Any])
     return Training(round=number, synthetic=any(site["synthetic"] for site in facts.values()), sites=sites)
 
 
-def read_weights(folder: Path, description: Description) -> bytes:
+def read_weights(folder: Path, description: BundleMetadata) -> bytes:
     path = folder / WEIGHTS
     try:
         content = path.read_bytes()
@@ -84,7 +86,7 @@ def read_weights(folder: Path, description: Description) -> bytes:
     return content
 
 
-def read_tensors(folder: Path, description: Description) -> tuple[Tensors, Tensor | None]:
+def read_tensors(folder: Path, description: BundleMetadata) -> tuple[Tensors, Tensor | None]:
     """The shared weights, and the bank if there is one."""
     content = read_weights(folder, description)
     try:

@@ -47,7 +47,7 @@ class Refit(_Stored):
     metrics: dict[str, float | None]
 
 
-class Description(_Stored):
+class BundleMetadata(_Stored):
     format: int
     classes: list[str] = Field(min_length=1)
     positive_class: str | None
@@ -71,7 +71,7 @@ class Description(_Stored):
         """Of all that gives the weights their meaning. It shows damage; it is not a signature."""
         return _hash(self.model_dump(mode="json", include=_SEALED))
 
-    def sealed(self) -> "Description":
+    def sealed(self) -> "BundleMetadata":
         return self.model_copy(update={"settings_sha256": self.checksum()})
 
     def model_hash(self, *more: str) -> str:
@@ -79,7 +79,10 @@ class Description(_Stored):
         return _hash([self.checksum(), self.model_dump(mode="json")["decision"], *more])[:16]
 
 
-def read_description(path: Path) -> Description:
+Description = BundleMetadata  # its name in the first release
+
+
+def read_description(path: Path) -> BundleMetadata:
     try:
         text = path.read_bytes().decode("utf-8-sig")
         values = json.loads(text)
@@ -91,7 +94,7 @@ def read_description(path: Path) -> Description:
         raise UserError(f"{path} is damaged: it is not JSON. {REMEDY}.") from error
     check_format(values.get("format") if isinstance(values, dict) else None, FORMAT, path)
     try:
-        description = Description.model_validate_json(text)
+        description = BundleMetadata.model_validate_json(text)
     except ValidationError as error:
         problems = [f"{'.'.join(map(str, each['loc'])):.80}: {each['msg']}" for each in error.errors()]
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
-from fedwin.store.bundle.metadata import Description, Refit, Training
+from fedwin.store.bundle.metadata import BundleMetadata, Refit, Training
 from fedwin.tasks import Segmentation, build_task
 from fedwin.tasks.metrics import LABELS
 
@@ -29,7 +29,7 @@ _LIMITS = f"""\
   reveal something about them."""
 
 
-def model_card(description: Description, plan: Plan, single_image: bool, has_bank: bool) -> str:
+def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_bank: bool) -> str:
     parts = [
         "# Model card",
         "**This is research software, not a medical device. Do not use it to diagnose or treat anyone.**",
@@ -70,7 +70,7 @@ def _number(value: float | None) -> str:
 
 
 def _facts(
-    description: Description, plan: Plan, single_image: bool, has_bank: bool
+    description: BundleMetadata, plan: Plan, single_image: bool, has_bank: bool
 ) -> Iterator[tuple[str, str]]:
     yield "Model hash", _literal(description.model_hash())
     yield "Task", plan.task
@@ -138,7 +138,7 @@ def _preprocessing(steps: Preprocessing) -> str:
     return "\n".join(f"- {line}" for line in lines)
 
 
-def _decision(description: Description, plan: Plan, has_bank: bool) -> Iterator[str]:
+def _decision(description: BundleMetadata, plan: Plan, has_bank: bool) -> Iterator[str]:
     decision, classes = description.decision, description.classes
     lines = [f"Logits are divided by the temperature {decision.temperature:.3g}."]
     if decision.offsets:

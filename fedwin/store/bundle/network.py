@@ -14,11 +14,11 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.federation.bank import layer_widths, load_bank
 from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods import Method, build_model, built_in, shared_weights
-from fedwin.store.bundle.metadata import REMEDY, Description
+from fedwin.store.bundle.metadata import REMEDY, BundleMetadata
 
 
 def read_plan(
-    description: Description, path: Path, targets: dict[str, str], args: dict[str, dict[str, Any]]
+    description: BundleMetadata, path: Path, targets: dict[str, str], args: dict[str, dict[str, Any]]
 ) -> Plan:
     """The bundle's settings. Only `targets` and `args`, given on this machine, can name code or a file."""
     plan = Plan.from_dict(description.architecture | {"classes": description.classes}, str(path), targets)

@@ -18,7 +18,7 @@ from fedwin.models.running import batches_of
 from fedwin.seeding import derive_seed
 
 
-class Job:
+class Instruction:
     def __init__(self, packet: Packet[Request], setup: Setup, store: Store, policy: Policy) -> None:
         self.request, self.banks, self.terms = packet.header, packet.statistics, packet.terms
         self._sent = packet.weights
@@ -65,3 +65,6 @@ class Job:
             if len(source.train):
                 learner.turn_to(domain)
                 learner.method.prepare_site(learner.model, self.batches(source, self.sample(source)))
+
+
+Job = Instruction  # its name in the first release
