@@ -9,9 +9,9 @@ Problems do not change the exit status unless strict=true.
 
 import json
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from rich import box
 from rich.table import Column, Table
@@ -29,14 +29,9 @@ _CLASSES_A_TABLE = 5
 @dataclass
 class CheckConfig(DataKeys):
     held_out: list[str] = field(default_factory=list)
-    format: str = "text"
+    format: Literal["text", "json"] = "text"
     out: str | None = None
     strict: bool = False
-
-    def problems(self) -> Iterator[str]:
-        if self.format not in ("text", "json"):
-            yield f"format={self.format} must be text or json."
-        yield from super().problems()
 
 
 def _shown(text: str) -> str:

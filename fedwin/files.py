@@ -1,6 +1,7 @@
 """Writing files so that a crash loses nothing, and so that users' text stays text."""
 
 import csv
+import errno
 import hashlib
 import io
 import json
@@ -14,6 +15,15 @@ from fedwin.errors import UserError
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+
+
+def read_small(path: Path, most: int = 2**24) -> bytes:
+    """The bytes of a file of settings. One far too long for that is refused unread."""
+    with path.open("rb") as file:
+        content = file.read(most + 1)
+    if len(content) > most:
+        raise OSError(errno.EFBIG, f"it is over {most // 2**20} MB, too long for a file of settings")
+    return content
 
 
 def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None = None) -> None:

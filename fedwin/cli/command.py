@@ -1,17 +1,28 @@
 """Running a command: its help, its configuration, and an exit without a traceback."""
 
+import argparse
 import atexit
 import gc
 import os
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
-from fedwin.configs.compose import compose_values, group_options, groups_of, read_arguments, to_yaml
+from fedwin.configs.arguments import read_arguments, sweep
+from fedwin.configs.compose import compose_values
+from fedwin.configs.groups import group_options, groups_of
+from fedwin.configs.yaml_files import to_yaml
 from fedwin.errors import UserError
 
 T = TypeVar("T")
+
+_FLAGS = """Hydra's flags:
+  --cfg job                        print the configuration, and run nothing
+  --multirun seed=0,1 ...          run every combination, one after another
+  --config-dir DIR                 your own groups and files, searched before the built-in ones
+  --config-name NAME               start from DIR/NAME.yaml"""
 
 
 def run_command(
@@ -26,14 +37,22 @@ def run_command(
         atexit.register(gc.freeze)
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        if "--help" in arguments or "-h" in arguments:
-            print(_help(schema, usage or ""))
+        flags, keys = _read_flags(arguments)
+        if flags.help:
+            print(_help(schema, usage or "", flags.config_dir))
             return 0
-        config = configure(schema, read_arguments(schema, [a for a in arguments if a != "--cfg"]))
-        if "--cfg" in arguments:
-            print(to_yaml(config), end="")
+        jobs = sweep(keys, flags.config_dir) if flags.multirun else [tuple(keys)]
+        configs = [configure(schema, read_arguments(schema, job)) for job in jobs]
+        _separate_outputs(configs)
+        if flags.cfg:
+            print("---\n".join(map(to_yaml, configs)), end="")
             return 0
-        return action(config) or 0
+        for number, (job, config) in enumerate(zip(jobs, configs, strict=True)):
+            if flags.multirun:
+                print(f"#{number} of {len(jobs)} jobs: {' '.join(job)}", file=sys.stderr)
+            if status := action(config):
+                return status
+        return 0
     except UserError as error:
         if os.environ.get("FEDWIN_TRACEBACK"):
             raise
@@ -47,14 +66,46 @@ def run_command(
         return 141
 
 
-def _help(schema: type, usage: str) -> str:
-    parts = [usage.strip()]
+def _read_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    """The flags, and the other arguments, among which are the keys that the flags stand for."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    for names in (["--help", "-h"], ["--multirun", "-m"], ["--run", "-r"], ["--resolve"]):
+        parser.add_argument(*names, action="store_true")
+    parser.add_argument("--cfg", "-c", nargs="?", const="job")
+    parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
+    parser.add_argument("--config-name", "-cn")
+    # Hydra's --cfg takes a word, and ours may stand bare before a key.
+    bare = [now == "--cfg" and "=" in then for now, then in zip(arguments, [*arguments, ""][1:], strict=True)]
+    try:
+        flags, keys = parser.parse_known_args([a + "=job" * b for a, b in zip(arguments, bare, strict=True)])
+    except argparse.ArgumentError as error:
+        raise UserError(f"{error}.") from error
+    if flags.cfg not in (None, "job"):
+        raise UserError(f"--cfg {flags.cfg}: only the job's keys have any effect here. Use --cfg job.")
+    if flags.config_dir:
+        keys.insert(0, f"config_dir={flags.config_dir}")
+    if flags.config_name:
+        keys.insert(0, f"config={Path(flags.config_dir or '', flags.config_name.removesuffix('.yaml'))}.yaml")
+    return flags, keys
+
+
+def _separate_outputs(configs: list[Any]) -> None:
+    """Jobs that share an `out` are numbered: `OUT/0`, or `predictions_0.csv`."""
+    outs = [getattr(config, "out", None) for config in configs]
+    for number, (config, out) in enumerate(zip(configs, outs, strict=True)):
+        if out and outs.count(out) > 1:
+            path = Path(out)
+            is_file = path.suffix[1:].isalpha()
+            config.out = str(path.with_stem(f"{path.stem}_{number}") if is_file else path / str(number))
+
+
+def _help(schema: type, usage: str, folder: str | None) -> str:
+    parts = [usage.strip(), _FLAGS]
     if groups := groups_of(schema):
-        lines = (f"{group}= {', '.join(group_options(group))}" for group in groups)
+        lines = (f"{group}= {', '.join(group_options(group, folder))}" for group in groups)
         wrapped = (
             textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="      ") for line in lines
         )
         parts.append("Groups of settings:\n" + "\n".join(wrapped))
-    parts.append("Keys and their defaults (set one as a.b=value; --cfg prints the result without running):")
-    defaults = compose_values(schema, {}) if groups else schema()
-    return "\n\n".join(parts) + "\n" + textwrap.indent(to_yaml(defaults), "  ").rstrip()
+    parts.append("Keys and their defaults (set one as a.b=value):")
+    return "\n\n".join(parts) + "\n" + textwrap.indent(to_yaml(schema()), "  ").rstrip()

@@ -7,18 +7,20 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import date
-from typing import Any
+from typing import Any, Literal
 
-import yaml
-
-from fedwin.configs.bounds import one_of, within
-from fedwin.configs.typed import parse
+from fedwin.configs.typed import (
+    Count,
+    Keys,
+    parse,
+)
+from fedwin.configs.yaml_files import load_yaml
 from fedwin.errors import UserError
 from fedwin.files import check_format
 
 FORMAT = 1
 POLICY = "policy.yaml"
-ROLES = ("train", "evaluate", "predict")
+Role = Literal["train", "evaluate", "predict"]
 
 _EXPLANATIONS = {
     "roles": "train: learn from this site's images. evaluate: as an unseen site, score the final model\n"
@@ -39,29 +41,24 @@ _EXPLANATIONS = {
 
 
 @dataclass(frozen=True)
-class Policy:
-    roles: list[str] = field(default_factory=lambda: list(ROLES))
+class Policy(Keys):
+    roles: list[Role] = field(default_factory=lambda: ["train", "evaluate", "predict"])
     summaries: bool = True
     per_site_bank: bool = False
     consents: list[str] = field(default_factory=list)
-    min_images: int = 10
-    min_train_images: int = 10
+    min_images: Count = 10
+    min_train_images: Count = 10
     methods: list[str] | None = None
     plug_ins: list[str] = field(default_factory=list)
     approved_config: str | None = None
     expires: str | None = None
-    max_rounds: int | None = 10_000
-    max_epochs: int | None = 20
-    max_batch_size: int | None = 512
-    max_image_size: int | None = 512
-    max_parameters: int | None = 100_000_000
+    max_rounds: Count | None = 10_000
+    max_epochs: Count | None = 20
+    max_batch_size: Count | None = 512
+    max_image_size: Count | None = 512
+    max_parameters: Count | None = 100_000_000
 
-    def problems(self) -> Iterator[str]:
-        for role in self.roles:
-            yield from one_of("roles", role, ROLES)
-        for key, value in vars(self).items():
-            if key.startswith(("min_", "max_")):
-                yield from within(key, value, 1)
+    def conflicts(self) -> Iterator[str]:
         if self.approved_config is not None and not re.fullmatch("[0-9a-f]{64}", self.approved_config):
             yield "approved_config must be the 64 hexadecimal digits that dry_run=true prints"
         try:
@@ -86,12 +83,7 @@ def read_policy(content: bytes | None) -> Policy:
     """The policy in a file's bytes. A site without a readable one answers nothing."""
     if content is None:
         raise UserError(f"The site's folder has no {POLICY}. Restore it from the kit.")
-    try:
-        values = yaml.safe_load(content)
-    except (yaml.YAMLError, ValueError) as error:
-        raise UserError(f"{POLICY} is not valid YAML: {' '.join(str(error).split())}") from error
-    if not isinstance(values, dict):
-        raise UserError(f"{POLICY} must hold `key: value` lines.")
+    values = load_yaml(content, POLICY)
     check_format(values.pop("format", None), FORMAT, POLICY)
     if isinstance(values.get("expires"), date):
         values["expires"] = values["expires"].isoformat()

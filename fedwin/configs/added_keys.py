@@ -7,7 +7,7 @@ value the key stays out of a plan's JSON, so the digest that a site has approved
 import copy
 from typing import Any
 
-from fedwin.configs.typed import merged, nested
+from fedwin.configs.typed import merged, nested, without
 
 AS_RELEASED: dict[str, Any] = {
     "train.graph": "auto",
@@ -18,12 +18,5 @@ def with_added_keys(stored: dict[str, Any]) -> dict[str, Any]:
     return merged(nested(copy.deepcopy(AS_RELEASED)), stored)
 
 
-def without_added_keys(values: dict[str, Any], released: dict[str, Any] | None = None) -> dict[str, Any]:
-    """`values`, less what `with_added_keys` would put back."""
-    values = dict(values)
-    for key, old in (nested(AS_RELEASED) if released is None else released).items():
-        if isinstance(old, dict) and isinstance(values.get(key), dict) and old and values[key] != old:
-            values[key] = without_added_keys(values[key], old)
-        elif key in values and values[key] == old:
-            del values[key]
-    return values
+def without_added_keys(values: dict[str, Any]) -> dict[str, Any]:
+    return without(values, nested(AS_RELEASED))

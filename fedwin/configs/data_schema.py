@@ -3,9 +3,16 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fedwin.configs.bounds import one_of, within
+from pydantic import Field
+
+from fedwin.configs.typed import (
+    Keys,
+    Number,
+    Share,
+    Whole,
+)
 
 # What the federation fixes, and a server may send to its nodes. Every other key is a site's own.
 SHARED_KEYS = (
@@ -22,9 +29,7 @@ SHARED_KEYS = (
     "structures",
 )
 
-FITS = ("stretch", "pad", "crop")
-FRAMES = ("middle", "first", "refuse")
-LAYOUTS = (
+Layout = Literal[
     "auto",
     "folders",
     "camelyon17",
@@ -36,9 +41,8 @@ LAYOUTS = (
     "dofe",
     "cifar",
     "market1501",
-)
+]
 COLUMN_ROLES = ("path", "site", "label", "patient", "split", "mask")
-IMAGE_SIZES = (8, 2048)
 MOST_SYNTHETIC_SITES = 100
 MOST_MASK_CLASSES = 127  # higher values are grey levels
 
@@ -75,51 +79,32 @@ def _mask_values_problems(key: str, entries: dict[Any, Any], *, per_site: bool) 
 class AugmentConfig:
     """Random changes to training images, drawn for each image. 0 switches one off; for `crop`, 1 does."""
 
-    crop: float = 0.7  # the smallest share of the area that is kept
+    crop: Annotated[Number, Field(ge=0.01, le=1)] = 0.7  # the smallest share of the area that is kept
     fixed_crop: bool = False  # always keep just that share, as a square
     flip: bool = True
     vertical_flip: bool = False
-    rotation: float = 15.0  # degrees, either way
-    brightness: float = 0.3
-    contrast: float = 0.3
-    saturation: float = 0.3
-    hue: float = 0.05  # share of the colour circle, either way
-    channel_gain: float = 0.1
-    gamma: float = 0.0  # the largest logarithm of the exponent
-    grey: float = 0.0  # probability
-    blur: float = 0.0  # probability
-    rand_augment: float = 0.0  # probability
-
-    def problems(self) -> Iterator[str]:
-        yield from within("data.augment.crop", self.crop, 0.01, 1)
-        yield from within("data.augment.rotation", self.rotation, 0, 180)
-        yield from within("data.augment.hue", self.hue, 0, 0.5)
-        for name in (
-            "brightness",
-            "contrast",
-            "saturation",
-            "channel_gain",
-            "gamma",
-            "grey",
-            "blur",
-            "rand_augment",
-        ):
-            yield from within(f"data.augment.{name}", getattr(self, name), 0, 1)
+    rotation: Annotated[Number, Field(ge=0, le=180)] = 15.0  # degrees, either way
+    brightness: Share = 0.3
+    contrast: Share = 0.3
+    saturation: Share = 0.3
+    hue: Annotated[Number, Field(ge=0, le=0.5)] = 0.05  # share of the colour circle, either way
+    channel_gain: Share = 0.1
+    gamma: Share = 0.0  # the largest logarithm of the exponent
+    grey: Share = 0.0  # probability
+    blur: Share = 0.0  # probability
+    rand_augment: Share = 0.0  # probability
 
 
 @dataclass
-class SyntheticConfig:
+class SyntheticConfig(Keys):
     """The generated hospitals that stand in when `data.path` is unset."""
 
-    seed: int = 0
-    unseen: int = 2
-    min_images: int = 150
-    max_images: int = 300
+    seed: Whole = 0
+    unseen: Annotated[Whole, Field(ge=0, le=MOST_SYNTHETIC_SITES)] = 2
+    min_images: Annotated[Whole, Field(ge=2, le=100_000)] = 150
+    max_images: Annotated[Whole, Field(ge=2, le=100_000)] = 300
 
-    def problems(self) -> Iterator[str]:
-        yield from within("data.synthetic.unseen", self.unseen, 0, MOST_SYNTHETIC_SITES)
-        yield from within("data.synthetic.min_images", self.min_images, 2, 100_000)
-        yield from within("data.synthetic.max_images", self.max_images, 2, 100_000)
+    def conflicts(self) -> Iterator[str]:
         if self.min_images > self.max_images:
             yield (
                 f"data.synthetic.min_images={self.min_images} must not exceed "
@@ -128,12 +113,12 @@ class SyntheticConfig:
 
 
 @dataclass
-class DataConfig:
+class DataConfig(Keys):
     """Where the images are, how they are read, and what the model sees of them."""
 
     path: str | None = None  # a folder or a manifest; unset, the synthetic hospitals
     sites: list[str] = field(default_factory=list)  # use only these; empty, all
-    layout: str = "auto"
+    layout: Layout = "auto"
     reader: str | None = None  # an installed plug-in
     _target_: str | None = None  # your own reader's import path
     columns: dict[str, str] = field(default_factory=dict)  # role: the manifest's heading
@@ -145,29 +130,25 @@ class DataConfig:
     snap_masks: bool = False  # move a mask's values to the nearest known one, as is done for JPEG
     skip_bad: bool = False
     cache: str | None = None  # unset, $FEDWIN_CACHE or the user's cache folder
-    decode_threads: int = 0  # 0: one a core, up to 8
+    decode_threads: Annotated[Whole, Field(ge=0, le=256)] = 0  # 0: one a core, up to 8
 
-    image_size: int = 48
-    fit: str = "stretch"
+    image_size: Annotated[Whole, Field(ge=8, le=2048)] = 48
+    fit: Literal["stretch", "pad", "crop"] = "stretch"
     trim_border: bool = False
     greyscale: bool = False
-    frame: str = "middle"
+    frame: Literal["middle", "first", "refuse"] = "middle"
 
-    val_fraction: float = 0.2
+    val_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.2
     positive_class: str | None = None
     findings: list[str] = field(default_factory=list)
     masks: bool = False  # each image has one; task=segmentation sets this
-    structures: dict[str, list[int]] = field(default_factory=dict)  # {name: its classes}; unset, a class each
+    structures: dict[str, list[Whole]] = field(
+        default_factory=dict
+    )  # {name: its classes}; unset, a class each
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
 
-    def problems(self) -> Iterator[str]:
-        yield from within("data.image_size", self.image_size, *IMAGE_SIZES)
-        yield from within("data.val_fraction", self.val_fraction, 0, 0.9)
-        yield from within("data.decode_threads", self.decode_threads, 0, 256)
-        yield from one_of("data.fit", self.fit, FITS)
-        yield from one_of("data.frame", self.frame, FRAMES)
-        yield from one_of("data.layout", self.layout, LAYOUTS)
+    def conflicts(self) -> Iterator[str]:
         for role in self.columns:
             if role not in COLUMN_ROLES:
                 yield f"data.columns.{role} is not a column's role. The roles are {', '.join(COLUMN_ROLES)}."
@@ -183,11 +164,9 @@ class DataConfig:
         yield from _label_map_problems("data.label_map", self.label_map, per_site=True)
         yield from _mask_values_problems("data.mask_values", self.mask_values, per_site=True)
         for name, classes in self.structures.items():
-            if not (isinstance(name, str) and name.strip()):
+            if not name.strip():
                 yield f"data.structures needs a name as text, not {name!r}."
             if not classes or not all(0 < number < MOST_MASK_CLASSES for number in classes):
                 yield f"data.structures.{name}={classes} must list classes from 1 to {MOST_MASK_CLASSES - 1}."
         if self.masks and self.augment.rand_augment:
             yield "data.augment.rand_augment would move an image and not its mask. Set it to 0."
-        yield from self.augment.problems()
-        yield from self.synthetic.problems()

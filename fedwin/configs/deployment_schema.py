@@ -3,12 +3,21 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
-from fedwin.configs.bounds import device_problems, within
+from pydantic import Field
+
 from fedwin.configs.plan import PLUG_IN_KINDS
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import DataKeys, RunConfig
+from fedwin.configs.typed import (
+    Count,
+    Device,
+    NonNegative,
+    Number,
+    Positive,
+    Whole,
+)
 
 
 def _address_problems(key: str, address: str | None) -> Iterator[str]:
@@ -19,23 +28,21 @@ def _address_problems(key: str, address: str | None) -> Iterator[str]:
 
 @dataclass
 class ServeConfig(RunConfig):
-    min_contributors: int = 3
-    min_sites: int | None = None  # type: ignore[assignment]  # unset, more than half of those that train
-    deadline: float | None = 3600.0
+    min_contributors: Annotated[Whole, Field(ge=2)] = 3
+    min_sites: Count | None = None  # type: ignore[assignment]  # unset, more than half of those that train
+    deadline: Positive | None = 3600.0
     kit: str | None = None
     listen: str | None = None
-    wait: float = 86400.0
-    grace: float = 120.0
+    wait: NonNegative = 86400.0
+    grace: NonNegative = 120.0
     dry_run: bool = False
     flower_app: bool = False
 
-    def problems(self) -> Iterator[str]:
-        yield from super().problems()
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         if self.kit is None and not (self.dry_run or (self.flower_app and (self.data.sites or self.resume))):
             yield "kit= is needed: the folder `server` that fedwin.provision made"
         yield from _address_problems("listen", self.listen)
-        yield from within("wait", self.wait, 0)
-        yield from within("grace", self.grace, 0)
         for kind in PLUG_IN_KINDS:
             if getattr(self, kind)._target_:
                 yield (
@@ -59,23 +66,19 @@ def compose_served(schema: type[ServeConfig], values: dict[str, Any]) -> ServeCo
 @dataclass
 class NodeConfig(DataKeys):
     kit: str | None = None
-    device: str = "auto"
-    threads: int = 1
+    device: Device = "auto"
+    threads: Count = 1
     address: str | None = None  # unset, the kit's
     proxy: str | None = None
-    heartbeat: float = 15.0
+    heartbeat: Annotated[Number, Field(ge=10, le=1800)] = 15.0
     dry_run: bool = False
     settings: str | None = None  # for `dry_run`: the file that `fedwin.serve dry_run=true` printed
 
-    def problems(self) -> Iterator[str]:
+    def conflicts(self) -> Iterator[str]:
         if self.kit is None:
             yield "kit= is needed: this site's folder from fedwin.provision"
-        yield from super().problems()
-        yield from device_problems(self.device)
-        yield from within("threads", self.threads, 1)
         yield from _address_problems("address", self.address)
         if self.proxy is not None and not re.fullmatch(r"http://[^/\s]+:\d+/?", self.proxy):
             yield "proxy must be http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT"
-        yield from within("heartbeat", self.heartbeat, 10, 1800)
         if self.settings and not self.dry_run:
             yield "settings= goes with dry_run=true; to pin them, set approved_config in policy.yaml"

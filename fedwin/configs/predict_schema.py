@@ -2,15 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fedwin.configs.bounds import device_problems, one_of, within
+from pydantic import Field
+
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import PLUG_IN_KINDS
+from fedwin.configs.typed import (
+    Count,
+    Device,
+    Keys,
+    Natural,
+    Number,
+    Whole,
+)
 
 
 @dataclass
-class BundleKeys:
+class BundleKeys(Keys):
     """`model` and `method` take `_target_` and `args`, for a bundle that was trained with a plug-in."""
 
     bundle: str | None = None
@@ -20,7 +29,7 @@ class BundleKeys:
     def plug_ins(self, key: str) -> dict[str, Any]:
         return {kind: getattr(self, kind)[key] for kind in PLUG_IN_KINDS if key in getattr(self, kind)}
 
-    def problems(self) -> Iterator[str]:
+    def conflicts(self) -> Iterator[str]:
         if not self.bundle:
             yield "bundle= is needed: the folder `model` of a run"
         for kind in PLUG_IN_KINDS:
@@ -36,13 +45,8 @@ class BundleKeys:
 class RunningKeys(BundleKeys):
     site_state: str | None = None
     site: str | None = None
-    batch_size: int = 64
-    device: str = "auto"
-
-    def problems(self) -> Iterator[str]:
-        yield from super().problems()
-        yield from within("batch_size", self.batch_size, 1)
-        yield from device_problems(self.device)
+    batch_size: Count = 64
+    device: Device = "auto"
 
 
 @dataclass
@@ -50,8 +54,8 @@ class PredictConfig(RunningKeys):
     images: str | None = None
     out: str = "predictions.csv"
 
-    def problems(self) -> Iterator[str]:
-        yield from super().problems()
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         if not self.images:
             yield "images= is needed: an image, or a folder of images"
 
@@ -59,25 +63,19 @@ class PredictConfig(RunningKeys):
 @dataclass
 class EvaluateConfig(RunningKeys):
     out: str = "evaluation"
-    measure: str = "auto"
+    measure: Literal["auto", "scores", "corruption", "retrieval"] = "auto"
     refit: bool = False
-    sensitivity: float | None = None
+    sensitivity: Annotated[Number, Field(ge=0.01, le=1)] | None = None
     group_by: str | None = None
-    example_images: int = 0
-    min_images: int = 10
-    seed: int = 0
+    example_images: Annotated[Whole, Field(ge=0, le=100)] = 0
+    min_images: Count = 10
+    seed: Natural = 0
     data: DataConfig = field(default_factory=DataConfig)
 
-    def problems(self) -> Iterator[str]:
-        yield from super().problems()
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         if not self.data.path:
             yield "data.path= is needed: your <class>/<image> folder, or a manifest"
-        yield from self.data.problems()
-        yield from one_of("measure", self.measure, ("auto", "scores", "corruption", "retrieval"))
-        yield from within("sensitivity", self.sensitivity, 0.01, 1)
-        yield from within("min_images", self.min_images, 1)
-        yield from within("example_images", self.example_images, 0, 100)
-        yield from within("seed", self.seed, 0)
         if self.sensitivity is not None and not self.refit:
             yield "sensitivity= is what a refitted threshold aims for, so it needs refit=true"
         if self.refit and self.site_state:

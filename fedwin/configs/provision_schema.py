@@ -4,26 +4,32 @@ import ipaddress
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Annotated
 
-from fedwin.configs.bounds import within
+from pydantic import Field
+
+from fedwin.configs.typed import (
+    Keys,
+    Whole,
+)
 
 _HOST_NAME = re.compile(r"(?!-)[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*")
 
 
 @dataclass
-class ProvisionConfig:
+class ProvisionConfig(Keys):
     out: str = "kits"
     sites: list[str] = field(default_factory=list)  # of a new federation
     host: str | None = None  # by which the sites reach the server
-    port: int = 9092
-    days: int = 825  # for which the server's certificate is valid
+    port: Annotated[Whole, Field(ge=1, le=65535)] = 9092
+    days: Annotated[Whole, Field(ge=1, le=3650)] = 825  # for which the server's certificate is valid
     add: list[str] = field(default_factory=list)
     revoke: list[str] = field(default_factory=list)
     public_keys: dict[str, str] = field(default_factory=dict)  # {site: file}, where a site made its own key
     renew: bool = False
     new_key: str | None = None  # at a site: the folder for a key pair of its own
 
-    def problems(self) -> Iterator[str]:
+    def conflicts(self) -> Iterator[str]:
         changes = bool(self.add or self.revoke or self.renew)
         if [bool(self.sites), changes, bool(self.new_key)].count(True) != 1:
             yield "give one of sites=[...] for new kits; add=, revoke= or renew= to change them; or new_key="
@@ -33,8 +39,6 @@ class ProvisionConfig:
             yield "host= is set when the kits are made, and cannot change"
         if self.host is not None and not _is_host(self.host):
             yield f"host={self.host} must be a host name or an IP address, with the port in port="
-        yield from within("port", self.port, 1, 65535)
-        yield from within("days", self.days, 1, 3650)
         for name in self.sites + self.add:
             if not name.strip() or not name.isprintable() or len(name) > 100:
                 yield f"{name!r} cannot be a site's name: use 1 to 100 printable characters"

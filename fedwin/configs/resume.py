@@ -4,9 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedwin.configs.compose import compose_values, read_config
+from fedwin.configs.added_keys import with_added_keys
+from fedwin.configs.compose import compose_values
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, flatten
+from fedwin.configs.yaml_files import read_yaml
 from fedwin.errors import UserError, raise_problems
 
 T = TypeVar("T", bound=RunConfig)
@@ -26,8 +28,8 @@ def compose_run(schema: type[T], values: dict[str, Any]) -> T:
         raise UserError(f"resume={folder} holds no run: it has no run.json. Start one with out={folder}.")
     if values.get("out") and Path(values["out"]).expanduser().resolve() != folder.resolve():
         raise UserError("A resumed run stays in its folder. Give resume= without out=.")
-    config = compose_values(schema, {**values, "config": folder / "config.yaml", "out": None})
-    stored = flatten(read_config(folder / "config.yaml"))
+    file = with_added_keys(read_yaml(folder / "config.yaml"))
+    config, stored = compose_values(schema, values | {"out": None}, file), flatten(file)
     given = flatten(
         {key: value for key, value in dataclasses.asdict(config).items() if key in field_types(RunConfig)}
     )

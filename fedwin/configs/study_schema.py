@@ -5,30 +5,35 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from fedwin.configs.bounds import one_of, within
-from fedwin.configs.compose import compose_values, read_config
+from pydantic import Field
+
+from fedwin.configs.compose import STUDY_KEYS, compose_values, file_beside, read_config
+from fedwin.configs.groups import GROUPS
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.typed import field_types, flatten
+from fedwin.configs.typed import (
+    Natural,
+    Whole,
+    flatten,
+)
 from fedwin.errors import UserError
-from fedwin.files import check_format
+from fedwin.files import check_format, read_small
 
 FORMAT = 1
-PROTOCOLS = ("leave_one_out", "train_on_one", "fixed")
 
 
 @dataclass
 class StudyConfig(RunConfig):
     methods: list[str] = field(default_factory=lambda: ["fedavg", "fedwin"])
-    seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
-    protocol: str = "leave_one_out"
+    seeds: list[Natural] = field(default_factory=lambda: [0, 1, 2])
+    protocol: Literal["leave_one_out", "train_on_one", "fixed"] = "leave_one_out"
     sources: list[str] = field(default_factory=list)  # train_on_one: only these train; empty, each site
     splits: dict[str, list[str]] = field(default_factory=dict)  # fixed: each split's held-out sites
     variants: dict[str, str] = field(default_factory=dict)  # a name for `methods`: its "key=value ..."
     sweep: dict[str, Any] = field(default_factory=dict)  # sweep.<key>=[values]
     compare_to: str = "fedavg"
-    resamples: int = 2000
+    resamples: Annotated[Whole, Field(ge=100, le=100_000)] = 2000
     report_only: bool = False
 
     def __post_init__(self) -> None:
@@ -38,22 +43,17 @@ class StudyConfig(RunConfig):
     @property
     def run_keys(self) -> dict[str, Any]:
         """The user's keys that apply to every run."""
-        own = field_types(StudyConfig).keys() - field_types(RunConfig).keys()
-        own |= {"held_out", "out", "resume", "workers", "group_by", "example_images"}
+        own = STUDY_KEYS | {"held_out", "out", "resume", "workers", "group_by", "example_images"}
         return {
             key: copy.deepcopy(value) for key, value in self.given.items() if key.split(".")[0] not in own
         }
 
-    def problems(self) -> Iterator[str]:
-        yield from super().problems()
-        yield from one_of("protocol", self.protocol, PROTOCOLS)
-        yield from within("resamples", self.resamples, 100, 100_000)
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         for key in ("methods", "seeds"):
             items = getattr(self, key)
             if not items or len(set(items)) < len(items):
                 yield f"{key}={items} must name at least one, and none twice"
-        for seed in self.seeds:
-            yield from within("seeds", seed, 0)
         for key, values in flatten(self.sweep).items():
             if not (isinstance(values, list) and values):
                 yield f"sweep.{key}={values} must be a [list] of values"
@@ -76,7 +76,7 @@ def compose_study(schema: type[StudyConfig], values: dict[str, Any]) -> StudyCon
         if one in values:
             raise UserError(f"A study takes {several}=[...], not {one}=.")
     if file := values.pop("config", None):
-        values = _file_keys(Path(file)) | values
+        values = _file_keys(Path(file), values) | values
     if folder := values.pop("resume", None):
         if values.get("out") and Path(values["out"]).expanduser().resolve() != Path(folder).resolve():
             raise UserError("A resumed study stays in its folder. Give resume= without out=.")
@@ -84,6 +84,8 @@ def compose_study(schema: type[StudyConfig], values: dict[str, Any]) -> StudyCon
         if values.get("report_only"):  # it reports on all that the folder holds, unless told otherwise
             stored = {key: stored[key] for key in stored.keys() & {"compare_to", "group_by", "resamples"}}
         values = stored | values | {"out": folder}
+    if "${seed}" in str(values):
+        raise UserError("A study's seeds share their settings, so none can hold ${seed}.")
     config = compose_values(schema, copy.deepcopy(values))
     if "experiment" in values:  # `report_only` recalls these two, and not the experiment
         values |= {"compare_to": config.compare_to, "group_by": config.group_by}
@@ -95,7 +97,7 @@ def read_study(folder: Path) -> dict[str, Any]:
     """The content of a study's `study.json`."""
     path = folder / "study.json"
     try:
-        values = json.loads(path.read_text(encoding="utf-8", errors="surrogateescape"))
+        values = json.loads(read_small(path).decode(errors="surrogateescape"))
     except OSError as error:
         raise UserError(f"{folder} holds no study: {path}: {error.strerror}.") from error
     except ValueError as error:
@@ -104,10 +106,16 @@ def read_study(folder: Path) -> dict[str, Any]:
     return values
 
 
-def _file_keys(path: Path) -> dict[str, Any]:
+def _file_keys(path: Path, given: dict[str, Any]) -> dict[str, Any]:
     """A `method` block applies to every method, unless it names one, as a run's config.yaml does."""
-    values = {key: value for key, value in read_config(path).items() if key not in ("seed", "out", "resume")}
-    method = values.pop("method", None)
-    if isinstance(method, dict) and not method.keys() & {"name", "_target_"}:
-        values |= flatten(method, "method.")
-    return values
+    values: dict[str, Any] = {}
+    for key, value in file_beside(StudyConfig, read_config(StudyConfig, path), given).items():
+        if key == "method" and (not isinstance(value, dict) or value.keys() & {"name", "_target_"}):
+            continue
+        if key in GROUPS and isinstance(
+            value, dict
+        ):  # key by key, so that a chosen group can stand beside it
+            values |= {f"{key}.{name}": item for name, item in value.items()}
+        elif key != "seed":
+            values[key] = value
+    return values | ({"config_dir": str(path.parent)} if "defaults" in values else {})

@@ -1,4 +1,4 @@
-"""Plain values into the schema's dataclasses, with every key and type checked.
+"""Plain values into the schema's dataclasses, checked by pydantic, with mistakes in a user's words.
 
 Settings from a server or a bundle come through here and not through OmegaConf, which would
 resolve `${...}` in them.
@@ -7,78 +7,135 @@ resolve `${...}` in them.
 import dataclasses
 import difflib
 import functools
+import reprlib
 import types
 import typing
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import ConfigDict, Field, GetPydanticSchema, TypeAdapter, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError, core_schema
 
 from fedwin.errors import raise_problems
 
 T = TypeVar("T")
 
 
-def field_types(schema: Any) -> dict[str, Any]:
-    return _field_types(schema)
+def must_be(words: str) -> GetPydanticSchema:
+    """An annotation that words every failure of the type before it."""
+    return GetPydanticSchema(
+        lambda kind, build: core_schema.custom_error_schema(
+            build(kind), "must_be", custom_error_message=words
+        )
+    )
 
 
-@functools.cache
-def _field_types(schema: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(schema)
-    return {field.name: hints[field.name] for field in dataclasses.fields(schema)}
+Whole = Annotated[int, Field(strict=True)]
+Natural = Annotated[Whole, Field(ge=0)]
+Count = Annotated[Whole, Field(ge=1)]
+Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+NonNegative = Annotated[Number, Field(ge=0)]
+Positive = Annotated[Number, Field(gt=0)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Device = Annotated[
+    str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$"), must_be("auto, cpu, cuda, cuda:N or mps")
+]
+
+_WANTED = {  # by the type of pydantic's error, or its first word
+    "int": "a whole number",
+    "float": "a number",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "text",
+    "list": "a [list]",
+    "dict": "a group of keys",
+    "dataclass": "a group of keys",
+    "literal": "{expected}",
+    "greater_than": "above {gt:g}",
+    "greater_than_equal": "at least {ge:g}",
+    "less_than_equal": "at most {le:,.10g}",
+}
 
 
-def alternatives(hint: Any) -> tuple[Any, ...]:
-    """The members of a union, or the one type that is not a union."""
-    return typing.get_args(hint) if typing.get_origin(hint) in (typing.Union, types.UnionType) else (hint,)
+class Keys:
+    """A dataclass of keys with rules that span several of them. A rule for one key is its annotation."""
 
+    def conflicts(self) -> Iterator[str]:
+        yield from ()
 
-def unknown_key(key: str, known: Iterable[str]) -> str:
-    close = difflib.get_close_matches(key, list(known), n=1, cutoff=0.7)
-    return f"{key} is not a key" + (f"; did you mean {close[0]}?" if close else "; --help lists them")
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if found := list(self.conflicts()):
+            raise PydanticCustomError("conflicts", "keys conflict", {"found": found})
+        return self
 
 
 def parse(schema: type[T], values: Any, heading: str = "Invalid configuration") -> T:
     """An instance of `schema`. Unknown keys, wrong types and impossible values are all named at once."""
-    problems: list[str] = []
-    result = _convert(schema, values, "", problems)
+    result, problems = validate(schema, values)
+    if not isinstance(result, Keys) and hasattr(result, "problems"):  # a user's own command's keys
+        problems = result.problems()
     raise_problems(heading, problems)
-    if hasattr(result, "problems"):
-        raise_problems(heading, result.problems())
     return result
 
 
-def _convert(hint: Any, value: Any, key: str, problems: list[str]) -> Any:
-    for option in alternatives(hint):
-        kind, parts = typing.get_origin(option) or option, typing.get_args(option)
-        if kind is Any:
-            return value
-        if dataclasses.is_dataclass(kind) and isinstance(value, dict):
-            return _convert_fields(kind, value, f"{key}." if key else "", problems)
-        if kind is list and isinstance(value, list | tuple):
-            return [_convert(parts[0], item, key, problems) for item in value]
-        if kind is dict and isinstance(value, dict):
-            return {name: _convert(parts[1], item, f"{key}.{name}", problems) for name, item in value.items()}
-        if type(value) is kind:
-            return value
-        if kind is float and type(value) is int:
-            return float(value)
-    problems.append(f"{key or 'the whole'}={value!r:.60} must be {describe(hint)}")
-    return None
+def validate(schema: Any, values: Any, prefix: str = "") -> tuple[Any, list[str]]:
+    """An instance of the type `schema`, or what is wrong with the values under the key `prefix`."""
+    try:
+        return _adapter(schema).validate_python([values])[0], []
+    except ValidationError as error:
+        return None, [line for each in error.errors() for line in _worded(schema, each, prefix)]
 
 
-def _convert_fields(schema: Any, values: dict[str, Any], prefix: str, problems: list[str]) -> Any:
-    hints = field_types(schema)
-    known = [prefix + name for name in hints]
-    problems += [unknown_key(f"{prefix}{name}", known) for name in values if name not in hints]
-    names = [name for name in values if name in hints]
-    return schema(**{name: _convert(hints[name], values[name], prefix + name, problems) for name in names})
+@functools.cache
+def _adapter(schema: Any) -> TypeAdapter:
+    """Of a list, since pydantic passes a `config` down to a plain dataclass but takes none for it."""
+    return TypeAdapter(list[schema], config=ConfigDict(extra="forbid", arbitrary_types_allowed=True))
 
 
-def describe(hint: Any) -> str:
-    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text", list: "a [list]"}
-    words[type(None)] = "null"
-    kinds = (typing.get_origin(option) or option for option in alternatives(hint))
-    return " or ".join(words.get(kind, "a group of keys") for kind in kinds)
+def _worded(schema: Any, error: ErrorDetails, prefix: str) -> list[str]:
+    kind, context = error["type"], error.get("ctx", {})
+    path = [part for part in error["loc"] if isinstance(part, str)]
+    key = ".".join([prefix, *path]).strip(".") or "the whole"
+    if kind == "conflicts":
+        return context["found"]
+    if kind == "unexpected_keyword_argument":
+        siblings = field_types(hint_of(schema, path[:-1]))
+        return [unknown_key(key, (key.removesuffix(path[-1]) + name for name in siblings))]
+    wanted = _WANTED.get(kind) or _WANTED.get(kind.split("_")[0])
+    shown = f"{key:.200}={reprlib.repr(error['input']):.60}"
+    if kind == "must_be":
+        return [f"{shown} must be {error['msg']}"]
+    return [f"{shown} must be {wanted.format(**context)}" if wanted else f"{shown}: {error['msg']}"]
+
+
+def unknown_key(key: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(key[:200], list(known), n=1, cutoff=0.7)
+    return f"{key:.200} is not a key" + (f"; did you mean {close[0]}?" if close else "; --help lists them")
+
+
+@functools.cache
+def field_types(schema: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(schema) if dataclasses.is_dataclass(schema) else {}
+    return {field.name: hints[field.name] for field in dataclasses.fields(schema)} if hints else {}
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the one type that is not a union. A choice of words counts as text."""
+    union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    members = typing.get_args(hint) if union else (hint,)
+    return tuple(str if typing.get_origin(member) is typing.Literal else member for member in members)
+
+
+def hint_of(schema: Any, path: Iterable[str]) -> Any:
+    """The type of a key, given as its parts, or None if there is no such key."""
+    for part in path:
+        if dataclasses.is_dataclass(schema):
+            schema = field_types(typing.cast(type, schema)).get(part)
+        elif schema is not Any:
+            maps = [option for option in alternatives(schema) if typing.get_origin(option) is dict]
+            schema = typing.get_args(maps[0])[1] if maps else None
+    return schema
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -105,3 +162,14 @@ def nested(values: dict[str, Any]) -> dict[str, Any]:
 def merged(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     both = {key for key in changes if isinstance(changes[key], dict) and isinstance(tree.get(key), dict)}
     return tree | changes | {key: merged(tree[key], changes[key]) for key in both}
+
+
+def without(tree: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
+    """`tree`, less the keys to which `other` gives the same value."""
+    return {
+        key: without(value, other[key])
+        if isinstance(value, dict) and isinstance(other.get(key), dict)
+        else value
+        for key, value in tree.items()
+        if key not in other or value != other[key]
+    }

@@ -12,11 +12,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from fedwin.configs.compose import read_config, to_yaml
+from fedwin.configs.added_keys import with_added_keys
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, parse
+from fedwin.configs.yaml_files import read_yaml, to_yaml
 from fedwin.errors import UserError
-from fedwin.files import check_format, safe_name, write_atomically, write_json
+from fedwin.files import check_format, read_small, safe_name, write_atomically, write_json
 
 FORMAT = 1
 
@@ -107,7 +108,7 @@ class RunFolder:
         if not self.started:
             raise UserError(f"{self.path} holds no run: it has no run.json. Start one with out={self.path}.")
         path = self.path / "config.yaml"
-        return parse(RunConfig, read_config(path), f"Invalid {path}")
+        return parse(RunConfig, with_added_keys(read_yaml(path)), f"Invalid {path}")
 
     def roster(self) -> Roster:
         values = self._read("run.json")
@@ -120,7 +121,7 @@ class RunFolder:
     def _read(self, name: str) -> dict[str, Any]:
         path = self.path / name
         try:
-            values = json.loads(path.read_text(encoding="utf-8"))
+            values = json.loads(read_small(path))
         except OSError as error:
             raise UserError(f"Cannot read {path}: {error.strerror}.") from error
         except ValueError as error:

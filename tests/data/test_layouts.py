@@ -23,7 +23,7 @@ def opened(name, path, num_clients=None, **keys):
 
 @pytest.mark.parametrize("name", group_options("data"))
 def test_every_preset_composes(name):
-    assert list(preset(name, "data.path=somewhere").problems()) == []
+    assert preset(name, "data.path=somewhere").path == "somewhere"
 
 
 def test_modalities():

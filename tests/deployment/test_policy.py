@@ -236,7 +236,7 @@ def test_a_policy_file_is_read_as_written():
     [
         ("summaries: false", "no format number"),
         ("format: 2", "Upgrade fedwin"),
-        ("format: 1\nroles: [all]", "must be one of train"),
+        ("format: 1\nroles: [all]", "must be 'train', 'evaluate' or"),
         ("format: 1\nexpires: soon", "YYYY-MM-DD"),
         ("format: 1\nmin_images: 0", "at least 1"),
         ("format: [", "not valid YAML"),

@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.errors import UserError, raise_problems
+from fedwin.configs.typed import parse
+from fedwin.errors import UserError
 
 _BORDER_LEVEL = 0.1  # of a picture's bright level: darker pixels may be border
 _CONTENT_SHARE = 0.05  # of a row or column: fewer bright pixels are a caption or noise
@@ -69,7 +70,7 @@ class Preprocessing:
                 raise UserError(f"{heading}: this release does not know the step {key!r}. Upgrade fedwin.")
             if type(value) is not kinds[key]:
                 raise UserError(f"{heading}: {key}={value!r} is not of type {kinds[key].__name__}.")
-        raise_problems(heading, DataConfig(**stored).problems())
+        parse(DataConfig, dict(stored), heading)
         return cls(**stored)
 
     def apply(self, picture: Image.Image) -> tuple[np.ndarray, Placement]:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from fedwin.errors import UserError, raise_problems
-from fedwin.files import check_format
+from fedwin.files import check_format, read_small
 from fedwin.tasks import Decision
 
 FORMAT = 1
@@ -84,7 +84,7 @@ Description = BundleMetadata  # its name in the first release
 
 def read_description(path: Path) -> BundleMetadata:
     try:
-        text = path.read_bytes().decode("utf-8-sig")
+        text = read_small(path).decode("utf-8-sig")
         values = json.loads(text)
     except OSError as error:
         inner = path.parent / "model"

@@ -5,7 +5,6 @@ import itertools
 import json
 import shlex
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from fedwin.configs.compose import compose_values, group_options, read_arguments
@@ -79,9 +78,7 @@ def _compose(name: str, shared: dict[str, Any], own: dict[str, Any]) -> RunConfi
 
 
 def own_keys(study: StudyConfig, name: str) -> dict[str, Any]:
-    folder = study.given.get("config_dir")
-    own = sorted(path.stem for path in Path(folder, "method").glob("*.yaml")) if folder else []
-    known = [*group_options("method"), *own, *REFERENCES]
+    known = [*group_options("method", study.given.get("config_dir")), *REFERENCES]
     if name in study.variants:
         if name in known:
             raise UserError(f"variants.{name} has the name of a method. Call it something else.")

@@ -177,7 +177,9 @@ def _portable(given: dict[str, Any]) -> dict[str, Any]:
     """The user's keys, such that `resume` works from any folder."""
     paths = ("data.path", "data.image_root", "data.cache", "config_dir", "evaluate_on")
     return {
-        key: str(Path(value).expanduser().absolute()) if key in paths and value else value
+        key: str(Path(value).expanduser().absolute())
+        if key in paths and value and value[:2] != "${"
+        else value
         for key, value in given.items()
         if key not in ("out", "report_only", "example_images")
     }

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedwin.errors import UserError
-from fedwin.files import check_format, write_json
+from fedwin.files import check_format, read_small, write_json
 
 FORMAT = 1
 DESCRIPTION, AUTHORITY = "kit.json", "ca.crt"
@@ -40,7 +40,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_file(path: Path) -> bytes:
     try:
-        return path.read_bytes()
+        return read_small(path)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
