@@ -21,11 +21,12 @@ from fedwin.errors import raise_problems
 
 def _study(config: StudyConfig) -> None:
     from fedwin.cli.tables import print_study
+    from fedwin.reports.study_verdict import study_verdict
     from fedwin.workflows.study import run_study
 
     with show_progress():
         outcome = run_study(config)
-    print_study(outcome.tables["unseen_sites"], outcome.folder.path)
+    print_study(outcome.tables["unseen_sites"], study_verdict(outcome.analysis), outcome.folder.path)
     raise_problems("Not every run finished; the same command tries these again", outcome.failures)
 
 

@@ -33,7 +33,7 @@ def print_run(summary: dict[str, Any], folder: Path) -> None:
     console.print(f"Report: {folder / 'report.html'}")
 
 
-def print_study(scores: results.Table, folder: Path) -> None:
+def print_study(scores: results.Table, verdict: list[str], folder: Path) -> None:
     """Without the columns of single sites and of seeds, which would not fit."""
     kept = [index for index, column in enumerate(scores.columns) if column.style not in ("sd", "count")][:3]
     table = Table(box=box.SIMPLE_HEAD)
@@ -51,6 +51,8 @@ def print_study(scores: results.Table, folder: Path) -> None:
     if any(row.section for row in scores.rows):
         console.print("* pools images, or needs many from the unseen site.")
     console.print(scores.note, soft_wrap=False)
+    if verdict:
+        console.print(Text(f"\n{' '.join(verdict)}\n", "bold"), soft_wrap=False)
     console.print(f"Report: {folder / 'report.html'}\nTables: {folder / 'tables'}")
     console.print(f"Runs:   {folder / 'results.csv'}")
 

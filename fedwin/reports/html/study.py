@@ -9,6 +9,7 @@ from fedwin.reports.html import figures, inside
 from fedwin.reports.html.examples import Example, run_examples
 from fedwin.reports.html.page import write_page
 from fedwin.reports.study_chart import main_chart
+from fedwin.reports.study_verdict import study_verdict
 from fedwin.reports.table import Table
 from fedwin.store.image_scores import AnyScores
 from fedwin.store.study_folder import SINGLE_IMAGE, StudyFolder
@@ -59,6 +60,7 @@ def write_study_report(
         headline={},
         facts=_facts(analysis),
         notes=_notes(folder, analysis),
+        verdict=study_verdict(analysis),
         chart=figures.data_uri(chart["svg"], "svg+xml"),
         tables=tables,
         selection=""

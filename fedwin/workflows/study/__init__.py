@@ -26,6 +26,7 @@ class Outcome:
     folder: StudyFolder
     tables: dict[str, Table]
     failures: list[str]  # a line for each run that failed
+    analysis: Analysis
 
 
 def run_study(config: StudyConfig) -> Outcome:
@@ -76,7 +77,7 @@ def _report(folder: StudyFolder, design: Design, config: StudyConfig, failures: 
     with folder.reporting():
         write_tables(folder.path / "tables", analysis, tables)
         write_study_report(folder, analysis, tables, config.example_images)
-    return Outcome(folder, tables, failures)
+    return Outcome(folder, tables, failures, analysis)
 
 
 def _run(folder: StudyFolder, planner: Planner, jobs: list[Job], devices: list[str]) -> list[str]:
