@@ -6,6 +6,7 @@ is installed here, in the group `fedwin.models`, `fedwin.methods` or `fedwin.rea
 """
 
 import inspect
+import sys
 from collections.abc import Callable
 from importlib.metadata import entry_points
 from typing import Any
@@ -36,6 +37,16 @@ def by_target(key: str, target: str) -> Any:
     except (ImportError, ValueError) as error:
         cause = error.__cause__ or error
         raise UserError(f"{key}={target} cannot be imported: {cause}") from error
+
+
+def target_of(kind: str, code: Any) -> str:
+    """The import path of a function or class that was given on this machine."""
+    module, name = getattr(code, "__module__", ""), getattr(code, "__qualname__", "")
+    if getattr(sys.modules.get(module), name, None) is not code:
+        raise UserError(
+            f"{kind}= must be a function or class at the top level of a module, not {code!r:.80}."
+        )
+    return f"{module}.{name}"
 
 
 def call(key: str, factory: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -20,6 +20,7 @@ from fedwin.clients.instruction import Instruction
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup
+from fedwin.clients.sources import Opener, open_sources
 from fedwin.clients.store import open_store
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -43,7 +44,12 @@ logger = logging.getLogger(__name__)
 LOG = "site.log"
 
 
-def answer(message: Message, context: Context, handler: Callable[[Instruction], Packet[Any]]) -> Message:
+def answer(
+    message: Message,
+    context: Context,
+    handler: Callable[[Instruction], Packet[Any]],
+    opener: Opener = open_sources,
+) -> Message:
     kind, request = message.metadata.message_type, None
     try:
         setup, store = Setup.of(context), open_store(context)
@@ -53,7 +59,7 @@ def answer(message: Message, context: Context, handler: Callable[[Instruction], 
         try:
             packet = decode(message.content, Request)
             request = packet.header
-            ins = Instruction(packet, setup, store, policy)
+            ins = Instruction(packet, setup, store, policy, opener)
         except (ProtocolError, UserError) as error:
             raise Refusal("settings", str(error)) from error
         admit(kind, ins, policy, ledger)

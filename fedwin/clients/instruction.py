@@ -8,7 +8,7 @@ import numpy as np
 from fedwin.clients.learner import Learner, open_learner, read_plan
 from fedwin.clients.policy import Policy
 from fedwin.clients.setup import Setup
-from fedwin.clients.sources import Source, open_sources
+from fedwin.clients.sources import Opener, Source, open_sources
 from fedwin.clients.state import SiteState, with_frozen
 from fedwin.clients.store import Store
 from fedwin.federation.protocol import Packet, Request
@@ -19,16 +19,23 @@ from fedwin.seeding import derive_seed
 
 
 class Instruction:
-    def __init__(self, packet: Packet[Request], setup: Setup, store: Store, policy: Policy) -> None:
+    def __init__(
+        self,
+        packet: Packet[Request],
+        setup: Setup,
+        store: Store,
+        policy: Policy,
+        opener: Opener = open_sources,
+    ) -> None:
         self.request, self.banks, self.terms = packet.header, packet.statistics, packet.terms
-        self._sent = packet.weights
+        self._sent, self._opener = packet.weights, opener
         self.setup = replace(setup, min_images=policy.min_images)
         self.store, self.policy = store, policy
         self.plan = read_plan(self.request.plan, self.setup)
 
     @cached_property
     def sources(self) -> list[Source]:
-        return open_sources(self.setup, self.plan, self.request.run)
+        return self._opener(self.setup, self.plan, self.request.run)
 
     @cached_property
     def learner(self) -> Learner:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,14 @@ class Source:
         return self._targets[key]
 
 
+Opener = Callable[[Setup, Plan, str], list[Source]]  # as `open_sources`
+
+
+def load_source(site: Site, data: DataConfig, seed: int) -> Source:
+    images = site.images(Preprocessing.of(data))
+    return Source(site, images, *split_site(site, val_fraction=data.val_fraction, seed=seed))
+
+
 class _Sites:
     """The sites that one request's data keys open, each loaded on first use."""
 
@@ -51,10 +60,7 @@ class _Sites:
         if name not in self.sites:
             raise UserError(f"The site {name} is not in {self.data.path} on this machine.")
         if name not in self.loaded:
-            site = self.sites[name]
-            images = site.images(Preprocessing.of(self.data))
-            split = split_site(site, val_fraction=self.data.val_fraction, seed=self.seed)
-            self.loaded[name] = Source(site, images, *split)
+            self.loaded[name] = load_source(self.sites[name], self.data, self.seed)
         return self.loaded[name]
 
 

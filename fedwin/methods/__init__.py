@@ -16,6 +16,7 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import MethodConfig, ModelConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.roles import copies
+from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods.base import Batches, Method
 from fedwin.methods.fedwin import BankRule
 from fedwin.methods.ga import GapRule
@@ -56,14 +57,18 @@ def _argument_problems(factory: type[Method], args: dict[str, Any]) -> Iterator[
 
 
 def build_model(
-    plan: Plan, method: Method, *, domains: int = 1, start: ModelConfig | None = None
+    plan: Plan, method: Method, *, domains: int = 1, start: ModelConfig | Tensors | None = None
 ) -> nn.Module:
-    """The network with the method's layers, initialised from the plan's seed, or from `start.pretrained`."""
+    """The network with the method's layers, from the plan's seed, `start.pretrained` or a state dict."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(plan.seed, "weights"))
         network = build_network(plan.model, len(plan.classes))
-        if start is not None:
+        if isinstance(start, ModelConfig):
             load_pretrained(network, start)
+        elif start is not None:
+            if problem := mismatch(start, network.state_dict()):
+                raise UserError(f"The starting weights do not fit the network: {problem}.")
+            network.load_state_dict(start)
         model = method.convert(network, plan.data.image_size, domains)
     return model.to(memory_format=torch.channels_last)
 

@@ -53,9 +53,11 @@ class Replies(Generic[H]):
 class Exchange:
     """A reply is known by the message that it answers and its nonce, never by the sender that it claims."""
 
-    def __init__(self, record: Callable[[dict[str, Any]], None] | None = None) -> None:
-        """`record` is given a receipt for each reply that can be read."""
-        self._record = record
+    def __init__(
+        self, record: Callable[[dict[str, Any]], None] | None = None, names: dict[int, str] | None = None
+    ) -> None:
+        """`record` is given a receipt for each reply that can be read. `names` outrank the grid's own."""
+        self._record, self.names = record, names or {}
         self._asked: list[_Asked] = []
         self._offline: list[str] = []
         self._nodes: dict[str, int] = {}
@@ -63,7 +65,7 @@ class Exchange:
     def open(self, grid: Grid) -> None:
         """Begin an exchange. Replies to any earlier one no longer count."""
         self._asked, self._offline = [], []
-        self._nodes = {node.name: node.node_id for node in grid.get_nodes()}
+        self._nodes = {self.names.get(node.node_id, node.name): node.node_id for node in grid.get_nodes()}
 
     def ask(
         self,

@@ -15,9 +15,12 @@ LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32
 LARGEST_COUNT = 10**9
 
 
-def description_problem(description: DataReport, sites: list[str]) -> str | None:
+def description_problem(description: DataReport, sites: list[str] | None) -> str | None:
+    """Without `sites`, it may describe any one."""
     if not compatible(description.version):
         return f"it runs fedwin {description.version!r}, and the server {__version__}"
+    if sites is None:
+        return None if len(description.sites) == 1 else "it does not describe one site"
     return None if sorted(description.sites) == sorted(sites) else "it describes another site"
 
 

@@ -1,7 +1,10 @@
 """A run from the server's side: agree on classes, calibrate, train round by round, and score."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
@@ -13,6 +16,7 @@ from fedwin.data import merge_classes
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation import protocol
 from fedwin.federation.protocol import DataReport, Packet, SiteEvaluation
+from fedwin.federation.tensors import Tensors
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.store.bundle.files import save_bundle, training_record
 from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
@@ -23,7 +27,7 @@ from fedwin.strategies.exchange import Exchange, send
 from fedwin.strategies.fedwin import FedWinStrategy, SitesLost
 from fedwin.strategies.latecomers import score_latecomers, unseen_entry
 from fedwin.strategies.replies import description_problem
-from fedwin.tasks import decide
+from fedwin.tasks import Decision, decide
 from fedwin.tasks.metrics import LABELS
 
 logger = logging.getLogger(__name__)
@@ -43,7 +47,8 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
         score_latecomers(grid, folder, FedWinStrategy(config, roster, saved, exchange), attendance)
         return
     attendance.gather(grid, roster.clients, config.min_sites if saved else len(roster.clients), patient=True)
-    strategy = FedWinStrategy(config, roster, saved or _first_state(grid, config, roster, exchange), exchange)
+    state = saved or first_state(config, describe_sites(grid, config, roster, exchange))
+    strategy = FedWinStrategy(config, roster, state, exchange)
     strategy.summary()
     arrays = strategy.packed(strategy.state.latest)
     if saved is None:
@@ -67,7 +72,10 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
         }
         text = "".join(f", {name} {value:.3f}" for name, value in figures.items() if value is not None)
         logger.info(f"Round {number}/{config.rounds}{text}", extra={"progress": (number, config.rounds)})
-    _finish(grid, folder, strategy, attendance)
+    # Unseen sites may have joined the roster since the start.
+    decision, sites = release_model(grid, strategy, attendance, folder.bundle, lambda: folder.roster().unseen)
+    write_metrics(folder, strategy.state)
+    write_summary(folder, strategy.plan, strategy.state, decision, sites)
 
 
 def _train(
@@ -89,8 +97,10 @@ def _train(
     return attempt()
 
 
-def _first_state(grid: Grid, config: RunConfig, roster: Roster, exchange: Exchange) -> ServerState:
-    """Ask the training sites, and only those, what they hold; then make the first weights."""
+def describe_sites(
+    grid: Grid, config: RunConfig, roster: Roster, exchange: Exchange, *, known: bool = True
+) -> dict[str, DataReport]:
+    """Ask the training sites, and only those, what they hold. Unless they are `known`, also their names."""
     plan = Plan.of(config).to_json()
     exchange.open(grid)
     requests = [
@@ -102,23 +112,38 @@ def _first_state(grid: Grid, config: RunConfig, roster: Roster, exchange: Exchan
     ]
 
     def check(client: str, packet: Packet[DataReport]) -> str | None:
-        return description_problem(packet.header, roster.clients[client])
+        return description_problem(packet.header, roster.clients[client] if known else None)
 
     found = exchange.sort(send(grid, requests, config.deadline), DataReport, check)
     raise_problems(
         "The run cannot start", (f"{client}: {reason}" for client, reason in found.rejected.items())
     )
-    sites = {name: facts for packet in found.accepted.values() for name, facts in packet.header.sites.items()}
+    return {client: packet.header for client, packet in found.accepted.items()}
+
+
+def first_state(
+    config: RunConfig, reports: dict[str, DataReport], weights: Tensors | None = None
+) -> ServerState:
+    """Agree on the classes, and make the first weights: from `weights`, if the user has the network's."""
+    sites = {name: facts for report in reports.values() for name, facts in report.sites.items()}
     classes = merge_classes([sites[name].classes for name in sorted(sites)])
     method = build_method(config.method)
     start = Snapshot(
         round=0,
-        weights=shared_weights(build_model(Plan.of(config, classes), method, start=config.model), method),
+        weights=shared_weights(
+            build_model(Plan.of(config, classes), method, start=weights or config.model), method
+        ),
     )
     return ServerState(classes, {name: facts.model_dump() for name, facts in sites.items()}, start, start)
 
 
-def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, attendance: Attendance) -> None:
+def release_model(
+    grid: Grid,
+    strategy: FedWinStrategy,
+    attendance: Attendance,
+    bundle: Path,
+    unseen_sites: Callable[[], list[str]],
+) -> tuple[Decision, dict[str, dict[str, Any]]]:
     """Fix the model from the training sites alone. Only then does an unseen site hear of it."""
     best, deadline, roster = strategy.state.best, strategy.config.deadline, strategy.roster
     arrays = strategy.packed(best)
@@ -127,9 +152,9 @@ def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, attendance:
     tuned = strategy.evaluations("Choosing the threshold", send(grid, requests, deadline))
     decision = decide([site.tuning for site in tuned.values() if site.tuning], strategy.plan.classes)
     model = (strategy.plan, best.weights, strategy.method.banks(best).without(None), decision)
-    save_bundle(folder.bundle, *model)
+    save_bundle(bundle, *model)
 
-    unseen = folder.roster().unseen  # some may have joined since the start
+    unseen = unseen_sites()
     attendance.gather(grid, unseen, 0, patient=True)
     requests = strategy.requests(
         grid, protocol.SCORE, best.round, best, arrays, clients=[*roster.clients, *unseen], decision=decision
@@ -146,6 +171,5 @@ def _finish(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, attendance:
         }
         sites[name] = site_entry("train", site.site, **more)
     sites |= {name: unseen_entry(strategy, name, scored.get(name)) for name in unseen}
-    save_bundle(folder.bundle, *model, training_record(best.round, strategy.state.sites, sites))
-    write_metrics(folder, strategy.state)
-    write_summary(folder, strategy.plan, strategy.state, decision, sites)
+    save_bundle(bundle, *model, training_record(best.round, strategy.state.sites, sites))
+    return decision, sites

@@ -1,0 +1,72 @@
+"""A hospital inside a user's own `ClientApp`, with their own `Dataset`. It passes through the same gate."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from torch import nn
+from torch.utils.data import Dataset
+
+from fedwin import plugins
+from fedwin.clients.app import add_routes, respond
+from fedwin.clients.policy import POLICY, Policy
+from fedwin.clients.setup import Setup
+from fedwin.clients.sources import Source, load_source
+from fedwin.clients.store import open_store
+from fedwin.configs.plan import Plan
+from fedwin.data.datasets import DatasetSite
+from fedwin.methods import Method
+
+
+@dataclass
+class Hospital:
+    """`model` and `method` are the code that this site agrees to run, if the server's are not built in."""
+
+    name: str
+    dataset: Dataset[Any]
+    _: KW_ONLY
+    classes: Sequence[str] | None = None  # the names of numbered labels; by default `dataset.classes`
+    model: Callable[..., nn.Module] | None = None
+    method: type[Method] | None = None
+    folder: str | Path | None = None  # for its state and audit log; unset, they are in `Context.state`
+    policy: dict[str, Any] | None = None  # keys of policy.yaml; unset, a policy.yaml in `folder` holds
+    device: str = "auto"
+    threads: int = 1
+
+    def __post_init__(self) -> None:
+        self._loaded: dict[tuple[str, str], Source] = {}
+
+    def answer(self, message: Message, context: Context) -> Message:
+        code = {"model": self.model, "method": self.method}
+        targets = {kind: plugins.target_of(kind, value) for kind, value in code.items() if value}
+        folder = None if self.folder is None else str(self.folder)
+        setup = Setup(self.name, folder, device=self.device, threads=self.threads, targets=targets)
+        context = replace(context, node_config=setup.node_config())
+        store = open_store(context)
+        if self.policy is not None or store.read(POLICY) is None:
+            policy = Policy(plug_ins=[*targets.values()]).changed(self.policy or {}, "Invalid policy")
+            store.write(POLICY, policy.to_yaml().encode())
+        return respond(message, context, self._sources)
+
+    def _sources(self, setup: Setup, plan: Plan, run: str) -> list[Source]:
+        key, data = (run, plan.digest()), plan.site_data(setup.data)
+        if key not in self._loaded:
+            classes = getattr(self.dataset, "classes", None) if self.classes is None else self.classes
+            site = DatasetSite(self.name, self.dataset, classes, data)
+            self._loaded = {key: load_source(site, data, plan.seed)}
+        return [self._loaded[key]]
+
+
+def add_hospital(app: ClientApp, hospital: Callable[[Context], Hospital]) -> None:
+    """Make `app` answer fedwin's messages. `hospital` is called once for each node in a process."""
+    opened: dict[tuple[int, int], Hospital] = {}
+
+    def answer(message: Message, context: Context) -> Message:
+        if (node := (context.run_id, context.node_id)) not in opened:
+            opened[node] = hospital(context)
+        return opened[node].answer(message, context)
+
+    add_routes(app, answer)

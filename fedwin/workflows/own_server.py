@@ -1,0 +1,103 @@
+"""The strategy inside a user's own `ServerApp`, where Flower's `Strategy.start` runs the rounds."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Result
+from torch import nn
+
+from fedwin import plugins
+from fedwin.errors import UserError, raise_problems
+from fedwin.methods import Method, build_method
+from fedwin.store.run_folder import Roster
+from fedwin.strategies.attendance import Attendance
+from fedwin.strategies.exchange import Exchange, send
+from fedwin.strategies.fedwin import FedWinStrategy
+from fedwin.strategies.rounds import describe_sites, first_state, release_model
+from fedwin.workflows.api import compose_keys
+from fedwin.workflows.run import check_model
+
+
+class FedWin(FedWinStrategy):
+    """It waits for `sites` nodes, and trains on all that are then connected. The keys are `fedwin.run`'s.
+
+    `model` may also be a function from the number of outputs to a network, and `method` a class.
+    """
+
+    def __init__(
+        self,
+        *arguments: str,
+        sites: int = 2,
+        model: Callable[..., nn.Module] | str | dict[str, Any] | None = None,
+        method: type[Method] | str | dict[str, Any] | None = None,
+        **keys: Any,
+    ) -> None:
+        for kind, value in (("model", model), ("method", method)):
+            if callable(value):
+                keys[f"{kind}._target_"] = plugins.target_of(kind, value)
+            elif value is not None:
+                keys[kind] = value
+        self.config, self._sites = compose_keys(arguments, keys), sites
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord | None = None,
+        num_rounds: int | None = None,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        """Agree on classes and calibrate, then run Flower's loop.
+
+        `initial_arrays` is the `state_dict` of the network before the method converts it. The result and
+        `evaluate_fn` get the converted one's, less its private tensors.
+        """
+        if train_config or evaluate_config:
+            raise UserError("Sites take no train_config or evaluate_config. Give the keys to FedWin(...).")
+        if num_rounds is not None and num_rounds < 1:
+            raise UserError(f"num_rounds={num_rounds} must be at least 1.")
+        config = replace(self.config, rounds=num_rounds or self.config.rounds, deadline=timeout)
+        names = self._gather(grid, timeout)
+        exchange, roster = Exchange(names=names), Roster({name: [name] for name in names.values()}, [], False)
+        reports = describe_sites(grid, config, roster, exchange, known=False)
+        # From here on, a node is called what its site calls itself.
+        exchange.names = {node: next(iter(reports[name].sites)) for node, name in names.items()}
+        called = sorted(exchange.names.values())
+        raise_problems("Two nodes have one name", sorted({name for name in called if called.count(name) > 1}))
+        build_method(config.method).check(config, len(called))
+        state = first_state(
+            config, reports, dict(initial_arrays.to_torch_state_dict()) if initial_arrays else None
+        )
+        check_model(config, state.classes)
+        super().__init__(config, replace(roster, clients={name: [name] for name in called}), state, exchange)
+
+        arrays = self.packed(state.latest)
+        self.aggregate_calibrate(send(grid, self.configure_calibrate(arrays, grid), timeout))
+        plain = evaluate_fn and (lambda number, _: evaluate_fn(number, self._weights()))
+        result = super().start(grid, arrays, config.rounds, timeout, evaluate_fn=plain)
+        result.arrays = self._weights()
+        return result
+
+    def save_bundle(self, grid: Grid, folder: str | Path) -> dict[str, dict[str, Any]]:
+        """After `start`: write the selected round's bundle, and give each site's scores."""
+        return release_model(grid, self, Attendance(names=self.exchange.names), Path(folder), list)[1]
+
+    def _weights(self) -> ArrayRecord:
+        return ArrayRecord(torch_state_dict=dict(self.state.latest.weights))
+
+    def _gather(self, grid: Grid, timeout: float) -> dict[int, str]:
+        limit = time.monotonic() + timeout
+        while len(nodes := list(grid.get_node_ids())) < self._sites:
+            if time.monotonic() > limit:
+                raise UserError(
+                    f"After timeout={timeout:g} seconds, {len(nodes)} of {self._sites} sites are here."
+                )
+            time.sleep(0.25)
+        return {node: f"node {node}" for node in nodes}

@@ -1,0 +1,114 @@
+"""The strategy and a site in a Flower user's own apps."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from flwr.app import ArrayRecord, Context, RecordDict
+from flwr.clientapp import ClientApp
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import Strategy
+from PIL import Image
+
+import fedwin
+from examples import flower_app
+from examples.flower_app import Stripes, make_net
+from fedwin.clients.setup import Setup
+from fedwin.configs.data_schema import DataConfig
+from fedwin.data import Preprocessing
+from fedwin.data.datasets import DatasetSite
+from fedwin.errors import UserError
+from fedwin.flower import FedWin, Hospital, add_hospital
+from fedwin.runtime.grid import SimulationGrid
+
+
+class PlainGrid(SimulationGrid):
+    """As in Flower's own simulation, nodes have no names, and only a partition-id."""
+
+    get_nodes = Grid.get_nodes
+
+    def __init__(self, app, nodes=3):
+        super().__init__([Setup()] * nodes, self)
+        self.app, self.ready = app, []
+        for number, context in enumerate(self._contexts.values()):
+            context.node_config = {"partition-id": number}
+
+    def submit(self, message, context):
+        self.ready.append(self.app(message, context))
+
+    def replies(self):
+        ready, self.ready = self.ready, []
+        return ready
+
+
+def grid_of(hospital, nodes=2):
+    add_hospital(app := ClientApp(), lambda context: hospital(context.node_config["partition-id"]))
+    return PlainGrid(app, nodes)
+
+
+def test_the_example_learns_through_flowers_loop(tmp_path, monkeypatch):
+    assert len(Path(flower_app.__file__).read_text().splitlines()) < 80
+    results, start = [], Strategy.start
+    monkeypatch.setattr(Strategy, "start", lambda *a, **k: results.append(start(*a, **k)) or results[0])
+    torch.manual_seed(0)
+    flower_app.server_app(
+        PlainGrid(flower_app.client_app), Context(1, 1, {}, RecordDict(), {"out": tmp_path})
+    )
+    assert list(results[0].train_metrics_clientapp) == [1, 2, 3, 4, 5]
+
+    bundle = fedwin.load(tmp_path, targets={"model": "examples.flower_app.make_net"})
+    assert bundle.has_bank
+    unseen = [Stripes(7)[index] for index in range(20)]
+    found = bundle.predict_many([(255 * image).byte().permute(1, 2, 0).numpy() for image, _ in unseen])
+    assert [one.prediction for one in found] == [Stripes.classes[label] for _, label in unseen]
+
+
+def test_start_takes_and_gives_state_dicts_and_sites_keep_their_log(tmp_path):
+    def hospital(n):
+        keys = {"model": make_net, "folder": tmp_path / str(n), "policy": {"consents": ["control_variates"]}}
+        return Hospital(f"s{n}", Stripes(n), **keys)
+
+    first, seen = make_net(2).state_dict(), []
+    strategy = FedWin("data.image_size=32", model=make_net, method="scaffold")
+    result = strategy.start(grid_of(hospital), ArrayRecord(first), 1, evaluate_fn=lambda _, a: seen.append(a))
+    assert seen[0].to_torch_state_dict()["0.weight"].equal(first["0.weight"])
+    last = make_net(2)
+    last.load_state_dict(result.arrays.to_torch_state_dict())
+    assert not last[0].weight.equal(first["0.weight"])
+    log = map(json.loads, (tmp_path / "0" / "audit.jsonl").read_text().splitlines())
+    assert [entry["kind"] for entry in log] == ["query.describe", "query.calibrate", "train", "evaluate"]
+
+
+@pytest.mark.parametrize(
+    ("hospital", "keys", "cause"),
+    [
+        (lambda n: Hospital("same", Stripes(n), model=make_net), {}, "Two nodes have one name: same"),
+        (lambda n: Hospital(f"s{n}", Stripes(n)), {}, r"refuses the request \(plug_ins\)"),
+        (lambda n: Hospital(f"s{n}", Stripes(n), model=lambda k: make_net(k)), {}, "top level of a module"),
+        (lambda n: Hospital(f"s{n}", Stripes(n), model=make_net), {"outputs": 3}, "has the shape"),
+    ],
+)
+def test_a_mistake_is_named(hospital, keys, cause):
+    arrays = ArrayRecord(make_net(**keys).state_dict()) if keys else None
+    with pytest.raises(UserError, match=cause):
+        FedWin("data.image_size=32", model=make_net).start(grid_of(hospital), arrays)
+
+
+def test_a_dataset_may_hold_any_usual_form_of_an_item():
+    pixels, data = np.random.default_rng(0).integers(0, 256, (32, 32, 3), np.uint8), DataConfig(image_size=32)
+    tensor = torch.from_numpy(pixels).permute(2, 0, 1)
+    items = [(pixels, "b"), (Image.fromarray(pixels), 1, "p"), (tensor, torch.tensor(0), torch.tensor(7))]
+    site = DatasetSite("s", [*items, (tensor / 255, np.array([0]))], ["a", "b"], data)
+    assert (site.images(Preprocessing.of(data)) == pixels).all()
+    assert site.table[["label", "patient"]].values.tolist() == [["b", ""], ["b", "p"], ["a", "7"], ["a", ""]]
+    for item, cause in [
+        ((tensor / 128 - 1, 0), "Leave Normalize out"),
+        ((tensor.permute(1, 2, 0), 0), r"shape \[32, 32, 3\]"),
+        ((tensor, 2), "there are 2 classes"),
+        ((tensor, 0.5), "as an integer"),
+        ({"image": tensor}, r"must be \(image, label\)"),
+    ]:
+        with pytest.raises(UserError, match=f"Item 1 of the dataset of s: .*{cause}"):
+            DatasetSite("s", [items[0], item], ["a", "b"], data)
