@@ -92,10 +92,10 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
 
 def read_config(schema: type, path: Path) -> dict[str, Any]:
     values = _with_numbers(schema, read_yaml(path.expanduser()))
-    return with_added_keys(values) if _is_whole(values) else values
+    return with_added_keys(values) if is_whole(values) else values
 
 
-def _is_whole(file: dict[str, Any]) -> bool:
+def is_whole(file: dict[str, Any]) -> bool:
     """Only a file that a run or `--cfg` wrote has all of these."""
     return {"out", "resume", "train"} <= file.keys()
 
@@ -107,7 +107,7 @@ def file_beside(schema: type, file: dict[str, Any], given: dict[str, Any]) -> di
         section, option = kept.get(group), given[group]
         if not isinstance(section, dict) or section.get("name", option) != option:
             kept.pop(group, None)
-        elif group == "data" and _is_whole(file):
+        elif group == "data" and is_whole(file):
             kept[group] = without(section, dataclasses.asdict(DataConfig()))
     return kept
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedwin.configs.added_keys import with_added_keys
-from fedwin.configs.compose import compose_values
+from fedwin.configs.compose import compose_values, is_whole
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, flatten
 from fedwin.configs.yaml_files import read_yaml
@@ -22,7 +22,9 @@ FREE_KEYS += ["group_by", "example_images", "evaluate_on"]  # these change only 
 def compose_run(schema: type[T], values: dict[str, Any]) -> T:
     """As `compose_values`; with `resume`, keys that are not free must agree with the stored ones."""
     if not values.get("resume"):
-        return compose_values(schema, values)
+        config = compose_values(schema, values)
+        config.method_keys = _method_keys(config, values)
+        return config
     folder = Path(values["resume"]).expanduser()
     if not (folder / "run.json").is_file():
         raise UserError(f"resume={folder} holds no run: it has no run.json. Start one with out={folder}.")
@@ -43,3 +45,11 @@ def compose_run(schema: type[T], values: dict[str, Any]) -> T:
     )
     raise_problems(f"Cannot resume {folder} with other settings", changed)
     return config
+
+
+def _method_keys(config: RunConfig, values: dict[str, Any]) -> set[str]:
+    """Of a run that is repeated from its config.yaml, only those that are set anew."""
+    typed = {key for key in flatten(values) if key.startswith("method.")}
+    file = read_yaml(Path(values["config"]).expanduser()) if values.get("config") else {}
+    stored = flatten(file) if is_whole(file) else {}
+    return typed | {key for key, value in config.method.changed_keys().items() if value != stored.get(key)}

@@ -20,6 +20,7 @@ from fedwin.configs.typed import (
     Positive,
     Share,
     Whole,
+    flatten,
     must_be,
     parse,
     validate,
@@ -111,6 +112,13 @@ class MethodConfig(Keys):
     def conflicts(self) -> Iterator[str]:
         if self.consistency_on == "features" and self.detach_plain:
             yield "method.detach_plain is for logits, so it needs method.consistency_on=logits"
+
+    def changed_keys(self) -> dict[str, Any]:
+        """The dotted keys that are not at their plain values."""
+        plain = flatten(asdict(MethodConfig()), "method.")
+        return {
+            key: value for key, value in flatten(asdict(self), "method.").items() if value != plain.get(key)
+        }
 
     def problems(self) -> Iterator[str]:
         yield from validate(MethodConfig, asdict(self), "method")[1]
@@ -217,6 +225,10 @@ class RunConfig(TrainingKeys):
     evaluate_on: str | None = None
     out: str | None = None
     resume: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.method_keys: set[str] = set()  # those that the user set for this run, and no stored file did
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

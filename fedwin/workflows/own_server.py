@@ -20,6 +20,7 @@ from fedwin.strategies.exchange import Exchange, send
 from fedwin.strategies.fedwin import FedWinStrategy
 from fedwin.strategies.rounds import describe_sites, first_state, release_model
 from fedwin.workflows.api import compose_keys
+from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model
 
 
@@ -43,6 +44,7 @@ class FedWin(FedWinStrategy):
             elif value is not None:
                 keys[kind] = value
         self.config, self._sites = compose_keys(arguments, keys), sites
+        warn_of_ignored([(self.config.method, self.config.method_keys)])
 
     def start(
         self,

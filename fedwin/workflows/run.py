@@ -26,6 +26,7 @@ from fedwin.runtime.simulation import check_runtime, simulate
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import LABELS
+from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.measures import HEADLINES, evaluate_bundle, measure_of
 from fedwin.workflows.policies import simulated_policies
 
@@ -39,6 +40,7 @@ POOLED = "pooled"  # the one client of `pooled=true`
 def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
     """Train and score. Whatever can be checked is checked before the folder is made."""
     folder = RunFolder(Path(config.resume).expanduser()) if config.resume else RunFolder.unused(config.out)
+    warn_of_ignored([(config.method, config.method_keys)])
     if config.evaluate_on:
         measure_of(config.evaluate_on)
     if not folder.finished:

@@ -20,6 +20,7 @@ from fedwin.runtime.grpc.superlink import SuperLinkGrid, open_superlink
 from fedwin.runtime.stock import write_flower_app
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies.app import app as server_app
+from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model, with_absolute_paths
 
 logger = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ def prepare_flower_app(config: ServeConfig) -> Path:
 
 
 def _prepare(config: ServeConfig, registered: list[str]) -> tuple[RunFolder, Roster, ServeConfig]:
+    warn_of_ignored([(config.method, config.method_keys)])
     config = with_absolute_paths(config)
     if config.resume:
         folder = RunFolder(Path(config.resume).expanduser())

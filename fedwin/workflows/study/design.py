@@ -17,6 +17,7 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method
 from fedwin.runtime.simulation import check_runtime
 from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model, check_task
 from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
 from fedwin.workflows.study.stored import completed, with_stored_settings
@@ -31,6 +32,9 @@ class Planner:
         self.configs, shared = arm_configs(study), shared_config(study)
         if stored:
             self.configs, shared = with_stored_settings(study, stored, self.configs, shared)
+        else:
+            methods = [config.method for configs in self.configs.values() for config in configs.values()]
+            warn_of_ignored((method, method.changed_keys()) for method in methods)
         self.sites = _open_sites(dataclasses.replace(study, data=shared.data))
         check_task(study, self.sites.values())
         check_column(study.group_by, (name for site in self.sites.values() for name in site.table.columns))
