@@ -22,6 +22,7 @@ from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Opener, open_sources
 from fedwin.clients.store import open_store
+from fedwin.devices.memory import OutOfMemory, short_of_memory
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.protocol import (
@@ -38,6 +39,7 @@ from fedwin.federation.protocol import (
     pack_terms,
 )
 from fedwin.tasks import Scores
+from fedwin.turns import off_turn
 
 logger = logging.getLogger(__name__)
 
@@ -63,10 +65,13 @@ def answer(
         except (ProtocolError, UserError) as error:
             raise Refusal("settings", str(error)) from error
         admit(kind, ins, policy, ledger)
-        reply = _released(ins, handler(ins))
-        content = encode(reply.header, pack(reply.weights), reply.statistics, pack_terms(reply.terms))
-        ledger.record(store, request.run, role_of(request), updates=int(bool(reply.weights)))
-        audit.record_reply(store, kind, request, reply, content)
+        sizes = f"train.batch_size={ins.plan.train.batch_size} and data.image_size={ins.plan.data.image_size}"
+        with short_of_memory(f"with the server's {sizes}. Free some, or use device=cpu."):
+            reply = _released(ins, handler(ins))
+        with off_turn():
+            content = encode(reply.header, pack(reply.weights), reply.statistics, pack_terms(reply.terms))
+            ledger.record(store, request.run, role_of(request), updates=int(bool(reply.weights)))
+            audit.record_reply(store, kind, request, reply, content)
         return Message(content, reply_to=message)
     except Exception as error:
         return decline(message, context, error, request)
@@ -77,6 +82,8 @@ def decline(message: Message, context: Context, cause: Exception, request: Reque
     kind = message.metadata.message_type if message.metadata.message_type in protocol.KINDS else "unknown"
     if isinstance(cause, Refusal):
         error = Error(int(Failure.REFUSED), cause.rule)
+    elif isinstance(cause, OutOfMemory) and Setup.of(context).simulated:
+        error = Error(int(Failure.MEMORY), "see the site's log")
     else:
         error = Error(int(Failure.FAILED), "see the site's log")
     expected = isinstance(cause, UserError | ProtocolError)

@@ -53,7 +53,7 @@ class Instruction:
         return SiteState.load(self.store, self.request.run, self.request.state_round or 0)
 
     def batches(self, source: Source, rows: np.ndarray) -> Batches:
-        return lambda: batches_of(source.images, rows, self.learner.device)
+        return lambda: batches_of(source.on(self.learner.device, source.images), rows, self.learner.device)
 
     def sample(self, source: Source) -> np.ndarray:
         """The training images that calibration and summaries read: the same ones in every round."""

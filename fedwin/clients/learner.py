@@ -1,20 +1,24 @@
-"""The one model in a process, which every client in it uses in turn."""
+"""The one model of a worker or a lane, which every client there uses in turn."""
 
 import functools
 import json
+import threading
 
 import torch
 from torch import Tensor
 
+from fedwin.clients.caches import latest_by_thread
 from fedwin.clients.setup import Setup
+from fedwin.clients.step import Step
 from fedwin.configs.plan import Plan
+from fedwin.devices import is_gpu
 from fedwin.federation.bank import by_layer, layer_widths
 from fedwin.federation.protocol import ProtocolError
 from fedwin.federation.roles import copies
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import build_method, build_model
 from fedwin.models.running import pick_device
-from fedwin.nn import set_bank, set_domain
+from fedwin.nn import conditioned_layers, set_bank, set_domain
 from fedwin.tasks import build_task
 
 
@@ -29,17 +33,30 @@ class Learner:
         self.widths = layer_widths(self.model)
         self.roles = self.method.roles(self.model)
         self._tensors = self.model.state_dict()  # shares memory with the model
-        self._blank = copies(self._tensors, self.roles.private)
+        self._blank = {name: self._tensors[name].clone() for name in self.roles.private}
         self._shapes = {
             name: tensor.shape for name, tensor in self._tensors.items() if name in self.roles.public
         }
+        self._received: tuple[Tensors, Tensors] | None = None  # the server's last weights, and on a GPU
+        self._banks: dict[tuple[str, torch.Size], Tensor] = {}
+
+    @functools.cached_property
+    def step(self) -> Step:
+        return Step(self.plan, self.model, self.method, self.task, self.device)
 
     def load(self, weights: Tensors, own: Tensors | None = None) -> None:
-        """The server's weights, under the site's `own` tensors."""
+        """The server's weights, under the site's `own` tensors. It copies in place, so that graphs follow."""
         if {name: tensor.shape for name, tensor in weights.items()} != self._shapes:
             raise ProtocolError("the server's weights do not fit the model that its settings describe")
+        if is_gpu(self.device):  # the same weights are validated, and then trained on, at each site in turn
+            if self._received is None or self._received[0] is not weights:
+                self._received = (
+                    weights,
+                    {name: tensor.to(self.device, non_blocking=True) for name, tensor in weights.items()},
+                )
+            weights = self._received[1]
         for name, tensor in (self._blank | weights | (own or {})).items():
-            self._tensors[name].copy_(tensor)
+            self._tensors[name].copy_(tensor, non_blocking=is_gpu(self.device))
 
     def split_bank(self, bank: Tensor | None) -> Tensors | None:
         return None if bank is None else by_layer(self.widths, bank.to(self.device))
@@ -48,6 +65,15 @@ class Learner:
         """Use the DSBN of the client's site number `domain`, and that site's bank."""
         set_domain(self.model, domain)
         set_bank(self.model, bank)
+
+    def fix_banks(self) -> tuple[tuple[str, torch.Size], ...]:
+        """Move the layers' banks to the buffers that a graph reads, and tell which buffers those are."""
+        places = []
+        for name, layer in conditioned_layers(self.model).items():
+            if (bank := layer.unseen.bank) is not None:
+                places.append((name, bank.shape))
+                layer.unseen.bank = self._banks.setdefault(places[-1], torch.empty_like(bank)).copy_(bank)
+        return tuple(places)
 
     def shared(self) -> Tensors:
         return copies(self._tensors, self.roles.public)
@@ -61,7 +87,7 @@ def read_plan(text: str, setup: Setup) -> Plan:
 
 
 def open_learner(text: str, setup: Setup, domains: int) -> Learner:
-    return _open_learner(text, tuple(setup.targets.items()), domains, setup.device)
+    return _open_learner(text, tuple(setup.targets.items()), domains, setup.device, threading.get_ident())
 
 
 @functools.lru_cache(maxsize=2)
@@ -73,6 +99,8 @@ def _read_plan(text: str, targets: tuple[tuple[str, str], ...]) -> Plan:
     return Plan.from_dict(values, "the server", dict(targets))
 
 
-@functools.lru_cache(maxsize=1)
-def _open_learner(text: str, targets: tuple[tuple[str, str], ...], domains: int, device: str) -> Learner:
+@latest_by_thread
+def _open_learner(
+    text: str, targets: tuple[tuple[str, str], ...], domains: int, device: str, thread: int
+) -> Learner:
     return Learner(_read_plan(text, targets), domains, pick_device(device))

@@ -7,12 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
+from fedwin.clients.caches import latest_by_thread
 from fedwin.clients.setup import Setup
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.typed import parse
 from fedwin.data import Preprocessing, Site, open_federation, open_site, split_site
+from fedwin.devices.rows import DeviceRows
 from fedwin.errors import UserError
 from fedwin.tasks import Task
 
@@ -39,6 +42,16 @@ class Source:
         if key not in self._targets:
             self._targets[key] = task.targets(self.site)
         return self._targets[key]
+
+    @functools.cached_property
+    def _rows(self) -> dict[tuple[int, torch.device], DeviceRows]:
+        return {}
+
+    def on(self, device: torch.device, array: np.ndarray) -> DeviceRows:
+        """`images` or `targets`, as `device` reads them in every round."""
+        if (id(array), device) not in self._rows:
+            self._rows[id(array), device] = DeviceRows(array, device)
+        return self._rows[id(array), device]
 
 
 Opener = Callable[[Setup, Plan, str], list[Source]]  # as `open_sources`
@@ -73,13 +86,13 @@ def open_sources(setup: Setup, plan: Plan, run: str) -> list[Source]:
     return [sites.source(name) for name in simulated.sites]
 
 
-@functools.lru_cache(maxsize=1)
+@latest_by_thread
 def _own_site(run: str, data_keys: str, seed: int, name: str) -> _Sites:
     data = parse(DataConfig, json.loads(data_keys))
     return _Sites({name: open_site(data, name)}, data, seed)
 
 
-@functools.lru_cache(maxsize=1)
+@latest_by_thread
 def _all_sites(
     run: str, data_keys: str, seed: int, num_clients: int | None, held_out: tuple[str, ...]
 ) -> _Sites:

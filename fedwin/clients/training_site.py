@@ -16,6 +16,7 @@ from fedwin.federation.rounds import SiteRound
 from fedwin.federation.tensors import Tensors
 from fedwin.models.running import logits_of
 from fedwin.seeding import derive_seed
+from fedwin.turns import off_turn
 
 
 def describe(ins: Instruction) -> Packet[DataReport]:
@@ -75,8 +76,10 @@ def _rates(ins: Instruction, images: int) -> list[float]:
 
 def _save_state(ins: Instruction, memory: Tensors) -> None:
     if ins.learner.roles.local or memory:
-        SiteState(ins.request.run, ins.request.round, ins.learner.own(), memory).save(ins.store)
-        prune_states(ins.store, ins.request.run, [*ins.request.keep, ins.request.round])
+        state = SiteState(ins.request.run, ins.request.round, ins.learner.own(), memory)
+        with off_turn():
+            state.save(ins.store)
+            prune_states(ins.store, ins.request.run, [*ins.request.keep, ins.request.round])
 
 
 def _summaries(ins: Instruction) -> Tensors:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fedwin.configs.data_schema import AugmentConfig
+from fedwin.devices import constant
 
 MEAN = (0.485, 0.456, 0.406)  # ImageNet's
 STD = (0.229, 0.224, 0.225)
@@ -22,35 +23,53 @@ _TO_YIQ = torch.tensor([[0.299, 0.587, 0.114], [0.596, -0.274, -0.322], [0.211, 
 _QUARTER_TURN = _TO_YIQ.inverse() @ torch.tensor([[0.0, 0, 0], [0, 0, -1], [0, 1, 0]]) @ _TO_YIQ
 _LARGEST_ASPECT = 4 / 3
 _DRAWS = 18  # for each image
+# The columns of `draw_changes`.
+GEOMETRY, MATRIX, OFFSET, EXPONENT, BLURRED, CHOSEN = slice(0, 6), slice(6, 15), slice(15, 24), 24, 25, 26
 
 Device = torch.device | str
 
 
+@constant
+def _levels(width: int) -> np.ndarray:
+    """The mean and the deviation along a row of pixels."""
+    return 255 * np.tile(np.array([MEAN, STD], np.float32), width)
+
+
+@constant
+def _places(height: int, width: int) -> Tensor:
+    """[3, pixels]: each pixel's x and y, from -1 to 1, and a one."""
+    y, x = ((torch.arange(side) * 2 + 1) / side - 1 for side in (height, width))
+    return torch.stack([x.repeat(height), y.repeat_interleave(width), x.new_ones(height * width)])
+
+
 def _on_device(images: np.ndarray | Tensor, device: Device) -> Tensor:
-    """float32 [N, S, S, 3], from 0 to 255."""
     if isinstance(images, np.ndarray):
         images = torch.from_numpy(np.require(images, requirements=["C", "W"]))
-    return images.to(device).to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+    return images.to(device)
+
+
+def _floats(pixels: Tensor) -> Tensor:
+    return pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
 def _normalised(pixels: Tensor) -> Tensor:
     """In place, a row of pixels at a time: broadcasting over three channels alone is slow."""
     count, height, width, _ = pixels.shape
-    mean, std = (pixels.new_tensor(values * width) for values in (MEAN, STD))
-    pixels.view(count, height, width * 3).sub_(255 * mean).div_(255 * std)
+    mean, std = _levels(pixels.device, width)
+    pixels.view(count, height, width * 3).sub_(mean).div_(std)
     return pixels.permute(0, 3, 1, 2)
 
 
 def to_tensor(images: np.ndarray | Tensor, device: Device) -> Tensor:
     """uint8 [N, S, S, 3] as normalised float32 [N, 3, S, S], channels last in memory."""
-    return _normalised(_on_device(images, device))
+    return _normalised(_floats(_on_device(images, device)))
 
 
 def augment(
     images: np.ndarray | Tensor, config: AugmentConfig, generator: torch.Generator, device: Device
 ) -> Tensor:
     """`to_tensor` with random changes. The draws are made on the CPU, so every device gets the same."""
-    return _augmented(images, torch.rand(len(images), _DRAWS, generator=generator), config, device)
+    return _augmented(_on_device(images, device), draw_changes(len(images), config, generator), config)
 
 
 def augment_with_masks(
@@ -61,27 +80,44 @@ def augment_with_masks(
     device: Device,
 ) -> tuple[Tensor, Tensor]:
     """As `augment`, and the masks [N, S, S] moved with their images."""
-    draws = torch.rand(len(images), _DRAWS, generator=generator)
-    moved = _moved(masks.to(device)[:, None].float(), draws, config, "nearest")
-    return _augmented(images, draws, config, device), moved[:, 0].long()
+    changes = draw_changes(len(images), config, generator)
+    moved = move_masks(masks.to(device), changes.to(device), config)
+    return _augmented(_on_device(images, device), changes, config), moved
 
 
-def _augmented(images: np.ndarray | Tensor, draws: Tensor, config: AugmentConfig, device: Device) -> Tensor:
+def _augmented(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
     if config.rand_augment:
-        images = _rand_augmented(images, draws[:, 17] < config.rand_augment)
-    pixels = _on_device(images, device)
+        pixels = rand_augmented(pixels, changes[:, CHOSEN])
+    return apply_changes(pixels, changes.to(pixels.device), config)
+
+
+def draw_changes(count: int, config: AugmentConfig, generator: torch.Generator) -> Tensor:
+    """A row for each of `count` images, on the CPU: all that is random in its augmentation."""
+    draws = torch.rand(count, _DRAWS, generator=generator)
+    matrices = _geometry(draws[:, :7], config), *_colour(draws[:, 8:16], config)
+    exponent = torch.exp(config.gamma * (2 * draws[:, 16] - 1))
+    switches = draws[:, 7] < config.blur, draws[:, 17] < config.rand_augment
+    return torch.column_stack([*(matrix.flatten(1) for matrix in matrices), exponent, *switches])
+
+
+def apply_changes(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
+    """`to_tensor` with all of `changes` but RandAugment, on their device and without the host."""
     count, height, width, _ = pixels.shape
-    planes = _moved(pixels.permute(0, 3, 1, 2), draws, config, "bilinear")
+    planes = _moved(_floats(pixels).permute(0, 3, 1, 2), changes, config, "bilinear")
     if config.blur:
-        planes = _blurred(planes, (draws[:, 7] < config.blur).to(device))
+        planes = torch.where(changes[:, BLURRED, None, None, None] > 0, _blurred(planes), planes)
     flat = planes.flatten(2)
-    matrix, offset = (part.to(device) for part in _colour(draws[:, 8:16], config))
+    matrix, offset = (changes[:, columns].view(count, 3, 3) for columns in (MATRIX, OFFSET))
     shift = (offset @ flat.mean(dim=2, keepdim=True)).transpose(1, 2)
     pixels = torch.baddbmm(shift, flat.transpose(1, 2), matrix.transpose(1, 2)).clamp_(0, 255)
     if config.gamma:
-        exponent = torch.exp(config.gamma * (2 * draws[:, 16] - 1)).to(device)
-        pixels.div_(255).pow_(exponent[:, None, None]).mul_(255)
+        pixels.div_(255).pow_(changes[:, EXPONENT, None, None]).mul_(255)
     return _normalised(pixels.view(count, height, width, 3))
+
+
+def move_masks(masks: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
+    """The masks [N, S, S], moved as `apply_changes` moves their images."""
+    return _moved(masks[:, None].float(), changes, config, "nearest")[:, 0].long()
 
 
 def _geometry(draws: Tensor, config: AugmentConfig) -> Tensor:
@@ -102,33 +138,30 @@ def _geometry(draws: Tensor, config: AugmentConfig) -> Tensor:
     return torch.stack([width * cos, -height * sin, left, width * sin, height * cos, top], 1).view(-1, 2, 3)
 
 
-def _moved(planes: Tensor, draws: Tensor, config: AugmentConfig, mode: str) -> Tensor:
+def _moved(planes: Tensor, changes: Tensor, config: AugmentConfig, mode: str) -> Tensor:
     if not (config.crop < 1 or config.rotation or config.flip or config.vertical_flip):
         return planes
-    geometry = _geometry(draws[:, :7], config).to(planes.device)
     count, _, height, width = planes.shape
-    y, x = ((torch.arange(side, device=planes.device) * 2 + 1) / side - 1 for side in (height, width))
-    places = torch.stack([x.repeat(height), y.repeat_interleave(width), x.new_ones(height * width)])
-    grid = (geometry @ places).transpose(1, 2).reshape(count, height, width, 2)
+    places = changes[:, GEOMETRY].view(count, 2, 3).contiguous() @ _places(planes.device, height, width)
+    grid = places.transpose(1, 2).reshape(count, height, width, 2)
     return F.grid_sample(planes, grid, mode, padding_mode="reflection", align_corners=False)
 
 
-def _rand_augmented(images: np.ndarray | Tensor, chosen: Tensor) -> Tensor:
-    """torchvision's RandAugment, an image at a time. It draws from torch's own generator."""
+def rand_augmented(pixels: Tensor, chosen: Tensor) -> Tensor:
+    """torchvision's RandAugment, an image at a time. It chooses its operations on the host."""
     from torchvision.transforms.v2 import RandAugment
 
-    result, transform = torch.tensor(np.asarray(images)), RandAugment()
+    result, transform = pixels.clone(), RandAugment()
     for row in chosen.nonzero().flatten().tolist():
         result[row] = transform(result[row].permute(2, 0, 1)).permute(1, 2, 0)
     return result
 
 
-def _blurred(planes: Tensor, chosen: Tensor) -> Tensor:
-    """A 3 x 3 binomial blur of the chosen images."""
-    soft = F.pad(planes[chosen], (1, 1, 1, 1), mode="replicate")
-    soft = soft[..., :-2] + 2 * soft[..., 1:-1] + soft[..., 2:]
-    planes[chosen] = (soft[..., :-2, :] + 2 * soft[..., 1:-1, :] + soft[..., 2:, :]) / 16
-    return planes
+def _blurred(planes: Tensor) -> Tensor:
+    """A 3 x 3 binomial blur."""
+    soft = F.pad(planes, (1, 1, 1, 1), mode="replicate")
+    soft = soft[..., :-2].add(soft[..., 1:-1], alpha=2).add_(soft[..., 2:])
+    return soft[..., :-2, :].add(soft[..., 1:-1, :], alpha=2).add_(soft[..., 2:, :]).div_(16)
 
 
 def _colour(draws: Tensor, config: AugmentConfig) -> tuple[Tensor, Tensor]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from fedwin.federation.tensors import Tensors
+from fedwin.turns import off_turn
 
 Terms = dict[str, Tensors]
 
@@ -43,6 +44,7 @@ def weighted_mean(contributions: dict[str, Contribution], shares: dict[str, floa
     )
 
 
+@off_turn()
 def average(weights: dict[str, Tensors], shares: dict[str, float]) -> Tensors:
     """The weighted mean, summed in float64 in the order of site names. Counters take their maximum."""
     names = sorted(weights)

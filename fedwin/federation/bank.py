@@ -31,7 +31,7 @@ def joined_summary(model: nn.Module, layers: dict[str, Tensor], kind: str) -> Te
     if kind == "per_site":
         norms = [layer.site.current for layer in conditioned.values()]
         affine = torch.cat([torch.stack([norm.weight, norm.bias]) for norm in norms], dim=1)
-        summary = torch.cat([summary, affine.detach()])
+        summary = torch.cat([summary.cpu(), affine.detach().cpu()])
     return summary.float().cpu()
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import torch
 from torch import nn
 
+from fedwin.devices.streams import to_host
 from fedwin.federation.tensors import Tensors
 
 
@@ -33,8 +33,4 @@ class Roles:
 
 def copies(tensors: Tensors, names: Collection[str]) -> Tensors:
     """Of the named tensors, on the CPU."""
-    return {
-        name: tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
-        for name, tensor in tensors.items()
-        if name in names
-    }
+    return to_host({name: tensor for name, tensor in tensors.items() if name in names})

@@ -17,13 +17,13 @@ from fedwin.configs.schema import MethodConfig, ModelConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.roles import copies
 from fedwin.federation.tensors import Tensors, mismatch
-from fedwin.methods.base import Batches, Method
+from fedwin.methods.base import Batches, Method, in_place
 from fedwin.methods.fedwin import BankRule
 from fedwin.methods.ga import GapRule
 from fedwin.models import build_network, load_pretrained
 from fedwin.seeding import derive_seed
 
-__all__ = ["Batches", "Method", "build_method", "build_model", "built_in", "shared_weights"]
+__all__ = ["Batches", "Method", "build_method", "build_model", "built_in", "in_place", "shared_weights"]
 
 
 def built_in() -> list[str]:

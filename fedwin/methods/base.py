@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,17 @@ from fedwin.tasks import Criterion
 
 # Each call starts a new pass over a site's unaugmented images.
 Batches = Callable[[], Iterable[Tensor]]
+
+Hook = TypeVar("Hook", bound=Callable[..., None])
+
+
+def in_place(hook: Hook) -> Hook:
+    """Mark a hook that gives `loss` nothing new, or gives it only by writing into tensors that last.
+
+    A CUDA graph of the step sees no other change, so a method with an unmarked hook runs without one.
+    """
+    vars(hook)["in_place"] = True
+    return hook
 
 
 class Method(ReleasedHooks):
@@ -65,12 +76,15 @@ class Method(ReleasedHooks):
     def prepare_site(self, model: nn.Module, batches: Batches) -> None:
         """Set a site's private tensors up, once, before it first trains."""
 
+    @in_place
     def receive(self, model: nn.Module, site: SiteRound) -> None:
         """Take in what the server broadcast, and what the site remembers."""
 
+    @in_place
     def start_round(self, model: nn.Module) -> None:
         """Called when the model holds the server's weights and is about to train."""
 
+    @in_place
     def start_site(self, model: nn.Module) -> None:
         """Called in training when the model has been turned to another site's DSBN and bank."""
 
@@ -146,6 +160,14 @@ class Method(ReleasedHooks):
             return
         with record_features(model) as features:
             yield lambda logits, _: nt_xent(*torch.cat(features)[-2 * len(logits) :].chunk(2))
+
+
+def rebinding_hook(method: Method) -> str | None:
+    """A hook that runs between steps and is not marked `in_place`, if there is one."""
+    hooks = (getattr(method, name) for name in ("receive", "start_round", "start_site"))
+    return next(
+        (getattr(hook, "__qualname__", repr(hook)) for hook in hooks if not hasattr(hook, "in_place")), None
+    )
 
 
 def batch_norm_names(model: nn.Module) -> set[str]:

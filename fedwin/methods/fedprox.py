@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from fedwin.configs.schema import MethodConfig
-from fedwin.methods.base import Method
+from fedwin.methods.base import Method, in_place
 from fedwin.tasks import Criterion
 
 
@@ -13,11 +13,15 @@ class FedProx(Method):
     def __init__(self, settings: MethodConfig, mu: NonNegativeFloat = 0.01) -> None:
         super().__init__(settings)
         self.mu = mu
+        self._anchor: Tensor | None = None
 
+    @in_place
     def start_round(self, model: nn.Module) -> None:
-        self._anchor = _flat(model).detach()
+        weights = _flat(model).detach()
+        self._anchor = weights if self._anchor is None else self._anchor.copy_(weights)
 
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
+        assert self._anchor is not None
         return criterion(model(images)) + self.mu / 2 * (_flat(model) - self._anchor).square().sum()
 
 

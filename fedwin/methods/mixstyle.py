@@ -35,10 +35,16 @@ class MixStyle(Method):
         return network
 
     def _mix(self, block: nn.Module, inputs: object, x: Tensor) -> Tensor:
-        if not block.training or torch.rand(()) >= self.probability:
+        if not block.training:
             return x
-        share = torch.distributions.Beta(self.alpha, self.alpha).sample((len(x), 1, 1, 1)).to(x)
-        return mix_style(x, share, torch.randperm(len(x)))
+        mixes = torch.rand((), device=x.device) < self.probability
+        if x.is_cpu and not mixes:  # a GPU must not be asked, so there each image keeps all its own style
+            return x
+        alpha = torch.full((len(x), 1, 1, 1), self.alpha, device=x.device)
+        share = torch.distributions.Beta(alpha, alpha, validate_args=False).sample()
+        return mix_style(
+            x, torch.where(mixes, share, 1).to(x.dtype), torch.rand(len(x), device=x.device).argsort()
+        )
 
 
 def mix_style(x: Tensor, share: Tensor, partners: Tensor) -> Tensor:

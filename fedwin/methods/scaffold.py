@@ -16,7 +16,7 @@ from fedwin.errors import UserError
 from fedwin.federation.aggregators import Combination, Terms
 from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
 from fedwin.federation.tensors import Tensors, prefixed, under
-from fedwin.methods.base import Method
+from fedwin.methods.base import Method, in_place
 from fedwin.tasks import Criterion
 
 CONTROL = "control_variates"
@@ -39,6 +39,7 @@ class Scaffold(Method):
                 "train.optimizer=sgd. method=fedprox limits drift with any optimiser."
             )
 
+    @in_place
     def receive(self, model: nn.Module, site: SiteRound) -> None:
         own = site.memory()
         for name, server in site.terms[CONTROL].items():

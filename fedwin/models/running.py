@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.data import to_tensor
+from fedwin.devices.rows import DeviceRows
 from fedwin.errors import UserError
 
 Collect = Callable[[Iterable[Tensor]], np.ndarray]  # from batches of logits to what is kept of them
@@ -15,7 +16,7 @@ Collect = Callable[[Iterable[Tensor]], np.ndarray]  # from batches of logits to 
 def pick_device(name: str) -> torch.device:
     """`auto` is CUDA where there is one, and otherwise the CPU."""
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UserError(
@@ -27,11 +28,12 @@ def pick_device(name: str) -> torch.device:
 
 
 def batches_of(
-    images: np.ndarray, rows: np.ndarray, device: torch.device, size: int = 64
+    images: np.ndarray | DeviceRows, rows: np.ndarray, device: torch.device, size: int = 64
 ) -> Iterator[Tensor]:
     """The unaugmented `images[rows]`, in batches of near-equal size."""
-    for part in np.array_split(rows, -(-len(rows) // size)) if len(rows) else []:
-        yield to_tensor(images[part], device)
+    parts = np.array_split(rows, -(-len(rows) // size)) if len(rows) else []
+    for batch in images.batches(parts) if isinstance(images, DeviceRows) else map(images.__getitem__, parts):
+        yield to_tensor(batch, device)
 
 
 def joined(logits: Iterable[Tensor]) -> np.ndarray:

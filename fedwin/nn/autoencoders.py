@@ -43,6 +43,10 @@ class Standardiser(nn.Module):
             decoder[-1] = math.log(conditioning.start_weight / (1 - conditioning.start_weight))
             self.encoder, self.decoder = _encoder(channels, hidden), nn.Parameter(decoder)
 
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [part for part in (self.encoder, self.decoder) if part is not None]
+
     def distance(self, own_mean: Tensor, own_var: Tensor, bank_mean: Tensor, bank_var: Tensor) -> Tensor:
         """Eq. 8, [N, rows, C]."""
         own = own_mean * (own_var + self.eps).rsqrt()
@@ -85,6 +89,10 @@ class Rescaler(nn.Module):
         if conditioning.rescale:
             self.encoder = _encoder(2 * channels, channels)
             self.decoders = nn.Parameter(torch.zeros(2, channels + 1, channels))
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [part for part in (self.encoder, self.decoders) if part is not None]
 
     def forward(
         self,

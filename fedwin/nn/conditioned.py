@@ -15,7 +15,7 @@ from fedwin.nn.draws import Draws, Mix
 from fedwin.nn.dsbn import DomainValues
 from fedwin.nn.kernels.inference import Inference
 from fedwin.nn.settings import DEFAULT_CONDITIONING, Conditioning
-from fedwin.nn.statistics import EPS, rescaling_error, standardisation_error, widen
+from fedwin.nn.statistics import EPS
 
 
 class Conditioned(NamedTuple):
@@ -70,8 +70,8 @@ class DomainConditionedNorm2d(Norm2d):
             bank,
             noise,
             [self.weight, self.bias] if bank.shape[1] == 2 else [],
-            [part for part in (self.standardiser.encoder, self.standardiser.decoder) if part is not None],
-            [part for part in (self.rescaler.encoder, self.rescaler.decoders) if part is not None],
+            self.standardiser,
+            self.rescaler,
             [] if target is None else [target.running_mean, target.running_var, target.weight, target.bias],
             self.conditioning.scale_free,
             self.eps,
@@ -110,30 +110,10 @@ class DomainConditionedNorm2d(Norm2d):
                 self.recorder(Conditioned(mean.detach(), var.detach(), ones, torch.zeros_like(mean)))
             return kernels.normalise(x, mean, var, self.weight, self.bias, self.eps), None
         with _without_autocast(x.device.type):
-            mean, var, scale, shift, error = self._infer(mean, var, self.bank.to(mean.dtype), noise, target)
-        return kernels.normalise(x, mean, var, scale, shift, self.eps), error
-
-    def _infer(
-        self, mean: Tensor, var: Tensor, bank: Tensor, noise: Tensor | None, target: DomainValues | None
-    ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
-        bank_mean, bank_var = bank[:, 0], bank[:, 1]
-        if noise is not None:
-            noise = noise.to(mean.dtype)
-            bank_mean, bank_var = widen(bank_mean, bank_var, noise[:, :, None], bank[:, 1].mean(0))
-        distance = self.standardiser.distance(mean, var, bank_mean, bank_var)
-        weight, blend = self.standardiser.weigh(distance), self.standardiser.blend
-        sources = (bank[:, 2], bank[:, 3]) if bank.shape[1] == 4 else (self.weight[None], self.bias[None])
-        scale, shift = self.rescaler(mean, var, bank_mean, bank_var, *sources)
+            used = kernels.infer(x, mean, var, self.inference(self.bank, noise, target))
         if self.recorder is not None:
-            self.recorder(Conditioned(mean.detach(), var.detach(), weight.detach().mean(1), distance.mean(1)))
-        error = None
-        if target is not None:
-            goal = target.running_mean.clone(), target.running_var.clone()
-            # Eq. 9 fits the auto-encoder; it does not pull the features towards the target.
-            fitted = blend(weight, mean.detach(), bank_mean), blend(weight, var.detach(), bank_var)
-            error = standardisation_error(*fitted, *goal, self.conditioning.scale_free, self.eps)
-            error = error + rescaling_error(scale, shift, target.weight.detach(), target.bias.detach())
-        return blend(weight, mean, bank_mean), blend(weight, var, bank_var), scale, shift, error
+            self.recorder(Conditioned(mean.detach(), var.detach(), used.weight, used.distance.mean(1)))
+        return kernels.normalise(x, used.mean, used.var, used.scale, used.shift, self.eps), used.error
 
 
 def _without_autocast(device: str) -> AbstractContextManager[object]:

@@ -14,6 +14,8 @@ from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 
 from fedwin.clients.setup import Setup
+from fedwin.devices.memory import OutOfMemory
+from fedwin.federation.protocol import Failure
 from fedwin.store.run_folder import RunFolder
 from fedwin.strategies.app import app as server_app
 from fedwin.strategies.exchange import send
@@ -76,8 +78,10 @@ class SimulationGrid(Grid):
 
     def pull_messages(self, message_ids: Iterable[str]) -> list[Message]:
         """Replies to other messages are late ones, and are dropped."""
-        wanted = set(message_ids)
-        return [reply for reply in self._executor.replies() if reply.metadata.reply_to_message_id in wanted]
+        wanted, replies = set(message_ids), self._executor.replies()
+        if any(reply.has_error() and reply.error.code == Failure.MEMORY for reply in replies):
+            raise OutOfMemory("at a site.")  # to go on without it would let the machine decide the result
+        return [reply for reply in replies if reply.metadata.reply_to_message_id in wanted]
 
     def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
         return send(self, messages, timeout)

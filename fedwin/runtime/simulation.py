@@ -1,22 +1,29 @@
 """Choosing how a simulation's clients run."""
 
+import logging
 from collections.abc import Mapping
 
 from fedwin.clients.setup import Setup
 from fedwin.configs.plan import targets_of
 from fedwin.configs.schema import RunConfig
+from fedwin.devices import is_gpu
+from fedwin.devices.lanes import open_lanes
+from fedwin.devices.memory import short_of_memory
 from fedwin.errors import UserError
 from fedwin.models.running import pick_device
 from fedwin.runtime.grid import run_server
 from fedwin.runtime.local.in_process import InProcess
+from fedwin.runtime.local.lanes import OnLanes
 from fedwin.runtime.local.launch import may_fork
-from fedwin.runtime.local.placement import place, usable_cores
+from fedwin.runtime.local.placement import memory_advice, place, usable_cores
 from fedwin.runtime.local.processes import local_workers
 from fedwin.runtime.local.warm_up import kernel_lock, preload
 from fedwin.runtime.pool import Pool
 from fedwin.runtime.ray.carried_files import CarryingPool, without_folders
 from fedwin.runtime.ray.session import ray_session, require_ray
 from fedwin.store.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 def check_runtime(config: RunConfig) -> None:
@@ -26,12 +33,17 @@ def check_runtime(config: RunConfig) -> None:
     if config.runtime.name == "ray":
         require_ray()
     must_import = config.runtime.name == "ray" or (
-        config.workers not in ("auto", 1) and not may_fork(config.threads)
+        config.workers not in ("auto", 1) and not may_fork(config.threads) and not on_lanes(config)
     )
     if must_import and (target := _defined_in_script(config)):
         raise UserError(
             f"Workers cannot import {target}. Move it into a module, or run locally with workers=1."
         )
+
+
+def on_lanes(config: RunConfig) -> bool:
+    """Whether its workers are threads that share GPUs, and not processes."""
+    return config.runtime.name == "local" and is_gpu(pick_device(config.device))
 
 
 def simulate(
@@ -46,6 +58,12 @@ def simulate(
         for setup in setups
         if setup.simulated
     }
+    if (
+        config.train.graph is True
+        and config.runtime.address is None
+        and not is_gpu(pick_device(config.device))
+    ):
+        logger.warning("train.graph=true has no effect: only CUDA has graphs.")
     run = _on_ray if config.runtime.name == "ray" else _locally
     run(config, folder, setups, sizes, len(folder.roster().clients))
 
@@ -54,6 +72,13 @@ def _locally(
     config: RunConfig, folder: RunFolder, setups: list[Setup], sizes: dict[str, int], training: int
 ) -> None:
     devices = place(config.device, config.workers, config.threads, training)
+    if on_lanes(config):
+        with short_of_memory(memory_advice(config, len(devices), str(folder.path))):
+            if len(devices) == 1:
+                return run_server(folder, setups, InProcess(devices[0]))
+            with open_lanes(devices) as lanes:
+                trained = {client: sizes[client] for client in folder.roster().clients}
+                return run_server(folder, setups, OnLanes(lanes, trained))
     fork = may_fork(config.threads)
     if len(devices) == 1 or (not fork and _defined_in_script(config)):
         run_server(folder, setups, InProcess(devices[0]))
@@ -74,7 +99,8 @@ def _on_ray(
 
         with ray_workers(config, training, variables) as (workers, device):
             folders = {setup.name: folder.site(setup.name) for setup in setups}
-            run_server(folder, without_folders(setups, device), CarryingPool(workers, sizes, folders))
+            with short_of_memory(memory_advice(config, len(workers), str(folder.path))):
+                run_server(folder, without_folders(setups, device), CarryingPool(workers, sizes, folders))
 
 
 def _defined_in_script(config: RunConfig) -> str | None:

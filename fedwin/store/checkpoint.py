@@ -9,6 +9,7 @@ from fedwin.federation import tensors
 from fedwin.federation.rounds import RuleState
 from fedwin.federation.tensors import DamagedFile, Tensors, prefixed, under
 from fedwin.files import write_atomically
+from fedwin.turns import off_turn
 
 FORMAT = 2
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
@@ -49,6 +50,7 @@ class ServerState:
         return sorted({each.accepted[client] for each in (self.latest, self.best) if client in each.accepted})
 
 
+@off_turn()
 def save_checkpoint(folder: Path, state: ServerState) -> None:
     """Write the state atomically. The one before stays beside it, in case this one is ever damaged."""
     header: dict[str, Any] = {"format": FORMAT, **vars(state)}

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
+import torch
 from torch import Tensor
+from torch.nn import functional
 
 from fedwin.data import Site
 from fedwin.data.tensors import Device
@@ -89,11 +91,19 @@ class Task(ABC):
         chances = {f"p_{name}": probabilities[:, index].tolist() for index, name in enumerate(self.classes)}
         return {"prediction": [*self.predictions(probabilities, decision)], **chances}
 
-    @abstractmethod
     def loss(
         self, targets: np.ndarray, balance: bool, device: Device = "cpu"
     ) -> Callable[[Tensor, Tensor], Tensor]:
         """The loss of (logits, targets) at a site that trains on `targets`."""
+        return self.loss_with(self.prior(targets, balance).to(device), balance)
+
+    def prior(self, targets: np.ndarray, balance: bool) -> Tensor:
+        """What a site that trains on `targets` adds to its logits: [classes]."""
+        return torch.zeros(len(self.classes))
+
+    def loss_with(self, prior: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
+        """The loss of (logits, targets), given a site's prior or each image's."""
+        return lambda logits, targets: functional.cross_entropy(logits + prior, targets)
 
     @abstractmethod
     def consistency(self, logits: Tensor, other: Tensor) -> Tensor:

@@ -1,15 +1,11 @@
 """One class an image."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from scipy.special import log_softmax, softmax
 from torch import Tensor
-from torch.nn import functional
 
 from fedwin.data import Site, default_positive, match_classes
-from fedwin.data.tensors import Device
 from fedwin.errors import UserError
 from fedwin.nn import symmetric_kl
 from fedwin.tasks import metrics
@@ -38,18 +34,10 @@ class Classification(Task):
     def known(self, targets: np.ndarray) -> np.ndarray:
         return targets >= 0
 
-    def loss(
-        self, targets: np.ndarray, balance: bool, device: Device = "cpu"
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """Cross-entropy. To balance, the site's log class prior is added to the logits.
-
-        The prior then explains the site's own mix of classes, and the shared weights need not.
-        """
-        if not balance:
-            return functional.cross_entropy
+    def prior(self, targets: np.ndarray, balance: bool) -> Tensor:
+        """The site's log class prior. It explains its mix of classes, so the shared weights need not."""
         counts = torch.bincount(torch.from_numpy(targets), minlength=len(self.classes)) + 0.5
-        prior = (counts / counts.sum()).log().to(device)
-        return lambda logits, batch_targets: functional.cross_entropy(logits + prior, batch_targets)
+        return (counts / counts.sum()).log() if balance else super().prior(targets, balance)
 
     def consistency(self, logits: Tensor, other: Tensor) -> Tensor:
         return symmetric_kl(logits.float(), other.float())

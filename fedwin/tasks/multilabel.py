@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwin.data import Site
-from fedwin.data.tensors import Device
 from fedwin.tasks import metrics
 from fedwin.tasks.base import SEPARATOR, Scores, Task, threshold_curve
 from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning
@@ -38,17 +37,13 @@ class Multilabel(Task):
     def reportable(self, targets: np.ndarray, min_images: int) -> np.ndarray:
         return np.where((targets != UNKNOWN).sum(axis=0) >= min_images, targets, UNKNOWN)
 
-    def loss(
-        self, targets: np.ndarray, balance: bool, device: Device = "cpu"
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """Binary cross-entropy over the known targets. To balance, each logit gets the site's log odds.
+    def prior(self, targets: np.ndarray, balance: bool) -> Tensor:
+        """The site's log odds. They explain how common a finding is there, so the shared weights need not."""
+        odds = torch.from_numpy(((targets == 1).sum(0) + 0.5) / ((targets == 0).sum(0) + 0.5)).float()
+        return odds.log() if balance else super().prior(targets, balance)
 
-        The odds then explain how common a finding is at the site, and the shared weights need not.
-        """
-        odds = (
-            torch.from_numpy(((targets == 1).sum(0) + 0.5) / ((targets == 0).sum(0) + 0.5)).float().to(device)
-        )
-        prior = odds.log() if balance else torch.zeros_like(odds)
+    def loss_with(self, prior: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
+        """Binary cross-entropy over the known targets."""
 
         def masked(logits: Tensor, batch_targets: Tensor) -> Tensor:
             known = (batch_targets != UNKNOWN).to(logits.dtype)

@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from fedwin.data import Preprocessing, Site
 from fedwin.data.synthetic.hospitals import MASK_CLASSES, STRUCTURES
-from fedwin.data.tensors import Device
 from fedwin.errors import UserError
 from fedwin.nn import symmetric_kl
 from fedwin.tasks import metrics
@@ -49,9 +48,7 @@ class Segmentation(Task):
     def known(self, targets: np.ndarray) -> np.ndarray:
         return targets.max(axis=(1, 2)) < len(self.classes)
 
-    def loss(
-        self, targets: np.ndarray, balance: bool, device: Device = "cpu"
-    ) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss_with(self, prior: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
         """Cross-entropy. To balance, the soft Dice loss is added, in which a small class counts in full."""
         return _with_dice if balance else functional.cross_entropy
 

@@ -1,5 +1,4 @@
 import math
-import random
 
 import numpy as np
 import pytest
@@ -8,7 +7,7 @@ from scipy import stats
 
 from fedwin.errors import UserError
 from fedwin.nn import Conditioning, Window, WindowNorm2d, seed_layers
-from fedwin.nn.draws import Draws, block_region, unit_window
+from fedwin.nn.draws import Draws
 
 
 def test_windows_are_distributed_as_in_algorithm_1():
@@ -16,14 +15,19 @@ def test_windows_are_distributed_as_in_algorithm_1():
     half = np.sqrt(size) / 2
     boxes = np.stack([y - half, y + half, x - half, x + half], 1).clip(0, 1)
     expected = boxes[(boxes[:, 1] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 2]) >= 0.7]
-    rng = random.Random(0)
-    found = np.array([unit_window(rng, 0.7) for _ in range(3000)])
+    draws, x, found = Draws(), torch.empty(1, 1, 300, 300), []
+    draws.seed(0)
+    for _ in range(3000):
+        region = draws.mix(Window(), 1, x).region
+        rows, columns = region[:, 150].nonzero(), region[150].nonzero()
+        found.append([rows[0].item(), rows[-1].item() + 1, columns[0].item(), columns[-1].item() + 1])
+    found, expected = np.array(found), np.rint(300 * expected)
     for measure in (lambda box: box[:, 0], lambda box: box[:, 3], lambda box: box[:, 1] - box[:, 0]):
         assert stats.ks_2samp(measure(found), measure(expected)).pvalue > 0.001
 
 
 @pytest.mark.parametrize("ratio", [0.01, 0.7, 0.9999, 1.0])
-@pytest.mark.parametrize("region", ["window", "block"])
+@pytest.mark.parametrize("region", ["window", "block", "mask", "pixel"])
 def test_every_map_from_two_pixels_up_gets_a_region(region, ratio):
     for height, width in [(1, 2), (2, 2), (2, 3), (3, 3), (4, 4), (9, 2), (56, 56)]:
         x = torch.randn(2, 8, height, width)
@@ -39,7 +43,13 @@ def test_small_maps_are_not_always_covered_whole():
 
 
 def test_blocks_are_whole_cells_of_a_grid_of_seven():
-    cells = block_region(random.Random(0), 0.7, 14, 21).reshape(7, 2, 7, 3).sum((1, 3))
+    cells = (
+        Draws()
+        .mix(Window("block"), 1, torch.empty(1, 1, 14, 21))
+        .region.numpy()
+        .reshape(7, 2, 7, 3)
+        .sum((1, 3))
+    )
     assert set(cells.flat) == {0, 6} and (cells == 6).sum() == 34
 
 

@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import pytest
 import torch
 from nn.layer_cases import conditioned_layer, maps, run_views
@@ -17,6 +16,7 @@ from fedwin.nn.statistics import with_row
 
 C = 8  # enough channels for the kernels; all hold the same numbers
 MAP = [[1.0, 3.0], [5.0, 7.0]]  # mean 4, variance 5; its top row has mean 2, variance 1
+TOP = torch.tensor([[True, True], [False, False]])
 
 
 @pytest.fixture(params=["kernels", "reference"])
@@ -37,7 +37,7 @@ def bank(*rows):
 
 
 def take_top_row(layer, share):
-    layer.draws.mix = lambda *_: Mix(np.array([[True, True], [False, False]]), 2, torch.full((1, C), share))
+    layer.draws.mix = lambda *_: Mix(TOP, torch.tensor([2.0]), torch.full((1, C), share))
 
 
 @pytest.mark.parametrize(("share", "mean", "var"), [(0.0, 4, 5), (0.25, 3.5, 4), (1.0, 2, 1)])
@@ -144,7 +144,7 @@ def test_bank_noise_moves_the_bank_but_not_the_target_in_training_only(path):
 @pytest.mark.parametrize("shared", [True, False])
 def test_win_mixes_only_the_unseen_view(path, shared):
     layer, x = nn.WindowNorm2d(C, eps=1e-12), images(MAP)
-    layer.draws.mix = lambda *_: Mix(np.array([[True, True], [False, False]]), 2, torch.ones(1, C))
+    layer.draws.mix = lambda *_: Mix(TOP, torch.tensor([2.0]), torch.ones(1, C))
     (y,) = run_views(layer, x if shared else torch.cat([x, x]), shared)
     assert_close(y[:1], (x - 4) / math.sqrt(5))
     assert_close(y[1:], x - 2)

@@ -18,7 +18,7 @@ from nn.layer_cases import (
     window_layer,
 )
 
-from fedwin.nn import Conditioning, Window, WindowNorm2d, kernels, use_reference
+from fedwin.nn import Conditioning, Window, WindowNorm2d, kernels, record_conditioning, use_reference
 from fedwin.nn.kernels.cuda import check
 
 triton = pytest.importorskip("triton")
@@ -70,6 +70,17 @@ class TestAgreement:
             x = maps((2 if shared else 4, 7, 5, 5)).to(device)
             assert_agrees(lambda layer, x, shared=shared: run_views(layer, x, shared), layer, x)
 
+    def test_each_half_of_dcn_and_what_it_records(self, device):
+        def run(layer, x):
+            with record_conditioning(layer) as seen:
+                return *run_views(layer, x), *seen[""]
+
+        for *halves, channels in [(True, False, True, 5), (False, True, False, 5), (True, True, False, 130)]:
+            layer = conditioned_layer(channels, (2, 2), conditioning=Conditioning(*halves)).to(device)
+            assert_agrees(run, layer, maps((2, channels, 2, 3)).to(device))
+        _, error = run_views(layer, maps((2, channels, 2, 3)).to(device))
+        assert "_Infer" in error.grad_fn.name()
+
     def test_hard_maps(self, device):
         for case, make in HARD_MAPS.items():
             x, tolerance = make((2, 11, 6, 5)), 2e-3 if case == "large mean" else 1e-4
@@ -108,7 +119,7 @@ def test_in_the_interpreter():
     environment = {**os.environ, "TRITON_INTERPRET": "1", "PYTEST_ADDOPTS": ""}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "5 passed" in result.stdout
+    assert "6 passed" in result.stdout
 
 
 @not_interpreting
@@ -116,7 +127,7 @@ def test_kernels_that_cannot_run_warn_once_and_give_way(triton_on_cpu, unchecked
     def refuse(*args, **named):
         raise OSError("no compiler")
 
-    monkeypatch.setattr(functions, "_launch", refuse)
+    monkeypatch.setattr(functions, "launch", refuse)
     layer, x = WindowNorm2d(5, window=None), maps((2, 5, 4, 4))
     with pytest.warns(RuntimeWarning, match="plain PyTorch.*no compiler"), torch.inference_mode():
         layer(x)
@@ -151,17 +162,24 @@ def test_every_launch_compiles(capability, dtype, triton_on_cpu, monkeypatch, tm
         built.add(kernel.__name__)
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(functions, "_launch", build)
+    monkeypatch.setattr(functions, "launch", build)
     monkeypatch.setattr(check, "kernels_work", lambda *_: True)
     x = maps((2, 40, 9, 7)).to(dtype).requires_grad_()
     WindowNorm2d(40)(x).sum().backward()
-    conditioned_layer(40, (1, 2)).unseen(x).sum().backward()
+    for bank, halves in [((1, 2), True), ((3, 4), False)]:
+        layer = conditioned_layer(40, bank, conditioning=Conditioning(halves, halves, halves))
+        y, error = layer.unseen.normalise(x, None, None, layer.site.current if halves else None)
+        (y.sum() + (error or 0)).backward()
     assert built == {
         "sum_moments",
         "finish_moments",
         "apply",
         "differentiate_statistics",
         "differentiate_input",
+        "encoder_inputs",
+        "infer",
+        "regress",
+        "differentiate_inference",
     }
 
 

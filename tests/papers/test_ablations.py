@@ -1,7 +1,6 @@
 """The papers' variants and schedules, on values worked by hand."""
 
 import math
-import random
 
 import numpy as np
 import pytest
@@ -12,14 +11,14 @@ from torch.testing import assert_close
 
 import fedwin
 from fedwin import nn
-from fedwin.clients import training
+from fedwin.clients import batches, training
 from fedwin.configs.schema import TrainConfig
 from fedwin.federation import protocol
 from fedwin.methods.dcn import Dcn
-from fedwin.nn.draws import REGION_SAMPLERS, Mix
+from fedwin.nn.draws import Draws, Mix
 
 X = torch.tensor([[1.0, 3.0], [5.0, 7.0]]).repeat(1, 8, 1, 1)  # mean 4, variance 5; its top row has 2 and 1
-TOP, WHOLE = np.array([[True, True], [False, False]]), np.ones((2, 2), bool)
+TOP, WHOLE = torch.tensor([[True, True], [False, False]]), torch.ones(2, 2, dtype=torch.bool)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,8 @@ def test_one_local_moment_and_speckle(mix, mean, var):
 
 def test_regions():
     pixel, mask, whole = (
-        REGION_SAMPLERS[k](random.Random(0), 0.75, 8, 12) for k in ("pixel", "mask", "global")
+        Draws().mix(nn.Window(k, 0.75), 1, torch.empty(1, 1, 8, 12)).region
+        for k in ("pixel", "mask", "global")
     )
     assert (pixel.sum(), mask.sum(), whole.sum()) == (72, 72, 96)
     assert ((~mask).any(1).sum(), (~mask).any(0).sum()) == (4, 6)
@@ -121,7 +121,7 @@ def test_only_the_papers_form_of_dcn_predicts_from_dsbn_values(simulate, tmp_pat
 
 def test_pooled_batch_norm_gets_batches_that_mix_sites():
     rows = [np.arange(10), np.arange(3, 17)]
-    steps = training._steps(rows, False, TrainConfig(batch_size=8), np.random.default_rng(0))
+    steps = batches.draw_steps(rows, False, TrainConfig(batch_size=8), np.random.default_rng(0))
     assert [[domain for domain, _ in parts] for parts in steps] == [[0, 1]] * 3
     for domain, own in enumerate(rows):
         assert sorted(np.concatenate([parts[domain][1] for parts in steps])) == own.tolist()

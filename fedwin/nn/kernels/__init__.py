@@ -14,6 +14,7 @@ from torch import Tensor
 from fedwin.nn.draws import Mix
 from fedwin.nn.kernels import reference
 from fedwin.nn.kernels.cuda import check
+from fedwin.nn.kernels.inference import Inference, Inferred
 
 FEWEST_CPU_CHANNELS = 8  # one vector
 LARGEST_CUDA_IMAGE = 1 << 30  # offsets within one image are 32-bit
@@ -79,6 +80,15 @@ def moments(x: Tensor, mix: Mix | None = None) -> tuple[Tensor, Tensor]:
 
         return functions.moments(x)
     return _operations(x, mix).moments(x, mix)
+
+
+def infer(x: Tensor, mean: Tensor, var: Tensor, given: Inference) -> Inferred:
+    """DCN's statistics for the maps `x`, whose own moments these are."""
+    if _operations(x) is not reference and given.bank.dtype == torch.float32:
+        from fedwin.nn.kernels.cuda import conditioning
+
+        return conditioning.infer(mean, var, given)
+    return reference.infer(mean, var, given)
 
 
 def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:

@@ -1,9 +1,11 @@
-"""The two operations that touch a feature map, in plain PyTorch: the oracle for every kernel."""
+"""The two operations that touch a feature map, and DCN between them: the kernels' plain oracle."""
 
 import torch
 from torch import Tensor
 
 from fedwin.nn.draws import Mix
+from fedwin.nn.kernels.inference import Inference, Inferred
+from fedwin.nn.statistics import rescaling_error, standardisation_error, widen
 
 
 def _precise(x: Tensor) -> Tensor:
@@ -18,7 +20,7 @@ def moments(x: Tensor, mix: Mix | None) -> tuple[Tensor, Tensor]:
     var = centred.square().mean((2, 3))
     if mix is None:
         return mean, var
-    weights = mix.region_on(x.device).to(x.dtype) / mix.area
+    weights = mix.region.to(x.dtype) / mix.area
     offset = (centred * weights).sum((2, 3))
     region_var = ((centred - offset[:, :, None, None]).square() * weights).sum((2, 3))
     if mix.speckle is not None:
@@ -40,3 +42,25 @@ def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor
 def window_norm(x: Tensor, scale: Tensor, shift: Tensor, mix: Mix | None, eps: float) -> Tensor:
     """Normalise each map by its own moments."""
     return normalise(x, *moments(x, mix), scale, shift, eps)
+
+
+def infer(mean: Tensor, var: Tensor, given: Inference) -> Inferred:
+    """DCN Eq. 6-12, from each image's own moments."""
+    bank, standardiser, blend = given.bank.to(mean.dtype), given.standardiser, given.standardiser.blend
+    bank_mean, bank_var = bank[:, 0], bank[:, 1]
+    if given.noise is not None:
+        noise = given.noise.to(mean.dtype)[:, :, None]
+        bank_mean, bank_var = widen(bank_mean, bank_var, noise, bank[:, 1].mean(0))
+    distance = standardiser.distance(mean, var, bank_mean, bank_var)
+    weight = standardiser.weigh(distance)
+    sources = [part[None] for part in given.affine] or [bank[:, 2], bank[:, 3]]
+    scale, shift = given.rescaler(mean, var, bank_mean, bank_var, *sources)
+    error = None
+    if given.target:
+        goal = [part.detach().clone() for part in given.target]
+        # Eq. 9 fits the auto-encoder; it does not pull the features towards the target.
+        fitted = blend(weight, mean.detach(), bank_mean), blend(weight, var.detach(), bank_var)
+        error = standardisation_error(*fitted, goal[0], goal[1], given.scale_free, given.eps)
+        error = error + rescaling_error(scale, shift, goal[2], goal[3])
+    mean, var = blend(weight, mean, bank_mean), blend(weight, var, bank_var)
+    return Inferred(mean, var, scale, shift, error, weight.detach().mean(1), distance)

@@ -2,7 +2,11 @@
 
 import torch
 
+from fedwin.configs.schema import RunConfig
+from fedwin.devices import is_gpu
 from fedwin.models.running import pick_device
+
+LANES = 8  # on each GPU; CUDA has so many queues to one by default
 
 
 def usable_cores() -> int:
@@ -12,13 +16,28 @@ def usable_cores() -> int:
     return joblib.cpu_count()
 
 
-def place(device: str, workers: int | str, threads: int, jobs: int) -> list[str]:
+def place(device: str, workers: int | str, threads: int, jobs: int, lanes: int = LANES) -> list[str]:
     """A device for each worker on this machine. There are never more workers than `jobs`."""
     chosen = pick_device(device)
-    if chosen.type == "cuda" and chosen.index is None:
-        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if is_gpu(chosen) and chosen.index is None:
+        devices = [f"{chosen.type}:{index}" for index in range(torch.cuda.device_count())]
     else:
         devices = [str(chosen)]
-    if workers == "auto":
-        workers = usable_cores() // threads if chosen.type == "cpu" else len(devices)
+    if workers == "auto" and chosen.type == "cpu":
+        workers = usable_cores() // threads
+    elif workers == "auto":
+        workers = len(devices) * (lanes if is_gpu(chosen) else 1)
     return [devices[index % len(devices)] for index in range(max(1, min(int(workers), jobs)))]
+
+
+def memory_advice(config: RunConfig, at_once: int, what: str, unit: str = "site") -> str:
+    """For `short_of_memory`, when `at_once` of `unit` were computing for `what`."""
+    found = (
+        f"with train.batch_size={config.train.batch_size}, data.image_size={config.data.image_size} "
+        f"and {at_once} {unit}{'s' * (at_once > 1)} at once."
+    )
+    if at_once > 1:
+        return f"{found} Nothing is lost: resume {what} with fewer, as workers={at_once // 2}."
+    return (
+        f"{found} Resume {what} with train.graph=false or another device=, or start anew with smaller sizes."
+    )

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedwin.devices.graphs import Replayer
 from fedwin.models.running import Collect, joined
 from fedwin.nn import conditioned_layers, kernels, record_conditioning
 from fedwin.nn.base import BatchNorm
@@ -60,14 +61,17 @@ def _record_batch_norms(model: nn.Module) -> Iterator[dict[int, list[tuple[Tenso
 
 @torch.no_grad()
 def outputs_of(
-    model: nn.Module, batches: Iterable[Tensor], collect: Collect = joined
+    model: nn.Module, batches: Iterable[Tensor], collect: Collect = joined, replayer: Replayer | None = None
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """`logits_and_distance` over batches, as arrays."""
     distances: list[Tensor] = []
 
+    def predict(batch: Tensor) -> list[Tensor]:
+        return [part for part in logits_and_distance(model, batch) if part is not None]
+
     def logits(batch: Tensor) -> Tensor:
-        found, distance = logits_and_distance(model, batch)
-        distances.extend([] if distance is None else [distance])
+        found, *distance = replayer.run(predict, batch) if replayer else predict(batch)
+        distances.extend(distance)
         return found
 
     return collect(map(logits, batches)), joined(distances) if distances else None

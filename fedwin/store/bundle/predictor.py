@@ -11,6 +11,8 @@ from torch import Tensor
 from fedwin.data import Preprocessing
 from fedwin.data.images.preprocessing import Placement
 from fedwin.data.images.reader import read_placed
+from fedwin.devices.graphs import Replayer
+from fedwin.devices.memory import short_of_memory
 from fedwin.errors import UserError
 from fedwin.federation.tensors import mismatch
 from fedwin.methods import build_method
@@ -84,6 +86,7 @@ class Bundle:
             self._take_site_model(own, str(site_state))
         self.model_hash = self.description.model_hash(*([own.sha256, str(own.domain)] if own else []))
         self.model.to(self.device)
+        self._replayer = Replayer("Prediction", self.device, self.model.modules())
 
     @property
     def classes(self) -> list[str]:
@@ -101,6 +104,14 @@ class Bundle:
                 f"method={self.plan.method.name} adapts to the images that it is given, and needs at least "
                 f"{FEWEST_TO_ADAPT} of one hospital at once, not {len(images)}. Give the whole folder."
             )
+        side = self.plan.data.image_size
+        with short_of_memory(f"with batch_size={batch_size} and images of {side} pixels. Lower batch_size."):
+            outputs = self._outputs(images, batch_size, collect)
+        if not np.isfinite(outputs.logits).all():
+            raise UserError(f"The model in {self.folder} gives outputs that are not finite. Do not use it.")
+        return outputs
+
+    def _outputs(self, images: np.ndarray, batch_size: int, collect: Collect) -> Outputs:
         rows = np.arange(len(images))
 
         def batches() -> Iterator[Tensor]:
@@ -113,9 +124,8 @@ class Bundle:
         else:
             # Adaptation reads the batches that it read in the run, whatever `batch_size` is.
             model = self.method.unseen_view(self.model, lambda: batches_of(images, rows, self.device))
-            logits, distances = outputs_of(model, batches(), collect)
-        if not np.isfinite(logits).all():
-            raise UserError(f"The model in {self.folder} gives outputs that are not finite. Do not use it.")
+            lasting = model is self.model and not self.adapts
+            logits, distances = outputs_of(model, batches(), collect, self._replayer if lasting else None)
         return Outputs(logits, distances)
 
     def probabilities(self, images: np.ndarray, batch_size: int = 64) -> np.ndarray:

@@ -11,11 +11,13 @@ from fedwin.files import write_atomically
 from fedwin.reports.html import write_study_report
 from fedwin.reports.study_tables import study_tables, write_tables
 from fedwin.reports.table import Table
-from fedwin.runtime.local.placement import place
+from fedwin.runtime.local.placement import LANES, place
+from fedwin.runtime.simulation import on_lanes
 from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
 from fedwin.store.study_runs import Candidate, chosen_runs, finished_runs, write_results
 from fedwin.workflows.study.design import Planner, joined, narrowed
 from fedwin.workflows.study.estimate import Estimate, spoken
+from fedwin.workflows.study.lanes import run_on_lanes
 from fedwin.workflows.study.pool import Progress, run_jobs
 
 logger = logging.getLogger(__name__)
@@ -46,7 +48,9 @@ def run_study(config: StudyConfig) -> Outcome:
         joined(folder, folder.design(), design)
     jobs = [job for job in design.jobs() if not folder.run(job).finished]
     planner.check(jobs)
-    devices = place(config.device, config.workers, config.threads, len(jobs))
+    devices = place(
+        config.device, config.workers, config.threads, len(jobs), LANES if on_lanes(config) else 1
+    )
     with folder.lock():
         folder.store(joined(folder, folder.design(), design) if folder.started else design)
         return _report(folder, design, config, _run(folder, planner, jobs, devices))
@@ -88,7 +92,8 @@ def _run(folder: StudyFolder, planner: Planner, jobs: list[Job], devices: list[s
         f"{total - len(jobs)} finished, {len(jobs)} to do, {len(devices)} at a time."
     )
     configs = {job: planner.run_config(folder, job) for job in jobs}
-    with closing(run_jobs(configs, devices)) as events:
+    run = run_on_lanes if all(map(on_lanes, configs.values())) else run_jobs
+    with closing(run(configs, devices)) as events:
         for job, event in events:
             if isinstance(event, Progress):
                 estimate.advance(job, event.round / (event.rounds + 1))  # scoring costs about a round

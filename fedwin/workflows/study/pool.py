@@ -124,12 +124,14 @@ def _serve(pipe: Connection, environment: dict[str, str]) -> None:
     logger.propagate = False
     with contextlib.suppress(EOFError, OSError):
         while True:
-            pipe.send(_attempt(pipe.recv()))
+            pipe.send(attempt(pipe.recv()))
 
 
-def _attempt(config: RunConfig) -> Ended:
+def attempt(config: RunConfig, passing: type[Exception] | tuple[()] = ()) -> Ended:
     try:
         run_simulation(config, plots=False)
+    except passing:
+        raise
     except UserError as error:
         return Ended(str(error))
     except Exception as error:

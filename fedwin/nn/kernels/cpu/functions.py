@@ -36,7 +36,7 @@ def _unmixed(pixels: int, channels: int) -> tuple[ndarray, int, ndarray]:
 def _mixing(mix: Mix | None, x: ndarray) -> tuple[ndarray, int, ndarray]:
     if mix is None:
         return _unmixed(*x.shape[1:])
-    return mix.region.astype(np.float32).reshape(-1), mix.area, array(mix.share)
+    return array(mix.region).astype(np.float32).reshape(-1), int(mix.area), array(mix.share)
 
 
 class _PerImage(torch.autograd.Function):

@@ -119,7 +119,8 @@ class Inferred:
         self.eps, self.scale_free = float(given.eps), bool(given.scale_free)
         self.bank, self.target = array(given.bank), given.target
         self.noise = None if given.noise is None else array(given.noise)
-        self.affine, self.standardiser, self.rescaler = given.affine, given.standardiser, given.rescaler
+        self.affine = given.affine
+        self.standardiser, self.rescaler = given.standardiser.matrices, given.rescaler.matrices
         self.parameters = [*self.affine, *self.standardiser, *self.rescaler]
         self.error: float | None = None
 

@@ -8,8 +8,10 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from fedwin.nn.autoencoders import Rescaler, Standardiser
 from fedwin.nn.draws import Draws
 from fedwin.nn.kernels import reference
+from fedwin.nn.kernels.inference import Inference
 from fedwin.nn.settings import Window
 from fedwin.nn.statistics import EPS
 
@@ -23,7 +25,8 @@ def kernels_work(device: torch.device, dtype: torch.dtype) -> bool:
     try:
         # Another thread has none of the caller's autocast, inference mode or checkpointing hooks.
         with ThreadPoolExecutor(1) as pool:
-            pool.submit(_compare, device, dtype).result()
+            for compare in (_compare, _compare_inference):
+                pool.submit(compare, device, dtype).result()
     except Exception as error:  # Triton, its compiler and the driver each raise their own
         warnings.warn(
             f"The Triton kernels failed their check for {dtype} on {device}, so the layers use plain "
@@ -61,7 +64,34 @@ def _compare(device: torch.device, dtype: torch.dtype) -> None:
         (torch.channels_last, False),
         (torch.contiguous_format, True),
     ):
-        for found, wanted in zip(results(functions, layout, fused), expected, strict=True):
-            error = float((found - wanted).detach().abs().max() / wanted.detach().abs().max())
-            if not error <= TOLERANCES[dtype]:
-                raise ArithmeticError(f"they differ from the reference by {error:.1e} of its largest value")
+        _require_close(results(functions, layout, fused), expected, dtype)
+
+
+def _compare_inference(device: torch.device, _: torch.dtype) -> None:
+    from fedwin.nn.kernels.cuda import conditioning
+
+    images, channels = SHAPE[:2]
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        coders = Standardiser(channels), Rescaler(channels)
+        for coder in coders:
+            torch.nn.init.normal_(coder.matrices[1], std=0.2)
+        own, dy = (0.5 + torch.rand(2, 4, images, channels)).to(device)
+        bank, target = (0.5 + torch.rand(2, 4, channels)).to(device)
+    mean, var, *affine = (part.clone().requires_grad_() for part in (*own[:2], *own[2:, 0]))
+    inputs = [mean, var, *affine, *(part for coder in coders for part in coder.to(device).matrices)]
+    given = Inference(bank.view(2, 2, channels), None, affine, *coders, [*target], True, EPS)
+
+    def results(source: ModuleType) -> list[Tensor]:
+        found = source.infer(mean, var, given)
+        return [*found, *torch.autograd.grad((torch.stack(found[:4]) * dy).mean() + found.error, inputs)]
+
+    # The matrix products may run in TensorFloat-32, which is as coarse as float16.
+    _require_close(results(conditioning), results(reference), torch.float16)
+
+
+def _require_close(results: list[Tensor], expected: list[Tensor], dtype: torch.dtype) -> None:
+    for found, wanted in zip(results, expected, strict=True):
+        error = float((found - wanted).detach().abs().max() / wanted.detach().abs().max().clamp(min=1e-9))
+        if not error <= TOLERANCES[dtype]:
+            raise ArithmeticError(f"they differ from the reference by {error:.1e} of its largest value")

@@ -19,10 +19,10 @@ class _Measured(NamedTuple):
     region: Tensor | None
     share: Tensor | None
     centres: Tensor | None
-    per_area: float
+    area: Tensor | None
 
 
-_NOT_MEASURED = _Measured(None, None, None, 0.0)
+_NOT_MEASURED = _Measured(None, None, None, None)
 
 
 def _dense(x: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ def _plan(x: Tensor) -> tuple[tuple[int, int, int], dict[str, int]]:
     }
 
 
-def _launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
+def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **named: Any) -> None:
     with torch.cuda.device_of(args[0]):
         kernel[grid](*args, **named)
 
@@ -67,24 +67,22 @@ def _measure(x: Tensor, mix: Mix | None) -> tuple[Tensor, Tensor, _Measured]:
     images, channels, height, width = x.shape
     grid, shape = _plan(x)
     mixed, per_pixel = mix is not None, 1 / (height * width)
-    measured = _Measured(None, None, _floats(x, images, 2, channels), per_pixel)
+    measured = _Measured(None, None, _floats(x, images, 2, channels), None)
     if mix is not None:
-        measured = _Measured(
-            mix.region_on(x.device).view(torch.uint8), mix.share, measured.centres, 1 / mix.area
-        )
+        measured = _Measured(mix.region.contiguous().view(torch.uint8), mix.share, measured.centres, mix.area)
     origin = _floats(x, images, channels).copy_(x[:, :, height // 2, width // 2])
     sums = _floats(x, images, grid[2], 4, channels)
-    _launch(sweeps.sum_moments, grid, x, origin, measured.region, sums, mixed=mixed, **shape)
+    launch(sweeps.sum_moments, grid, x, origin, measured.region, sums, mixed=mixed, **shape)
     mean, var = _floats(x, images, channels), _floats(x, images, channels)
     arrays = sums.sum(1) if grid[2] > 1 else sums, origin, measured.share, mean, var, measured.centres
-    _launch(sweeps.finish_moments, grid[:2], *arrays, per_pixel, measured.per_area, channels, mixed=mixed)
+    launch(sweeps.finish_moments, grid[:2], *arrays, per_pixel, measured.area, channels, mixed=mixed)
     return mean, var, measured
 
 
 def _apply(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
     grid, shape = _plan(x)
     y = torch.empty_like(x)
-    _launch(sweeps.apply, grid, x, mean, var, scale, shift, y, eps, _affine_stride(scale), **shape)
+    launch(sweeps.apply, grid, x, mean, var, scale, shift, y, eps, _affine_stride(scale), **shape)
     return y
 
 
@@ -93,7 +91,7 @@ def _differentiate_statistics(
 ) -> tuple[Tensor, ...]:
     grid, shape = _plan(x)
     sums = _floats(x, 4, x.shape[0], grid[2], x.shape[1])
-    _launch(
+    launch(
         sweeps.differentiate_statistics,
         grid,
         x,
@@ -132,13 +130,13 @@ def _differentiate_input(
         *(d_moments or (None, None)),
         dx,
     )
-    numbers = eps, _affine_stride(scale), 1 / shape["pixels"], measured.per_area
+    numbers = eps, _affine_stride(scale), 1 / shape["pixels"], measured.area
     flags = {
         "direct": dy is not None,
         "through_moments": d_moments is not None,
         "mixed": measured.share is not None,
     }
-    _launch(sweeps.differentiate_input, grid, *arrays, *numbers, **shape, **flags)
+    launch(sweeps.differentiate_input, grid, *arrays, *numbers, **shape, **flags)
     return dx
 
 

@@ -61,19 +61,17 @@ def sum_moments(
 
 
 @triton.jit
-def finish_moments(
-    sums, origin, share, mean, var, centres, per_pixel, per_area, channels, mixed: tl.constexpr
-):
+def finish_moments(sums, origin, share, mean, var, centres, per_pixel, area, channels, mixed: tl.constexpr):
     """From sums [N, 4, C]: own mean and variance, and `centres` [N, 2, C], the map's and region's mean."""
     n, c, real, own = _place(channels)
     about, row = tl.load(origin + own, real, 0.0), sums + n * 4 * channels + c
     map_mean = tl.load(row, real, 0.0) * per_pixel
     map_var = tl.abs(tl.load(row + channels, real, 0.0) * per_pixel - map_mean * map_mean)
-    region_mean = tl.load(row + 2 * channels, real, 0.0) * per_area
-    region_var = tl.abs(tl.load(row + 3 * channels, real, 0.0) * per_area - region_mean * region_mean)
-    weight = tl.zeros((BLOCK_CHANNELS,), tl.float32)
+    weight, region_mean, region_var = tl.zeros((BLOCK_CHANNELS,), tl.float32), map_mean, map_var
     if mixed:
-        weight = tl.load(share + own, real, 0.0)
+        weight, per_area = tl.load(share + own, real, 0.0), 1 / tl.load(area)
+        region_mean = tl.load(row + 2 * channels, real, 0.0) * per_area
+        region_var = tl.abs(tl.load(row + 3 * channels, real, 0.0) * per_area - region_mean * region_mean)
     tl.store(mean + own, about + (map_mean + weight * (region_mean - map_mean)), real)
     tl.store(var + own, map_var + weight * (region_var - map_var), real)
     tl.store(centres + n * 2 * channels + c, about + map_mean, real)
@@ -158,7 +156,7 @@ def differentiate_input(
     eps,
     affine_stride,
     per_pixel,
-    per_area,
+    area,
     pixels,
     channels,
     stride_p,
@@ -177,7 +175,7 @@ def differentiate_input(
         offset, slope = _row(d_mean + own, real), 2 * _row(d_var + own, real)
         map_mean = _row(centres + n * 2 * channels + c, real)
         if mixed:
-            weight = _row(share + own, real)
+            weight, per_area = _row(share + own, real), 1 / tl.load(area)
             region_mean = _row(centres + (n * 2 + 1) * channels + c, real)
     for step in range(steps):
         p, offsets, valid = _tile(step, n, c, pixels, channels, stride_p, stride_c, steps)
