@@ -1,7 +1,7 @@
 """Sharing clients' messages among resident workers, be they local processes or Ray's actors."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Protocol
@@ -32,7 +32,7 @@ class Worker(Protocol):
 
 
 @dataclass
-class _Job:
+class _Request:
     message: Message
     context: Context
     retried: bool = False
@@ -44,13 +44,13 @@ class Pool:
     `sizes` holds each client's number of images.
     """
 
-    def __init__(self, workers: list[Worker], sizes: Mapping[str, int]) -> None:
+    def __init__(self, workers: Sequence[Worker], sizes: Mapping[str, int]) -> None:
         self._idle, self._sizes = list(workers), sizes
-        self._waiting: dict[str, _Job] = {}
-        self._running: dict[Future, tuple[str, _Job, Worker]] = {}
+        self._waiting: dict[str, _Request] = {}
+        self._running: dict[Future, tuple[str, _Request, Worker]] = {}
 
     def submit(self, message: Message, context: Context) -> None:
-        self._waiting[Setup.of(context).name] = _Job(message, context)
+        self._waiting[Setup.of(context).name] = _Request(message, context)
 
     def replies(self) -> list[Message]:
         self._dispatch()

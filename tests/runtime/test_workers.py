@@ -132,7 +132,7 @@ def test_workers_start_inside_another_pools_worker(simulate, assert_same, tmp_pa
 
 
 def test_a_new_interpreter_ends_when_its_pipe_closes():
-    with launch.spawn("cpu", "") as worker:
+    with launch.spawn("") as worker:
         worker.stdin.close()
         assert worker.wait(300) == 0
 

@@ -74,7 +74,10 @@ def test_failures_lose_nothing_else_and_resume(small, tmp_path, monkeypatch, cap
     marker.touch()
     assert main(arguments) == 1
     errors = capsys.readouterr().err
-    assert "dies, hospital_01, seed 0: its process died" in errors and "a fault on purpose" in errors
+    assert (
+        "dies, hospital_01, seed 0: its worker was killed by signal 9" in errors
+        and "a fault on purpose" in errors
+    )
     assert [row["method"] for row in read(folder.path / "results.csv")] == ["fedavg"]
     assert "These runs failed: dies" in (folder.path / "report.html").read_text()
     dies, _, fedavg = (folder.run(job) for job in folder.design().jobs())
@@ -93,8 +96,10 @@ def test_workers_die_with_the_driver(small, tmp_path, capsys, monkeypatch):
     marker, pid = tmp_path / "marker", tmp_path / "marker.pid"
     marker.touch()
     arguments = [*small, "methods=[hangs]", faulty("hangs", marker, "hang"), f"out={tmp_path / 'study'}"]
-    command = [sys.executable, "-m", "fedwin.study", *arguments]
-    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": str(HERE)}) as driver:
+    script = tmp_path / "script.py"  # with no `__main__` guard
+    script.write_text("import sys, fedwin.study\nfedwin.study.main(sys.argv[1:])")
+    command = [sys.executable, script, *arguments]
+    with subprocess.Popen(command, env=os.environ | {"PYTHONPATH": f"{HERE}:{HERE.parents[1]}"}) as driver:
         try:
             while not (pid.exists() and pid.read_text().endswith("\n")):
                 assert driver.poll() is None

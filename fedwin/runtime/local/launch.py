@@ -1,7 +1,7 @@
 """Starting a worker process: as a copy of this one where that is safe, or else as a new interpreter.
 
 Neither way uses `multiprocessing`, which runs the caller's script again and refuses to start a process
-from within its own pools.
+from within its own pools. loky shares that refusal, and its workers outlive a killed driver.
 """
 
 import contextlib
@@ -19,10 +19,7 @@ import torch
 
 from fedwin.runtime.local.worker import serve
 
-_BOOTSTRAP = (
-    "import sys; sys.path[:] = sys.argv[3:]; "
-    "from fedwin.runtime.local.worker import main; main(*sys.argv[1:3])"
-)
+_BOOTSTRAP = f"import sys; sys.path[:] = sys.argv[2:]; from {serve.__module__} import main; main(sys.argv[1])"
 
 
 def may_fork(threads: int) -> bool:
@@ -38,10 +35,10 @@ def may_fork(threads: int) -> bool:
     )
 
 
-def spawn(device: str, kernel_lock: str) -> "subprocess.Popen[bytes]":
+def spawn(kernel_lock: str) -> "subprocess.Popen[bytes]":
     """A new interpreter, in a process group of its own so that Ctrl-C reaches the driver alone."""
     return subprocess.Popen(
-        [sys.executable, "-c", _BOOTSTRAP, device, kernel_lock, *map(str, sys.path)],
+        [sys.executable, "-c", _BOOTSTRAP, kernel_lock, *map(str, sys.path)],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         start_new_session=True,
@@ -52,7 +49,7 @@ def spawn(device: str, kernel_lock: str) -> "subprocess.Popen[bytes]":
 class Fork:
     """A copy of this process that serves as a worker, with the part of `Popen` that the driver uses."""
 
-    def __init__(self, device: str, kernel_lock: str) -> None:
+    def __init__(self, kernel_lock: str) -> None:
         requests, replies = os.pipe(), os.pipe()
         for stream in filter(None, (sys.__stdout__, sys.__stderr__)):
             stream.flush()
@@ -63,7 +60,7 @@ class Fork:
             if not self.pid:
                 try:
                     _leave_driver(keep={0, 1, 2, requests[0], replies[1]})
-                    serve(requests[0], replies[1], device, kernel_lock)
+                    serve(requests[0], replies[1], kernel_lock)
                 finally:
                     os._exit(1)
         finally:

@@ -2,23 +2,25 @@
 
 import pickle
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
 
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Message
 
 from fedwin.errors import UserError
+from fedwin.runtime.local.in_process import answer_on
 from fedwin.runtime.local.launch import Fork, spawn
 from fedwin.runtime.local.worker import read_frame, write_frame
-from fedwin.runtime.pool import Worker, WorkerLost
+from fedwin.runtime.pool import WorkerLost
 
 
 class ProcessWorker:
-    """A `Worker`. A thread waits on its pipes, so that the driver never does."""
+    """A `Worker`, for sites or for whole runs. A thread waits on its pipes, so that the driver never does."""
 
     def __init__(self, device: str, fork: bool, kernel_lock: str) -> None:
-        self._arguments = device, kernel_lock
+        self.device, self._kernel_lock = device, kernel_lock
         self._launch(fork)
 
     def await_ready(self) -> None:
@@ -26,16 +28,19 @@ class ProcessWorker:
             self._receive()
         except EOFError as error:
             raise UserError(
-                f"A worker {self._ending()} as it started. If memory ran out, lower workers=. "
-                "workers=1 runs in this process."
+                f"A worker {self._ending()} as it started. If memory ran out, lower workers=."
             ) from error
 
     def start(self, message: Message, context: Context) -> Future:
-        return self._thread.submit(self._call, message, context)
+        return self.call(answer_on, self.device, message, context)
 
-    def result(self, future: Future) -> tuple[Message, RecordDict]:
+    def call(self, function: Callable, *arguments: Any, report: Callable | None = None) -> Future:
+        """Begin `function(*arguments)`. With `report`, a further argument passes values on to it."""
+        return self._thread.submit(self._call, (function, arguments, bool(report)), report)
+
+    def result(self, future: Future) -> Any:
         try:
-            return pickle.loads(future.result())
+            return future.result()
         except (EOFError, OSError) as error:
             raise WorkerLost(self._ending()) from error
 
@@ -55,19 +60,23 @@ class ProcessWorker:
 
     def _launch(self, fork: bool) -> None:
         try:
-            self._process: Fork | subprocess.Popen[bytes] = (Fork if fork else spawn)(*self._arguments)
+            self._process: Fork | subprocess.Popen[bytes] = (Fork if fork else spawn)(self._kernel_lock)
         except OSError as error:
             raise UserError(f"Cannot start a worker: {error.strerror}. Lower workers=.") from error
         self._thread = ThreadPoolExecutor(1, "fedwin-worker")
 
-    def _call(self, message: Message, context: Context) -> bytes:
+    def _call(self, request: object, report: Any) -> Any:
         assert self._process.stdin is not None
-        write_frame(self._process.stdin, pickle.dumps((message, context), pickle.HIGHEST_PROTOCOL))
-        return self._receive()
+        write_frame(self._process.stdin, request)
+        while True:
+            is_result, value = self._receive()
+            if is_result:
+                return value
+            report(value)
 
-    def _receive(self) -> bytes:
+    def _receive(self) -> Any:
         assert self._process.stdout is not None
-        return read_frame(self._process.stdout)
+        return pickle.loads(read_frame(self._process.stdout))
 
     def _ending(self) -> str:
         status = self._process.wait()
@@ -75,7 +84,7 @@ class ProcessWorker:
 
 
 @contextmanager
-def local_workers(devices: list[str], fork: bool, kernel_lock: str = "") -> Iterator[list[Worker]]:
+def local_workers(devices: list[str], fork: bool, kernel_lock: str = "") -> Iterator[list[ProcessWorker]]:
     """A ready worker for each device. They end with the block."""
     with ExitStack() as stack:
         workers = []
@@ -84,4 +93,4 @@ def local_workers(devices: list[str], fork: bool, kernel_lock: str = "") -> Iter
             stack.callback(workers[-1].close)
         for worker in workers:
             worker.await_ready()
-        yield list(workers)
+        yield workers

@@ -1,4 +1,4 @@
-"""The inside of a worker process: it answers the driver's messages until the driver's pipe closes.
+"""The inside of a worker process: it makes the driver's calls until the driver's pipe closes.
 
 Importing this module is cheap, so that a new worker watches its pipe while it loads torch. The pipes
 join a process to its own child, which is why they may carry pickles.
@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import IO, NoReturn
 
 
-def write_frame(pipe: IO[bytes], content: bytes) -> None:
+def write_frame(pipe: IO[bytes], value: object) -> None:
+    content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
     pipe.write(len(content).to_bytes(8, "little"))
     pipe.write(content)
     pipe.flush()
@@ -28,30 +29,30 @@ def read_frame(pipe: IO[bytes]) -> bytes:
     return content
 
 
-def main(device: str, kernel_lock: str) -> NoReturn:
+def main(kernel_lock: str) -> NoReturn:
     """Serve over standard input and output. What a plug-in prints goes to standard error."""
     requests, replies = os.dup(0), os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    serve(requests, replies, device, kernel_lock)
+    serve(requests, replies, kernel_lock)
 
 
-def serve(requests: int, replies: int, device: str, kernel_lock: str) -> NoReturn:
-    """Send an empty frame once ready, and then a frame for each that comes."""
+def serve(requests: int, replies: int, kernel_lock: str) -> NoReturn:
+    """Send a frame once ready, and then for each call its progress, if that is wanted, and its result."""
     try:
         inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=_listen, args=(os.fdopen(requests, "rb"), inbox), daemon=True).start()
-        from fedwin.runtime.local.in_process import answer_on
         from fedwin.runtime.local.warm_up import compile_in_turn
 
         if kernel_lock:
             compile_in_turn(Path(kernel_lock))
         pipe = os.fdopen(replies, "wb")
-        write_frame(pipe, b"")
+        write_frame(pipe, None)
         while True:
-            answer = answer_on(device, *pickle.loads(inbox.get()))
+            function, arguments, reports = pickle.loads(inbox.get())
+            result = function(*arguments, *[lambda step: write_frame(pipe, (False, step))] * reports)
             sys.stdout.flush()
-            write_frame(pipe, pickle.dumps(answer, pickle.HIGHEST_PROTOCOL))
+            write_frame(pipe, (True, result))
     except BrokenPipeError:
         pass
     except BaseException:
