@@ -2,11 +2,12 @@
 
     python -m benchmarks.reading [COUNT ...]
 
-Each count is measured in a fresh process, on a manifest of five sites whose files are hard links
-to a few 32 x 32 JPEGs, so the figures show the reader's own cost and not the disk's.
+Each count is measured in a fresh process, on a manifest of five sites whose files are 32 x 32 JPEGs
+of noise, so the figures show the reader's own cost and not the disk's. One in a hundred is a copy.
 """
 
 import argparse
+import logging
 import multiprocessing
 import re
 import tempfile
@@ -21,15 +22,13 @@ import numpy as np
 from PIL import Image
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data import Preprocessing, open_federation, quick_problems, split_site
+from fedwin.data import Preprocessing, open_federation, split_site, warn_of_data
 
-SITES, ORIGINALS, SIDE, BATCH = 5, 50, 32, 256
+SITES, SIDE, BATCH = 5, 32, 256
 
 
 def make_data(root: Path, count: int) -> None:
     rng = np.random.default_rng(0)
-    for number in range(ORIGINALS):
-        Image.fromarray(rng.integers(0, 256, (SIDE, SIDE, 3), np.uint8)).save(root / f"{number}.jpg")
     with (root / "manifest.csv").open("w") as manifest:
         manifest.write("path,site,label,patient\n")
         for number in range(count):
@@ -38,7 +37,9 @@ def make_data(root: Path, count: int) -> None:
             path = Path(site, f"patient_{patient:05d}", f"patch_{number:07d}.jpg")
             if number % 100 == 0:
                 (root / path.parent).mkdir(parents=True)
-            (root / path).hardlink_to(root / f"{number % ORIGINALS}.jpg")
+            if number % 100 != 1:
+                picture = Image.fromarray(rng.integers(0, 256, (SIDE, SIDE, 3), np.uint8))
+            picture.save(root / path)
             manifest.write(f"{path},{site},{label},{patient:05d}\n")
 
 
@@ -63,6 +64,7 @@ def watching_memory() -> Iterator[list[float]]:
 def measure(root: Path) -> dict[str, float]:
     data = DataConfig(path=str(root), cache=str(root / ".cache"), image_size=SIDE, decode_threads=1)
     preprocessing, results = Preprocessing.of(data), {}
+    logging.disable(logging.WARNING)
 
     @contextmanager
     def timed(name: str) -> Iterator[None]:
@@ -71,15 +73,16 @@ def measure(root: Path) -> dict[str, float]:
         results[f"{name}, CPU s"] = time.process_time() - start
 
     with watching_memory() as samples:
-        with timed("list, check and split"):
+        with timed("list"):
             federation = open_federation(data, seed=0, num_clients=None, held_out=[])
-            quick_problems(federation)
-            for site in federation.train.values():
-                split_site(site, val_fraction=0.2, seed=0)
         with timed("decode into the cache"):
             results["pixels, MB"] = (
                 sum(site.images(preprocessing).nbytes for site in federation.train.values()) / 1e6
             )
+        with timed("check, find copies and split"):
+            warn_of_data(federation)
+            for site in federation.train.values():
+                split_site(site, val_fraction=0.2, seed=0)
         del federation, site
         with timed("open again, from the cache"):
             federation = open_federation(data, seed=0, num_clients=None, held_out=[])
@@ -89,21 +92,24 @@ def measure(root: Path) -> dict[str, float]:
                 order = np.random.default_rng(0).permutation(len(images))
                 for start in range(0, len(order), BATCH):
                     images[order[start : start + BATCH]].max()
-    return results | {"memory after imports, MB": samples[0], "peak memory, MB": max(samples)}
+    total = sum(value for name, value in results.items() if name.endswith("CPU s"))
+    memory = {"peak memory, MB": max(samples), "of it, after imports, MB": max(samples) - samples[0]}
+    return results | {"in all, CPU s": total} | memory
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("counts", nargs="*", type=int, default=[20_000, 200_000])
+    parser.add_argument("counts", nargs="*", type=int, default=[10_000, 100_000])
     counts, columns = parser.parse_args().counts, []
     for count in counts:
         with tempfile.TemporaryDirectory() as folder:
             make_data(Path(folder), count)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 columns.append(process.submit(measure, Path(folder)).result())
-    print(f"{'images':<36}" + "".join(f"{count:>10,}" for count in counts))
-    for name in columns[0]:
-        print(f"{name:<36}" + "".join(f"{column[name]:>10.2f}" for column in columns))
+    print(f"{'images':<36}" + "".join(f"{count:>10,}" for count in counts) + f"{'ratio':>10}")
+    for name, first in columns[0].items():
+        figures = [*(column[name] for column in columns), columns[-1][name] / max(first, 1e-9)]
+        print(f"{name:<36}" + "".join(f"{figure:>10.2f}" for figure in figures))
 
 
 if __name__ == "__main__":

@@ -34,15 +34,16 @@ def _evaluate(config: EvaluateConfig) -> None:
 
 
 def _print(summary: dict[str, Any], out: Path) -> None:
-    from fedwin.tasks.metrics import LABELS
+    from fedwin.tasks.metrics import BY_PATIENT, headings_of
     from fedwin.workflows.evaluate import with_interval
 
     columns = {"as received": summary, "refitted (cross-validated)": summary["refit"]}
     columns = {heading: part for heading, part in columns.items() if part}
     table = Table("(95% interval)", *columns, box=box.SIMPLE_HEAD)
-    for name in filter(summary["metrics"].__contains__, LABELS):
-        cells = (with_interval(part, name) if name in part["metrics"] else "" for part in columns.values())
-        table.add_row(LABELS[name], *cells, style="bold" if name == summary["metric"] else None)
+    names = [*summary["metrics"], *[BY_PATIENT] * (summary["patient_score"] is not None)]
+    for name, heading in headings_of(names, summary["metric"], summary["positive_class"]).items():
+        cells = (with_interval(part, name) if name in part["intervals"] else "" for part in columns.values())
+        table.add_row(heading, *cells, style="bold" if name == summary["metric"] else None)
     console.print(f"\nModel {summary['model_hash']} at {summary['site']}, on {summary['images']} images")
     console.print(table)
     if summary["unfamiliar"] is not None:

@@ -9,6 +9,7 @@ import numpy as np
 from scipy.special import stdtrit
 
 from fedwin.analysis.bootstrap import RESAMPLES, resampled_metrics
+from fedwin.analysis.patients import patient_draws
 from fedwin.store.image_scores import AnyScores, read_image_scores
 from fedwin.tasks import Task
 from fedwin.tasks.metrics import largest
@@ -47,6 +48,13 @@ def estimates_of(
 ) -> dict[str, Estimate]:
     metrics = resampled_metrics(scores, site, resamples, seed)
     return {name: estimate({0: values}, bounded=True, most=largest(name)) for name, values in metrics.items()}
+
+
+def patient_estimate(
+    scores: AnyScores, metric: str, site: str, resamples: int = RESAMPLES, seed: int = 0
+) -> dict[str, Estimate]:
+    draws = patient_draws(scores, metric, site, resamples, seed)
+    return {name: estimate({0: values}, bounded=True) for name, values in draws.items()}
 
 
 def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0) -> Estimate:

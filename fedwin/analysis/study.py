@@ -8,12 +8,13 @@ import numpy as np
 from fedwin.analysis.bootstrap import resampled_metrics
 from fedwin.analysis.groups import Groups
 from fedwin.analysis.intervals import Draws, Estimate, difference, estimate, mean_corrected_auc, mean_of
+from fedwin.analysis.patients import patient_draws
 from fedwin.configs.plan import Plan
 from fedwin.store.image_scores import AnyScores, read_image_scores, scores_path
 from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, Design
 from fedwin.store.study_runs import Candidate, Run, chosen_runs
 from fedwin.tasks import build_task
-from fedwin.tasks.metrics import largest
+from fedwin.tasks.metrics import BY_PATIENT, largest
 
 Place = tuple[str, str]  # a fold, and one of its held-out sites
 _KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
@@ -47,6 +48,11 @@ class Analysis:
         # Folds differ in their metric only if some have two classes and others more.
         self.metric = max(run.summary["metric"] for run in self.runs)
         self.scored = _read_scores(self.runs, design)
+        config = self.runs[0].folder.config()
+        tasks = (build_task(Plan.of(config, run.summary["classes"])) for run in self.runs)
+        self.positive_class = (
+            " or ".join(sorted({task.positive_class or "" for task in tasks} - {""})) or None
+        )
         self.groups = (
             Groups(group_by, [one.images for one in self.scored if one.images]) if group_by else None
         )
@@ -112,8 +118,10 @@ class Analysis:
         for one in ordered:
             if one.images is not None:
                 self._keep(one, resampled_metrics(one.images, one.site, self.resamples))
+                self._keep(one, patient_draws(one.images, self.metric, one.site, self.resamples))
             else:
-                stated, blank = one.run.summary["sites"][one.site]["metrics"], np.full(self.resamples, np.nan)
+                entry, blank = one.run.summary["sites"][one.site], np.full(self.resamples, np.nan)
+                stated = entry["metrics"] | {BY_PATIENT: entry.get("patient_score")}
                 self._keep(
                     one, {name: np.r_[value, blank] for name, value in stated.items() if value is not None}
                 )

@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import io
 import os
 import sys
 import textwrap
@@ -35,6 +36,8 @@ def run_command(
     """Call `action` with the configuration that `arguments` describe, and return the exit status."""
     if arguments is None:  # a last collection of PyTorch's objects would delay the exit by a second
         atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console may lack the letters of a site's name
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         flags, keys = _read_flags(arguments)

@@ -15,12 +15,14 @@ from fedwin.tasks.metrics import LABELS
 def print_run(summary: dict[str, Any], folder: Path) -> None:
     label = LABELS[summary["metric"]]
     table = Table("hospital", "role", box=box.SIMPLE_HEAD)
-    for heading in ("images scored", label):
+    by_patient = any(site.get("patient_score") is not None for site in summary["sites"].values())
+    for heading in ("images scored", label, *["patients", f"{label} by patient"] * by_patient):
         table.add_column(heading, justify="right")
     for role in ("train", "unseen"):
         sites = {name: site for name, site in summary["sites"].items() if site["role"] == role}
         for name, site in sites.items():
-            table.add_row(Text(name), role, str(site["images"]), _score(site["score"], site["reason"]))
+            more = [str(site["patients"]), _score(site["patient_score"])] if site.get("patients") else []
+            table.add_row(Text(name), role, str(site["images"]), _score(site["score"], site["reason"]), *more)
         if sites:
             table.add_row("mean", role, "", _score(summary[f"{role}_mean"]), style="bold", end_section=True)
     data = " on synthetic data" if summary["synthetic"] else ""
@@ -29,6 +31,8 @@ def print_run(summary: dict[str, Any], folder: Path) -> None:
     console.print(
         "Training hospitals are scored on their validation images, unseen ones on all their images."
     )
+    if positive := summary.get("positive_class"):
+        console.print(f"The positive class is {positive}.")
     console.print(f"Model:  {folder / 'model'}\nPlot:   {folder / 'learning_curve.png'}")
     console.print(f"Report: {folder / 'report.html'}")
 

@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from fedwin.analysis.patients import with_patient_score
 from fedwin.clients.instruction import Instruction
 from fedwin.clients.sources import Source
 from fedwin.errors import UserError
@@ -19,7 +20,7 @@ from fedwin.models.running import logits_of
 from fedwin.nn import record_conditioning
 from fedwin.store.bundle.familiarity import log_spread, outputs_of
 from fedwin.store.bundle.site_model import SITE_MODEL, dump_site_model, run_of
-from fedwin.store.image_scores import image_scores_text, scores_name
+from fedwin.store.image_scores import image_scores_text, parse_image_scores, scores_name
 from fedwin.tasks import Decision, Scores
 
 
@@ -65,7 +66,11 @@ def score(ins: Instruction) -> Packet[Evaluation]:
         ins.store.write(scores_name(ins.setup.name, name), text.encode(errors="surrogateescape"))
         unknown = int((~learner.task.known(out.source.targets(learner.task))[out.rows]).sum())
         more = {"unknown_images": unknown, "own_weight": own_weights.get(name, {})}
-        sites[name] = _both_views(ins, out, decision).model_copy(update=more)
+        views, view = _both_views(ins, out, decision), "unseen" if out.site is None else "site"
+        if (stated := getattr(views, view)).score is not None:
+            per_image = parse_image_scores(text, learner.task, least := ins.setup.min_images, name)
+            more[view] = with_patient_score(stated, per_image, learner.task.metric, least)
+        sites[name] = views.model_copy(update=more)
     if learner.roles.local and not request.unseen:
         _keep_site_model(ins)
     return _reply(ins, sites)

@@ -71,7 +71,7 @@ class _Sites:
 
     def source(self, name: str) -> Source:
         if name not in self.sites:
-            raise UserError(f"The site {name} is not in {self.data.path} on this machine.")
+            raise UserError(f"The site {name} is not in the data on this machine.")
         if name not in self.loaded:
             self.loaded[name] = load_source(self.sites[name], self.data, self.seed)
         return self.loaded[name]

@@ -14,7 +14,7 @@ _MOVES = {
     ("", ".federation"): "protocol",
     ("", ".runtime.grpc"): "kits",
     (".clients", ".clients"): "job:instruction",
-    (".data", ".data.checks"): "checks:quick contact_sheet duplicates",
+    (".data", ".data.checks"): "checks:quick contact_sheet",
     (".data", ".data.images"): "images:reader dicom dicom_jpeg pixels preprocessing",
     (".data", ".data.layouts"): "layouts:public archives cifar folders mask_folders people:market1501",
     (".data", ".data.masks"): "masks:values",

@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Glob
@@ -64,7 +64,8 @@ def _read_value(key: str, text: str, hint: Any) -> Any:
     options = alternatives(hint)
     if text == "null" and type(None) in options:
         return None
-    if list[str] in options and not re.fullmatch(r"\$\{[\w.]+\}", text):
+    is_mapping = text.startswith("{") and any(get_origin(option) is dict for option in options)
+    if list[str] in options and not is_mapping and not re.fullmatch(r"\$\{[\w.]+\}", text):
         inner = text[1:-1] if text.startswith("[") and text.endswith("]") else text
         return ["".join(item) for item in _LIST_ITEM.findall(inner.strip())]
     is_number = int in options and text.lstrip("-").isdigit()

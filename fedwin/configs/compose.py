@@ -64,6 +64,7 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
         file = file | {"defaults": values.pop("defaults")}
     if path and "defaults" in file:
         folder = folder or str(Path(path).parent)
+    _keep_both_forms_of_sites(values, file)
     chosen = {group: values.pop(group) for group in groups_of(schema) if isinstance(values.get(group), str)}
     base = dataclasses.asdict(schema())  # type: ignore[call-overload]
     unknown = (k for k in [*values, *file.keys() - {"defaults", "out", "resume"}] if _hint(schema, k) is None)
@@ -88,6 +89,17 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
         tree = without(tree, nested({key: flatten(tree)[key]}))
     foreign = (STUDY_KEYS | field_types(RunConfig).keys()) - base.keys()  # an experiment serves any command
     return parse(schema, {k: value for k, value in _resolved(merged(base, tree)).items() if k not in foreign})
+
+
+def _keep_both_forms_of_sites(values: dict[str, Any], file: dict[str, Any]) -> None:
+    """`data.sites` as a list chooses sites, and as a mapping gives their keys. Neither may undo the other."""
+    stored = file["data"].get("sites") if isinstance(file.get("data"), dict) else None
+    dotted = any(key.startswith("data.sites.") for key in values)
+    if dotted or isinstance(stored, dict) or isinstance(values.get("data.sites"), dict):
+        if isinstance(values.get("data.sites"), list):
+            values["data.only"] = values.pop("data.sites")
+        elif stored and isinstance(stored, list):
+            values.setdefault("data.only", stored)
 
 
 def read_config(schema: type, path: Path) -> dict[str, Any]:

@@ -3,16 +3,11 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field, TypeAdapter
 
-from fedwin.configs.typed import (
-    Keys,
-    Number,
-    Share,
-    Whole,
-)
+from fedwin.configs.typed import Keys, Number, Positive, Share, Whole, must_be, unknown_key, validate
 
 # What the federation fixes, and a server may send to its nodes. Every other key is a site's own.
 SHARED_KEYS = (
@@ -28,7 +23,26 @@ SHARED_KEYS = (
     "masks",
     "structures",
 )
+# Preprocessing that the federation may set, and in which a site's own value wins.
+OWN_STEPS = ("window", "bit_depth")
+# What `data.sites.NAME` can set.
+READING_KEYS = (
+    *("path", "layout", "reader", "_target_", "columns", "image_root", "sheet", "encoding", "pattern"),
+    *("exclude", "label_map", "mask_values", "snap_masks", "mask_folder", "mask_orientation", "skip_bad"),
+    *OWN_STEPS,
+)
 
+Window = Annotated[
+    list[Number],
+    Field(min_length=2, max_length=2),
+    AfterValidator(lambda pair: [pair[0], TypeAdapter(Positive).validate_python(pair[1])]),
+    must_be("[centre,width], with a width above 0"),
+]
+BitDepth = Annotated[Whole, Field(ge=1, le=32)]
+Sites = Annotated[
+    list[str] | dict[str, dict[str, Any]],
+    must_be("a [list] of names, or keys under each site's name as text"),
+]
 Layout = Literal[
     "auto",
     "folders",
@@ -63,6 +77,30 @@ def mask_value(text: str) -> tuple[int, ...] | None:
         return None
     numbers = tuple(map(int, text.split("/")))
     return numbers if len(numbers) == 1 or max(numbers) < 256 else None
+
+
+def name_pattern(text: str) -> re.Pattern[str]:
+    """`data.pattern`: a regular expression with named groups, or a name with `{field}` and `*` in it."""
+    if "(?P<" in text:
+        return re.compile(text)
+    parts = re.split(r"(\{\w*\}|\*)", text)
+    wild = {"*": "[^/]*?", "{patient}": "(?P<patient>[^/]+?)", "{label}": "(?P<label>[^/]+?)"}
+    body = "".join(wild.get(p, "[^/]+?") if place % 2 else re.escape(p) for place, p in enumerate(parts))
+    return re.compile(f"^{body}$", re.IGNORECASE)
+
+
+def _pattern_problems(key: str, text: str) -> Iterator[str]:
+    try:
+        if not {"patient", "label"} & {*name_pattern(text).groupindex}:
+            yield f"{key}={text} must hold {{patient}} or {{label}}, as in {{patient}}_{{label}}_*."
+    except re.error as error:
+        yield f"{key}={text} is not a pattern: {error.msg}."
+
+
+def place_of(key: str) -> str | None:
+    """For a dotted key that names a file or folder, its last part."""
+    found = re.fullmatch(r"data\.(?:sites\..+(?<!\.columns)\.)?(path|image_root|cache)", key)
+    return found[1] if found else None
 
 
 def _mask_values_problems(key: str, entries: dict[Any, Any], *, per_site: bool) -> Iterator[str]:
@@ -117,7 +155,7 @@ class DataConfig(Keys):
     """Where the images are, how they are read, and what the model sees of them."""
 
     path: str | None = None  # a folder or a manifest; unset, the synthetic hospitals
-    sites: list[str] = field(default_factory=list)  # use only these; empty, all
+    sites: Sites = field(default_factory=list)  # use only these; or {site: its own reading keys}
     layout: Layout = "auto"
     reader: str | None = None  # an installed plug-in
     _target_: str | None = None  # your own reader's import path
@@ -148,13 +186,58 @@ class DataConfig(Keys):
     augment: AugmentConfig = field(default_factory=AugmentConfig)
     synthetic: SyntheticConfig = field(default_factory=SyntheticConfig)
 
+    only: list[str] = field(default_factory=list)  # the list form of `sites`, for use beside its mapping
+    pattern: str | None = None  # takes the patient or the label from a file's name: {patient}_{label}_*
+    exclude: list[str] = field(default_factory=list)  # files and folders to leave out: *_overlay.png
+    mask_folder: str | None = None  # which of several folders holds the masks
+    mask_orientation: Literal["shown", "stored"] | None = (
+        None  # how masks fit images with an EXIF orientation
+    )
+    window: Window | None = None  # [centre, width] for grey DICOM; unset, each file's own
+    bit_depth: BitDepth | None = None  # the bits that deep images use; unset, judged from each image
+
+    REPEATED_IN: ClassVar[str] = "sites"
+
+    @property
+    def site_keys(self) -> dict[str, dict[str, Any]]:
+        """Each site's own keys, where `sites` is a mapping."""
+        return self.sites if isinstance(self.sites, dict) else {}
+
+    @property
+    def chosen_sites(self) -> list[str]:
+        """The only sites to use; empty for all."""
+        return self.only or (self.sites if isinstance(self.sites, list) else [])
+
+    @property
+    def is_synthetic(self) -> bool:
+        return self.path is None and not self.site_keys
+
+    def _site_conflicts(self, name: str, keys: dict[str, Any]) -> Iterator[str]:
+        prefix = f"data.sites.{name}"
+        for key in keys.keys() - READING_KEYS:
+            if key in self.__dataclass_fields__:
+                yield f"{prefix}.{key} cannot differ between sites. Set data.{key}."
+            else:
+                yield unknown_key(f"{prefix}.{key}", (f"{prefix}.{known}" for known in READING_KEYS))
+        if not keys.get("path", self.path):
+            yield f"{prefix}.path is needed, or data.path."
+        for key in (key for key in OWN_STEPS if keys.get(key, "") is None and getattr(self, key)):
+            yield f"{prefix}.{key} cannot undo data.{key}. Set it at each of the other sites instead."
+        own = {"path": "."} | {key: keys[key] for key in READING_KEYS if key in keys}
+        for problem in validate(DataConfig, own, "data")[1]:
+            yield problem.replace("data", prefix, 1)
+
     def conflicts(self) -> Iterator[str]:
         for role in self.columns:
             if role not in COLUMN_ROLES:
                 yield f"data.columns.{role} is not a column's role. The roles are {', '.join(COLUMN_ROLES)}."
         if self.reader and self._target_:
             yield "data.reader and data._target_ both name a reader. Give one."
-        if self.path is None and (self.layout != "auto" or self.reader or self._target_):
+        for name, keys in self.site_keys.items():
+            yield from self._site_conflicts(name, keys)
+        if self.pattern:
+            yield from _pattern_problems("data.pattern", self.pattern)
+        if self.is_synthetic and (self.layout != "auto" or self.reader or self._target_):
             yield "data.path is needed with data.layout, data.reader, data._target_ or a public data set."
         if len({finding.strip().casefold() for finding in self.findings}) < len(self.findings):
             yield "data.findings names a column twice."

@@ -40,7 +40,9 @@ class ServeConfig(RunConfig):
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
-        if self.kit is None and not (self.dry_run or (self.flower_app and (self.data.sites or self.resume))):
+        if self.kit is None and not (
+            self.dry_run or (self.flower_app and (self.data.chosen_sites or self.resume))
+        ):
             yield "kit= is needed: the folder `server` that fedwin.provision made"
         yield from _address_problems("listen", self.listen)
         for kind in PLUG_IN_KINDS:

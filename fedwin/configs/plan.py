@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedwin.configs.added_keys import with_added_keys, without_added_keys
-from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
+from fedwin.configs.data_schema import OWN_STEPS, SHARED_KEYS, DataConfig
 from fedwin.configs.schema import TrainingKeys
 from fedwin.configs.typed import flatten, parse
 from fedwin.errors import UserError, raise_problems
 
 PLUG_IN_KINDS = ("model", "method")
+SENT_KEYS = (*SHARED_KEYS, *OWN_STEPS)
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Plan(TrainingKeys):
 
     def to_dict(self) -> dict[str, Any]:
         values = dataclasses.asdict(self)
-        values["data"] = {key: values["data"][key] for key in SHARED_KEYS}
+        values["data"] = {key: values["data"][key] for key in SENT_KEYS}
         del values["model"]["pretrained"]
         for kind in PLUG_IN_KINDS:
             values[kind]["name"] = values[kind].pop("_target_") or values[kind]["name"]
@@ -55,7 +56,8 @@ class Plan(TrainingKeys):
 
     def site_data(self, own: DataConfig) -> DataConfig:
         """A site's own data keys, with those that the federation fixes."""
-        return dataclasses.replace(own, **{key: getattr(self.data, key) for key in SHARED_KEYS})
+        taken = [*SHARED_KEYS, *(key for key in OWN_STEPS if getattr(own, key) is None)]
+        return dataclasses.replace(own, **{key: getattr(self.data, key) for key in taken})
 
 
 def targets_of(config: TrainingKeys) -> dict[str, str]:
@@ -67,5 +69,5 @@ def _forbidden(values: dict[str, Any]) -> Iterator[str]:
         yield "they hold a _target_, which would name code to run"
     for key in flatten(values):
         parts = key.split(".")
-        if key == "model.pretrained" or (parts[0] == "data" and parts[1:] and parts[1] not in SHARED_KEYS):
+        if key == "model.pretrained" or (parts[0] == "data" and parts[1:] and parts[1] not in SENT_KEYS):
             yield f"{key} may only be set on this machine"

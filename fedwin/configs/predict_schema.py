@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.data_schema import BitDepth, DataConfig, Window
 from fedwin.configs.plan import PLUG_IN_KINDS
 from fedwin.configs.typed import (
     Count,
@@ -53,6 +53,8 @@ class RunningKeys(BundleKeys):
 class PredictConfig(RunningKeys):
     images: str | None = None
     out: str = "predictions.csv"
+    window: Window | None = None  # this site's own, as data.window; unset, the bundle's
+    bit_depth: BitDepth | None = None
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
@@ -74,7 +76,7 @@ class EvaluateConfig(RunningKeys):
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
-        if not self.data.path:
+        if not (self.data.path or self.data.site_keys):
             yield "data.path= is needed: your <class>/<image> folder, or a manifest"
         if self.sensitivity is not None and not self.refit:
             yield "sensitivity= is what a refitted threshold aims for, so it needs refit=true"

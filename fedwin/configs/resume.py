@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from fedwin.configs.added_keys import with_added_keys
 from fedwin.configs.compose import compose_values, is_whole
+from fedwin.configs.data_schema import place_of
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, flatten
 from fedwin.configs.yaml_files import read_yaml
@@ -17,6 +18,10 @@ T = TypeVar("T", bound=RunConfig)
 FREE_KEYS = ["resume", "device", "workers", "runtime", "deadline", "min_sites", "data.path", "data.cache"]
 FREE_KEYS += ["train.graph"]
 FREE_KEYS += ["group_by", "example_images", "evaluate_on"]  # these change only the reports
+
+
+def is_free(key: str) -> bool:
+    return key in FREE_KEYS or key.split(".")[0] in FREE_KEYS or place_of(key) == "path"
 
 
 def compose_run(schema: type[T], values: dict[str, Any]) -> T:
@@ -36,12 +41,9 @@ def compose_run(schema: type[T], values: dict[str, Any]) -> T:
         {key: value for key, value in dataclasses.asdict(config).items() if key in field_types(RunConfig)}
     )
     changed = (
-        f"{key} was {stored[key]}, and cannot become {value}"
+        f"{key} was {stored.get(key, 'not set')}, and cannot become {value}"
         for key, value in given.items()
-        if key in stored
-        and value != stored[key]
-        and key not in FREE_KEYS
-        and key.split(".")[0] not in FREE_KEYS
+        if (value != stored[key] if key in stored else key.startswith("data.sites.")) and not is_free(key)
     )
     raise_problems(f"Cannot resume {folder} with other settings", changed)
     return config

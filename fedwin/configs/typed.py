@@ -129,7 +129,12 @@ def alternatives(hint: Any) -> tuple[Any, ...]:
 
 def hint_of(schema: Any, path: Iterable[str]) -> Any:
     """The type of a key, given as its parts, or None if there is no such key."""
-    for part in path:
+    path = list(path)
+    for place, part in enumerate(path):
+        if (
+            part == getattr(schema, "REPEATED_IN", None) and path[place + 2 :]
+        ):  # its entries have its own keys
+            return hint_of(schema, path[place + 2 :])
         if dataclasses.is_dataclass(schema):
             schema = field_types(typing.cast(type, schema)).get(part)
         elif schema is not Any:

@@ -1,5 +1,6 @@
 """Sites and their images: readers, splits, augmentation and the synthetic hospitals."""
 
+from fedwin.data.checks.before_run import warn_of_data
 from fedwin.data.checks.quick import quick_problems
 from fedwin.data.federation import Federation, open_federation, open_site, site_names
 from fedwin.data.images.preprocessing import Preprocessing
@@ -28,4 +29,5 @@ __all__ = [
     "site_names",
     "split_site",
     "to_tensor",
+    "warn_of_data",
 ]

@@ -8,13 +8,16 @@ import os
 import sys
 import time
 import warnings
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 from filelock import FileLock
@@ -26,7 +29,8 @@ _CHUNK_BYTES = 1 << 20
 
 log = logging.getLogger(__name__)
 
-Decode = Callable[[int], np.ndarray]  # a row's pixels, or a UserError
+Result = np.ndarray | tuple[np.ndarray, list[str]]  # a row's pixels, perhaps with its traits
+Decode = Callable[[int], Result]  # or it raises a UserError
 
 
 def cache_folder(chosen: str | None) -> Path:
@@ -43,10 +47,22 @@ def digest(parts: Iterable[object]) -> str:
     return hashed.hexdigest()
 
 
+@cache
+def decoding_code() -> str:
+    """Part of an entry's state, so that no pixels outlive a change to the code that made them."""
+    here = Path(__file__).parent
+    files = [*here.glob("images/*.py"), *here.glob("masks/*.py"), here / "site.py", here / "duplicates.py"]
+    libraries = map(metadata.version, ("pillow", "pydicom", "imagecodecs"))
+    return digest([*(file.read_bytes() for file in sorted(files)), *libraries])
+
+
 @dataclass
 class Decoded:
     pixels: np.ndarray  # of the rows that could be decoded, read-only
     failures: dict[int, str]  # the other rows, with the cause
+    traits: dict[str, list[int]] = field(default_factory=dict)  # what decoding noticed, and in which rows
+    slot: str = ""
+    state: str = ""
 
 
 @dataclass(frozen=True)
@@ -69,8 +85,7 @@ class Cache:
                 stored = _load(base, state, rows, shape)
                 if stored and not any(_decodes(decode, row) for row in stored.failures):
                     return stored
-                failures = self._write(base, state, rows, shape, decode, title)
-                return Decoded(_mapped(base, rows - len(failures), shape), failures)
+                return _entry(base, self._write(base, state, rows, shape, decode, title), rows, shape)
         except OSError as error:
             raise UserError(
                 f"Cannot write the image cache in {folder}: {error.strerror}. "
@@ -79,8 +94,10 @@ class Cache:
 
     def _write(
         self, base: Path, state: str, rows: int, shape: tuple[int, ...], decode: Decode, title: str
-    ) -> dict[int, str]:
+    ) -> dict[str, Any]:
         failures: dict[int, str] = {}
+        traits: dict[str, list[int]] = {}
+        checksum = 0
         base.with_suffix(".json").unlink(missing_ok=True)
         report = _progress(title, rows)
         with _private(base.with_suffix(".u8")) as file:
@@ -88,22 +105,27 @@ class Cache:
                 if isinstance(result, str):
                     failures[row] = result
                 else:
-                    file.write(result.tobytes())
+                    pixels, found = result if isinstance(result, tuple) else (result, [])
+                    file.write(content := pixels.tobytes())
+                    checksum = zlib.crc32(content, checksum)
+                    for trait in found:
+                        traits.setdefault(trait, []).append(row)
                 report(row + 1)
+        index = {"state": state, "failures": failures, "traits": traits, "crc32": checksum}
         with _private(base.with_suffix(".json")) as file:
-            file.write(json.dumps({"state": state, "failures": failures}).encode())
-        return failures
+            file.write(json.dumps(index).encode())
+        return index
 
-    def _in_parallel(self, decode: Decode, rows: int, row_bytes: int) -> Iterator[np.ndarray | str]:
+    def _in_parallel(self, decode: Decode, rows: int, row_bytes: int) -> Iterator[Result | str]:
         """Results in order, with only a few chunks in memory. Decoders release the interpreter's lock."""
         threads = self.threads or min(8, os.cpu_count() or 1)
         step = max(1, min(64, _CHUNK_BYTES // row_bytes, rows // threads))
 
-        def chunk(start: int) -> list[np.ndarray | str]:
+        def chunk(start: int) -> list[Result | str]:
             return [_attempt(decode, row) for row in range(start, min(start + step, rows))]
 
         with ThreadPoolExecutor(threads) as pool:
-            pending: deque[Future[list[np.ndarray | str]]] = deque()
+            pending: deque[Future[list[Result | str]]] = deque()
             for start in range(0, rows, step):
                 pending.append(pool.submit(chunk, start))
                 if len(pending) > threads:
@@ -112,7 +134,7 @@ class Cache:
                 yield from future.result()
 
 
-def _attempt(decode: Decode, row: int) -> np.ndarray | str:
+def _attempt(decode: Decode, row: int) -> Result | str:
     try:
         return decode(row)
     except UserError as error:
@@ -124,10 +146,13 @@ def _decodes(decode: Decode, row: int) -> bool:
     return not isinstance(_attempt(decode, row), str)
 
 
-def _mapped(base: Path, rows: int, shape: tuple[int, ...]) -> np.ndarray:
-    if not rows:
-        return np.empty((0, *shape), np.uint8)
-    return np.memmap(base.with_suffix(".u8"), np.uint8, "r", shape=(rows, *shape))
+def _entry(base: Path, index: dict[str, Any], rows: int, shape: tuple[int, ...]) -> Decoded:
+    failures = {int(row): cause for row, cause in index["failures"].items()}
+    shape = (rows - len(failures), *shape)
+    pixels = (
+        np.memmap(base.with_suffix(".u8"), np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, "u1")
+    )
+    return Decoded(pixels, failures, index["traits"], base.name, index["state"])
 
 
 def _load(base: Path, state: str, rows: int, shape: tuple[int, ...]) -> Decoded | None:
@@ -135,8 +160,8 @@ def _load(base: Path, state: str, rows: int, shape: tuple[int, ...]) -> Decoded 
         index = json.loads(base.with_suffix(".json").read_bytes())
         if index["state"] != state:
             return None
-        failures = {int(row): cause for row, cause in index["failures"].items()}
-        return Decoded(_mapped(base, rows - len(failures), shape), failures)
+        stored = _entry(base, index, rows, shape)
+        return stored if zlib.crc32(stored.pixels.reshape(-1).data) == index["crc32"] else None
     except (OSError, ValueError, KeyError, TypeError):  # absent or damaged: it is made again
         return None
 

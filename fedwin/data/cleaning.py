@@ -1,43 +1,42 @@
 """From a site's rows as listed to its table. Nothing here looks at another site."""
 
-import re
 import warnings
 from collections import Counter
-from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data.images import dicom
-from fedwin.data.labels import name_key, patient_named, spellings, tidy
-from fedwin.data.listing import Listing
+from fedwin.data.labels import (
+    JOINERS,
+    LIST_MARKS,
+    in_order,
+    merge_classes,
+    name_key,
+    patient_named,
+    spellings,
+    tidy,
+)
+from fedwin.data.listing import SEPARATOR, Listing, some
+from fedwin.data.site_keys import keys_at
 from fedwin.data.walk import PICTURE_SUFFIXES, suffix_of
-
-_LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
-_JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
-
-
-def site_entries(setting: Mapping[Any, Any], site: str) -> dict[Any, Any]:
-    """Of {key: value} and {site: {key: value}}, the entries for every site, then this site's own."""
-    entries = {key: value for key, value in setting.items() if not isinstance(value, Mapping)}
-    for name, own in setting.items():
-        if isinstance(own, Mapping) and name_key(str(name)) == name_key(site):
-            entries.update(own)
-    return entries
 
 
 def label_map_of(data: DataConfig, site: str) -> dict[str, str | None]:
     """None drops a label."""
-    entries = site_entries(data.label_map, site)
+    entries = keys_at(data, site).label_map
     return {name_key(str(label)): None if to is None else str(to) for label, to in entries.items()}
 
 
 def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int]:
     """The listing with labels mapped, bad rows out and the rest in order of path; and how many were bad."""
-    result = Listing(listing.table, listing.origin, [*listing.problems], [*listing.notes], listing.store)
-    bad = len(listing.problems) + _map_labels(result, label_map_of(data, name))
+    result = replace(listing, problems=[*listing.problems], notes=[*listing.notes])
+    mapping, has_classes = label_map_of(data, name), not (data.masks or data.findings)
+    bad = len(listing.problems) + _map_labels(result, mapping, has_classes)
+    if not has_classes:  # labels served only to choose rows
+        result.table = result.table.assign(label=pd.Series("", result.table.index, object))
     bad += _drop_repeats(result, data.findings)
     paths = result.table["path"].tolist()
     order = sorted(range(len(paths)), key=lambda row: paths[row].replace("\\", "/"))
@@ -47,6 +46,10 @@ def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int
     with warnings.catch_warnings(action="ignore"):  # pydicom remarks on headers that it reads well
         table["patient"] = pd.Series(map(_patient, table["path"], table["patient"]), dtype=object)
     result.table, result.origin = table, ""
+    listed = {*listing.lost_classes, *listing.table["label"]} if has_classes else set()
+    named = {mapping.get(name_key(label), label) or "" for label in listed if not LIST_MARKS.search(label)}
+    kept = {"", *map(name_key, spelt)}
+    result.lost_classes = in_order(label for label in named if name_key(label) not in kept)
     return result, bad
 
 
@@ -58,37 +61,48 @@ def _patient(path: str, given: str) -> str:
 
 def _holds_two(label: str, keys: set[str]) -> bool:
     """A list mark always joins labels; a slash or an "and" does when each side is a label too."""
-    if _LIST_MARKS.search(label) and not tidy(label).isdigit():
+    if LIST_MARKS.search(label) and not tidy(label).isdigit():
         return True
-    parts = _JOINERS.split(label)
+    parts = JOINERS.split(label)
     return len(parts) > 1 and all(name_key(part) in keys - {""} for part in parts)
 
 
-def _map_labels(listing: Listing, mapping: dict[str, str | None]) -> int:
+def _map_labels(listing: Listing, mapping: dict[str, str | None], has_classes: bool) -> int:
     table = listing.table
     counts = Counter(table["label"])
     keys = {name_key(label) for label in counts}
     double = {
         label
         for label in counts
-        if listing.origin and name_key(label) not in mapping and _holds_two(label, keys)
+        if listing.origin and has_classes and name_key(label) not in mapping and _holds_two(label, keys)
     }
+    parts = {part.strip() for label in counts for part in LIST_MARKS.split(label)} if double else set()
+    parts = {
+        part.strip() for label in parts for part in (JOINERS.split(label) if label in double else [label])
+    }
+    findings = [
+        p
+        for p in merge_classes([[*parts]])
+        if p and name_key(p) not in ("no finding", "no findings", "normal")
+    ]
     for row, label in table["label"].items() if double else ():
         if label in double:
             listing.problems.append(
-                f"{listing.where(row)}: {label!r} is more than one label. Keep one, list findings in "
-                "data.findings, or make it a class with data.label_map."
+                f"{listing.where(row)}: {label!r} is more than one label. Keep one, make it a class with "
+                "data.label_map, or score each finding: "
+                f'task=multilabel "data.findings=[{",".join(findings[:30])}]".'
             )
     mapped = {label: None if label in double else mapping.get(name_key(label), label) for label in counts}
-    if dropped := sum(counts[label] for label in counts.keys() - double if mapped[label] is None):
-        listing.notes.append(f"images that data.label_map drops: {dropped}.")
+    if dropped := in_order(label for label in counts.keys() - double if mapped[label] is None):
+        count = sum(counts[label] for label in dropped)
+        listing.notes.append(f"images that data.label_map drops: {count} ({some(dropped)}).")
     labels = pd.Series([mapped[label] for label in table["label"]], index=table.index, dtype=object)
     listing.table = table.assign(label=labels)[labels.notna()]
     return sum(counts[label] for label in double)
 
 
 def _drop_repeats(listing: Listing, findings: list[str]) -> int:
-    """An image listed twice is kept once if its rows agree, and is a problem if they do not."""
+    """An image listed twice is kept once, with its masks joined, if its rows agree. Else it is a problem."""
     table = listing.table
     repeated = table["path"].duplicated(keep=False).to_numpy()
     if not repeated.any():
@@ -99,17 +113,28 @@ def _drop_repeats(listing: Listing, findings: list[str]) -> int:
         groups.setdefault(path, []).append((row, *values))
     bad: list[int] = []
     again: list[int] = []
+    further: list[int] = []
+    joined: dict[int, str] = {}
     for path, group in groups.items():
         rows, *columns = zip(*group, strict=True)
         for name, values in zip(compared, columns, strict=True):
-            if len({name_key(str(value)) for value in values}) > 1:
+            if name != "mask" and len({name_key(str(value)) for value in values}) > 1:
                 options = " and ".join(repr(value) for value in dict.fromkeys(values))
                 listing.problems.append(f"{listing.where(*rows)}: {path} is listed with {name} {options}.")
                 bad += rows
                 break
         else:
-            again += rows[1:]
+            files = dict.fromkeys(SEPARATOR.join(columns[-1]).split(SEPARATOR)) if "mask" in table else {}
+            if len(set(columns[-1])) > 1 and len(files) > 1:
+                joined[rows[0]] = SEPARATOR.join(files)
+                further += rows[1:]
+            else:
+                again += rows[1:]
     if again:
         listing.notes.append(f"rows that repeat an earlier one are read once: {listing.where(*again)}.")
-    listing.table = table[~np.isin(table.index, bad + again)]
+    if joined:
+        listing.notes.append(f"rows that give an image a further mask are joined: {listing.where(*further)}.")
+        masks = [joined.get(row, cell) for row, cell in table["mask"].items()]
+        table = table.assign(mask=pd.Series(masks, table.index, object))
+    listing.table = table[~np.isin(table.index, bad + again + further)]
     return len(bad)

@@ -1,17 +1,22 @@
 """Opening the sites of a run."""
 
+import logging
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from fedwin.configs.data_schema import MOST_SYNTHETIC_SITES, DataConfig
 from fedwin.data.cleaning import cleaned
 from fedwin.data.labels import in_order, name_key
-from fedwin.data.listing import Catalogue, some
-from fedwin.data.readers import read_catalogue
+from fedwin.data.listing import Catalogue, Listing, some
+from fedwin.data.readers import one_listing, only_site, read_catalogue
 from fedwin.data.site import SKIP_HINT, Site
+from fedwin.data.site_keys import keys_at, own_keys
 from fedwin.data.splits import divide_sites
 from fedwin.data.synthetic.hospitals import DEFAULT_HOSPITALS, SyntheticSite, hospital_names
 from fedwin.errors import UserError, raise_problems
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -19,13 +24,14 @@ class Federation:
     train: dict[str, Site]
     unseen: dict[str, Site]
     notes: list[str] = field(default_factory=list)  # what reading passed over, outside any one site
+    doubts: list[str] = field(default_factory=list)  # what it may have misread there
 
 
 def open_federation(
     data: DataConfig, *, seed: int, num_clients: int | None, held_out: list[str]
 ) -> Federation:
     """The training and unseen sites. `seed` matters only where `num_clients` divides sites."""
-    if data.path is None:
+    if data.is_synthetic:
         return _synthetic_federation(data, num_clients, held_out)
     catalogue = read_catalogue(data)
     names = chosen_names(data, catalogue)
@@ -46,35 +52,31 @@ def open_federation(
                 "num_clients calls a site's parts <site>.1, <site>.2, ...: rename the site so called."
             )
     notes = catalogue.notes + [f"data.skip_bad left out {problem}" for problem in catalogue.problems]
-    return Federation(train, {name: sites[name] for name in unseen}, notes + unused_entries(data, catalogue))
+    notes += unused_entries(data, catalogue)
+    return Federation(train, {name: sites[name] for name in unseen}, notes, catalogue.doubts)
 
 
 def open_site(data: DataConfig, name: str) -> Site:
     """One site alone. Where the data hold several, it is the one called `name`, or that of `data.sites`."""
-    if data.path is None:
+    if data.is_synthetic:
         return SyntheticSite(name, data)
+    if data.site_keys and not own_keys(data, name):
+        if data.path is None:
+            raise UserError(f"data.sites has keys for {some(data.site_keys, 30)}, and none for {name!r}.")
+        log.warning(f"data.sites has keys for {some(data.site_keys, 30)}. None apply to {name}.")
     catalogue = read_catalogue(data, alone=name)
-    names = in_order(catalogue.sites)
-    found = [other for other in names if name_key(other) == name_key(name) or len(names) == 1]
-    found = found or matched_sites("data.sites", data.sites, names)
-    if len(found) != 1:
-        raise_problems(f"{data.path} has bad rows", [] if names else catalogue.problems)
-        raise UserError(
-            f"{data.path} holds the sites {some(names, 30)}, and none is {name!r}. Name one site's folder or "
-            "manifest, or choose with data.sites=[NAME]. If these are classes, set data.layout=folders."
-        )
-    listing = catalogue.sites[found[0]]
-    listing.problems += catalogue.problems
-    listing.notes += catalogue.notes
-    site = _opened(Catalogue({found[0]: listing}), found, data)[found[0]]
+    found = only_site(catalogue, name, keys_at(data, name), data.chosen_sites)
+    if own_keys(data, name):
+        data = keys_at(data, name)
+    site = _opened(Catalogue({found: one_listing(catalogue, found)}), [found], data)[found]
     site.name = name
     return site
 
 
 def site_names(data: DataConfig) -> list[str]:
     """Every site that a run could train on or hold out."""
-    if data.path is None:
-        return in_order(data.sites) or hospital_names(DEFAULT_HOSPITALS + data.synthetic.unseen)
+    if data.is_synthetic:
+        return in_order(data.chosen_sites) or hospital_names(DEFAULT_HOSPITALS + data.synthetic.unseen)
     return chosen_names(data, read_catalogue(data))
 
 
@@ -82,7 +84,8 @@ def chosen_names(data: DataConfig, catalogue: Catalogue) -> list[str]:
     names = in_order(catalogue.sites)
     if not names:
         raise_problems(f"{data.path} names no site", catalogue.problems)
-    return matched_sites("data.sites", data.sites, names) or names
+    matched_sites("data.sites", data.site_keys, names)
+    return matched_sites("data.sites", data.chosen_sites, names) or names
 
 
 def unused_entries(data: DataConfig, catalogue: Catalogue) -> list[str]:
@@ -94,7 +97,8 @@ def unused_entries(data: DataConfig, catalogue: Catalogue) -> list[str]:
     matched_sites(
         "data.mask_values", [k for k, v in data.mask_values.items() if isinstance(v, Mapping)], [*labels]
     )
-    for key, value in data.label_map.items():
+    own = [(name, keys["label_map"]) for name, keys in data.site_keys.items() if "label_map" in keys]
+    for key, value in [*data.label_map.items(), *own]:
         if isinstance(value, Mapping):
             (site,) = matched_sites("data.label_map", [key], in_order(labels))
             unused += [f"{label} at {site}" for label in value if name_key(str(label)) not in labels[site]]
@@ -112,14 +116,18 @@ def matched_sites(key: str, asked: Iterable[object], names: list[str]) -> list[s
     return [name for name in names if name_key(name) in keys]
 
 
+def site_of(name: str, listing: Listing, data: DataConfig, **over: Any) -> Site:
+    """The listing cleaned, under the keys that hold at that site."""
+    keys = replace(keys_at(data, name), **over)
+    listing, bad = cleaned(name, listing, keys)
+    return Site(name, listing, keys, bad)
+
+
 def _opened(catalogue: Catalogue, names: list[str], data: DataConfig) -> dict[str, Site]:
-    sites = {}
-    for name in names:
-        listing, bad = cleaned(name, catalogue.sites[name], data)
-        sites[name] = Site(name, listing, data, bad)
-    if not data.skip_bad:
-        problems = [problem for site in sites.values() for problem in site.listing.problems]
-        raise_problems(f"Some images cannot be used ({SKIP_HINT})", catalogue.problems + problems)
+    sites = {name: site_of(name, catalogue.sites[name], data) for name in names}
+    problems = [] if data.skip_bad else [*catalogue.problems]
+    problems += [text for site in sites.values() if not site.data.skip_bad for text in site.listing.problems]
+    raise_problems(f"Some images cannot be used ({SKIP_HINT})", problems)
     for name, site in sites.items():
         if site.listing.table.empty:
             causes = site.listing.problems + site.listing.notes or ["it lists none."]
@@ -133,10 +141,12 @@ def _synthetic_federation(data: DataConfig, num_clients: int | None, held_out: l
             f"num_clients={num_clients} must be from 1 to {MOST_SYNTHETIC_SITES} for synthetic data."
         )
     count = num_clients or DEFAULT_HOSPITALS
-    names = in_order(data.sites) or hospital_names(count + max(data.synthetic.unseen, len(set(held_out))))
+    names = in_order(data.chosen_sites) or hospital_names(
+        count + max(data.synthetic.unseen, len(set(held_out)))
+    )
     unseen = matched_sites("held_out", held_out, names)
     train = [name for name in names if name not in unseen]
-    if not data.sites:
+    if not data.chosen_sites:
         train, unseen = train[:count], unseen or train[count:]
     elif not train:
         raise UserError(f"held_out names every site ({some(names, 30)}). Leave at least one to train on.")

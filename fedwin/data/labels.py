@@ -8,8 +8,12 @@ from functools import lru_cache
 
 import numpy as np
 
+LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
+JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
+
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
 _DIGITS = re.compile(r"[0-9]{1,18}")
+_TOKENS = re.compile(r"[^\W\d]+|\d+|[+<>]|^-|-$")  # ER+ is not ER-, nor is 1-11 the same as 11-1
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\u200e\u200f\u2060\ufeff]")
 _NEGATIVE = re.compile(
     r"0|n|-|false|neg|negative|normal|benign|healthy|controls?|none|absent|uninfected|unaffected|nrg"
@@ -36,6 +40,16 @@ def name_key(text: str) -> str:
     """Equal for two spellings of one name: case, spacing, underscores and leading zeros do not count."""
     key = tidy(unicodedata.normalize("NFKC", text).replace("_", " ")).casefold() or tidy(text)
     return str(int(key)) if _DIGITS.fullmatch(key) else key
+
+
+def look_alikes(names: Iterable[str]) -> list[list[str]]:
+    """Groups of names that differ only in punctuation, accents, spaces or leading zeros."""
+    groups: dict[tuple[str, ...], dict[str, str]] = {}
+    for name in names:
+        plain = re.sub(r"(?<=[^\W\d])[^\w+]+(?=[^\W\d])", "", unicodedata.normalize("NFKD", name_key(name)))
+        tokens = tuple(token.lstrip("0") for token in _TOKENS.findall(plain))
+        groups.setdefault(tokens, {}).setdefault(name.casefold(), name)
+    return [list(group.values()) for group in groups.values() if len(group) > 1]
 
 
 def spellings(names: Iterable[str]) -> dict[str, str]:
@@ -72,6 +86,18 @@ def default_positive(classes: list[str]) -> str:
     """Of two classes, the one whose name is not evidently negative; otherwise the last."""
     others = [name for name in classes if not _NEGATIVE.fullmatch(name_key(name))]
     return others[0] if len(classes) == 2 and len(others) == 1 else classes[-1]
+
+
+def guessed_positive(classes: list[str], given: str | None) -> list[str]:
+    """A warning, if there are two classes and nobody said which is the positive one."""
+    if given is not None or len(classes) != 2:
+        return []
+    guess = default_positive(classes)
+    other = classes[1 - classes.index(guess)]
+    return [
+        f"The positive class is a guess: {guess}. Sensitivity is then that of finding {guess}. Set "
+        f"data.positive_class={guess} or data.positive_class={other}."
+    ]
 
 
 def split_named(text: str) -> str | None:

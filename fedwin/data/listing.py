@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,9 @@ import pandas as pd
 from fedwin.errors import UserError
 
 CORE_COLUMNS = ("path", "label", "patient", "split")
+SEPARATOR = "\n"  # between the masks of an image that has several, a lesion each
+
+Passed = Counter[tuple[str, str]]  # what was passed over, and its name where that is worth giving
 
 
 class OneSiteError(UserError):
@@ -42,6 +46,8 @@ class Listing:
     problems: list[str] = field(default_factory=list)  # one for each row that is not in the table
     notes: list[str] = field(default_factory=list)
     store: Store = field(default_factory=Store)
+    doubts: list[str] = field(default_factory=list)  # what may have been misread, and the key that settles it
+    lost_classes: list[str] = field(default_factory=list)  # labels that only bad rows have
 
     def where(self, *rows: int) -> str:
         if not self.origin:
@@ -56,6 +62,7 @@ class Catalogue:
     sites: dict[str, Listing]
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
 
 
 def text_table(columns: Mapping[str, Sequence[str]], index: Sequence[int] | None = None) -> pd.DataFrame:
@@ -70,5 +77,10 @@ def some(names: Iterable[str], most: int = 5) -> str:
     return ", ".join(found[:most]) + (f" and {len(found) - most} more" if len(found) > most else "")
 
 
-def passed_over(passed: Counter[str]) -> list[str]:
-    return [f"passed over {what}: {count}." for what, count in sorted(passed.items())]
+def passed_over(passed: Passed) -> list[str]:
+    notes = []
+    for what, group in groupby(sorted(passed), key=lambda key: key[0]):
+        keys = list(group)
+        names = some((name for _, name in keys if name), 10)
+        notes.append(f"passed over {what}: {sum(passed[key] for key in keys)}{names and f' ({names})'}.")
+    return notes

@@ -1,7 +1,7 @@
-"""Choosing the reader for `data.path`."""
+"""Choosing the reader for `data.path`, and for each site that has keys of its own."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,20 +9,86 @@ import pandas as pd
 
 from fedwin import plugins
 from fedwin.configs.data_schema import DataConfig
+from fedwin.data.labels import in_order, name_key
 from fedwin.data.layouts.archives import read_medmnist
-from fedwin.data.layouts.folders import read_folders
+from fedwin.data.layouts.folders import read_folders, unlabelled_catalogue
 from fedwin.data.layouts.mask_folders import read_mask_folders
 from fedwin.data.layouts.public import PUBLIC_LAYOUTS
-from fedwin.data.listing import Catalogue
+from fedwin.data.listing import Catalogue, Listing, some
+from fedwin.data.patterns import fields_of, read_names
+from fedwin.data.site_keys import keys_at, site_key
 from fedwin.data.tables.manifest import catalogue_of_rows, read_manifest
 from fedwin.data.walk import absolute, entries, suffix_of
-from fedwin.errors import UserError
+from fedwin.errors import UserError, raise_problems
 
 _MANIFESTS = ("manifest.csv", "manifest.tsv", "manifest.xlsx")
+_AFTER_LISTING = {"mask_values", "snap_masks", "mask_orientation", "skip_bad", "window", "bit_depth"}
 
 
 def read_catalogue(data: DataConfig, alone: str | None = None) -> Catalogue:
-    """The sites at `data.path`. With `alone`, data that name no site are the site of that name."""
+    """The sites at `data.path`, and those with a path of their own.
+
+    With `alone`, only that site's keys count, and data that name no site are the site of that name.
+    """
+    if alone is not None:
+        return _read(keys_at(data, alone), alone)
+    own: dict[str, Listing] = {}
+    seen: set[str] = set()  # at the common path
+    for name, keys in data.site_keys.items():
+        try:
+            if keys.get("path"):
+                catalogue = _read(keys_at(data, name), name)
+                own[name] = one_listing(catalogue, only_site(catalogue, name, keys_at(data, name)))
+            elif keys.keys() - _AFTER_LISTING:
+                catalogue = _read(keys_at(data, name), None)
+                seen |= {*map(name_key, catalogue.sites)}
+                for found in (found for found in catalogue.sites if name_key(found) == name_key(name)):
+                    own[found] = catalogue.sites[found]
+        except UserError as error:
+            raise UserError(f"At {name}, whose own keys are {site_key(name, '*')}: {error}") from error
+    replaced = {*map(name_key, own)}
+    try:
+        catalogue = Catalogue({}) if data.path is None and own else _read(data, None)
+    except UserError:
+        if not seen or seen - replaced:  # or else no site needs the common keys to do
+            raise
+        catalogue = Catalogue({})
+    catalogue.sites = {n: s for n, s in catalogue.sites.items() if name_key(n) not in replaced} | own
+    return catalogue
+
+
+def only_site(catalogue: Catalogue, name: str, data: DataConfig, chosen: Sequence[str] = ()) -> str:
+    """Which of the catalogue's sites is meant by `name`: the only one, its namesake, or the `chosen` one."""
+    names = in_order(catalogue.sites)
+    found = [other for other in names if name_key(other) == name_key(name) or len(names) == 1]
+    found = found or [other for other in names if name_key(other) in map(name_key, chosen)]
+    if len(found) != 1:
+        raise_problems(f"{data.path} has bad rows", [] if names else catalogue.problems)
+        raise UserError(
+            f"{data.path} holds the sites {some(names, 30)}, and none is {name!r}. Name one site's folder or "
+            "manifest, or choose with data.sites=[NAME]. If these are classes, set data.layout=folders; if "
+            "they are a column that names no hospital, data.columns.site= ignores it."
+        )
+    return found[0]
+
+
+def one_listing(catalogue: Catalogue, name: str) -> Listing:
+    """A site that answers for the whole catalogue."""
+    listing = catalogue.sites[name]
+    listing.problems += catalogue.problems
+    listing.notes += catalogue.notes
+    listing.doubts += catalogue.doubts
+    return listing
+
+
+def _read(data: DataConfig, alone: str | None) -> Catalogue:
+    catalogue = _listed(data, alone)
+    for listing in catalogue.sites.values():
+        read_names(listing, data)
+    return catalogue
+
+
+def _listed(data: DataConfig, alone: str | None) -> Catalogue:
     if not data.path:
         raise UserError("data.path is empty. Name a folder or a manifest.")
     path = absolute(data.path)
@@ -39,7 +105,9 @@ def read_catalogue(data: DataConfig, alone: str | None = None) -> Catalogue:
     if data.layout in PUBLIC_LAYOUTS:
         return PUBLIC_LAYOUTS[data.layout](path, replace(data, columns={}))
     if data.masks:
-        return read_mask_folders(path, alone)
+        return read_mask_folders(path, alone, data)
+    if "label" in fields_of(data.pattern):
+        return unlabelled_catalogue(path, alone)
     return read_folders(path, alone, guess=data.layout == "auto")
 
 

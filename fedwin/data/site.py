@@ -1,8 +1,9 @@
 """One hospital's images and what is known about them."""
 
 import os
+from bisect import bisect
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -10,17 +11,18 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import PIL
 from PIL import Image
 
-from fedwin import __version__
-from fedwin.configs.data_schema import DataConfig
-from fedwin.data.cache import Cache, Decoded, digest
+from fedwin.configs.data_schema import OWN_STEPS, DataConfig
+from fedwin.data import traits
+from fedwin.data.cache import Cache, Decoded, decoding_code, digest
+from fedwin.data.duplicates import Place, cached_duplicates
+from fedwin.data.images.pixels import looks_like_mask
 from fedwin.data.images.preprocessing import Preprocessing
-from fedwin.data.images.reader import read_placed
+from fedwin.data.images.reader import open_image
 from fedwin.data.labels import in_order
-from fedwin.data.listing import Listing
-from fedwin.data.masks.values import SEPARATOR, MaskReader
+from fedwin.data.listing import SEPARATOR, Listing
+from fedwin.data.masks.values import MaskReader
 from fedwin.errors import UserError, raise_problems
 
 SKIP_HINT = "data.skip_bad=true goes on without them"
@@ -30,7 +32,8 @@ class Site:
     """A table with a row for each image, and the pixels that go with it, row for row.
 
     Nothing is decoded until `images` is called, except under `data.skip_bad`: then the first use
-    of the table decodes the site, to leave out the rows that cannot be.
+    of the table decodes the site, to leave out the rows that cannot be. PACS is read likewise, since its
+    archive comes with one unreadable file.
     """
 
     synthetic = False
@@ -59,7 +62,27 @@ class Site:
 
     @cached_property
     def _unreadable(self) -> dict[int, str]:
-        return self.decode(Preprocessing.of(self._data)).failures if self._data.skip_bad else {}
+        if not (self._data.skip_bad or self._data.layout == "pacs"):
+            return {}
+        return self.decoded.failures if self._data.skip_bad or len(self.decoded.failures) == 1 else {}
+
+    @property
+    def data(self) -> DataConfig:
+        """The keys by which it is read."""
+        return self._data
+
+    @property
+    def decoded(self) -> Decoded:
+        """Under the preprocessing of those keys."""
+        return self.decode(Preprocessing.of(self._data))
+
+    def table_rows(self, listed: Sequence[int]) -> list[int]:
+        """Where these rows of the listing are in the table, if they are."""
+        return [row - bisect(self._left_out, row) for row in listed if row not in self._unreadable]
+
+    @cached_property
+    def _left_out(self) -> list[int]:
+        return sorted(self._unreadable)
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -124,6 +147,8 @@ class Site:
 
         A mask is a fourth channel.
         """
+        own = {key: value for key in OWN_STEPS if (value := getattr(self._data, key)) is not None}
+        preprocessing = replace(preprocessing, **own)
         if preprocessing not in self._decoded:
             self._decoded[preprocessing] = self._decode(preprocessing)
         return self._decoded[preprocessing]
@@ -134,19 +159,25 @@ class Site:
         reader = MaskReader(self.name, masks, self._data)
 
         def state() -> Iterator[object]:
-            yield __version__, PIL.__version__
+            yield decoding_code()
             yield from ((path, store.stamp(path)) for path in paths)
             yield from ((mask, *map(store.stamp, mask.split(SEPARATOR))) for mask in masks)
 
-        def read(row: int) -> np.ndarray:
-            pixels, placement = read_placed(store.fetch(paths[row]), preprocessing)
+        def read(row: int) -> tuple[np.ndarray, list[str]]:
+            image = open_image(store.fetch(paths[row]), preprocessing)
+            pixels, placement = preprocessing.apply(image.picture, image.aspect)
+            found = [traits.SCALE + image.scale] * bool(image.scale)
+            found += [traits.LIKE_A_MASK] * looks_like_mask(image.picture)
             if not masks:
-                return pixels
-            mask = placement.squared(reader.read(masks[row], placement.size), Image.Resampling.NEAREST)
-            return np.dstack([pixels, np.asarray(mask)])
+                return pixels, found
+            whole, noticed = reader.read(masks[row], image)
+            mask = placement.squared(whole, Image.Resampling.NEAREST)
+            before, after = (set(np.flatnonzero(one.histogram()).tolist()) for one in (whole, mask))
+            lost = [f"{traits.LOST}{number}" for number in before - after - {0}]
+            return np.dstack([pixels, np.asarray(mask)]), found + noticed + lost
 
         return self._cache.get(
-            slot=digest([self._folder, self.name, preprocessing, masks and reader.settings]),
+            slot=digest([self.folder, self.name, preprocessing, masks and reader.settings]),
             state=digest(state()),
             rows=len(paths),
             shape=(preprocessing.image_size, preprocessing.image_size, 4 if masks else 3),
@@ -155,7 +186,7 @@ class Site:
         )
 
     @cached_property
-    def _folder(self) -> str:
+    def folder(self) -> str:
         """What every path starts with, up to a separator."""
         start = os.path.commonprefix(self.listing.table["path"].tolist())  # noqa: RUF071
         return start[: start.rfind(os.sep) + 1]
@@ -163,7 +194,7 @@ class Site:
     def fingerprint(self) -> str:
         """Changes with the images' names, sizes, labels, masks, patients and splits, not their place."""
         rows = self.table[["path", "label", "patient", "split", *self.findings]].itertuples(False, None)
-        start, store = len(self._folder), self.listing.store
+        start, store = len(self.folder), self.listing.store
         images = ((path[start:].replace(os.sep, "/"), store.stamp(path)[0], *rest) for path, *rest in rows)
         masks = (
             path for cell in (self.table["mask"] if self.has_masks else ()) for path in cell.split(SEPARATOR)
@@ -174,5 +205,16 @@ class Site:
         """Some of the listing's rows as a site of their own. The first part answers for the skipped ones."""
         listing = replace(self.listing, table=self.listing.table.iloc[rows].reset_index(drop=True))
         if not first:
-            listing.problems, listing.notes = [], []
+            listing.problems, listing.notes, listing.doubts = [], [], []
         return Site(name, listing, self._data, self._skipped if first else 0)
+
+
+def copies_among(sites: Sequence[Site]) -> list[list[Place]]:
+    """The groups of images that show one picture, as (which site, which row of its listing)."""
+    real = [which for which, site in enumerate(sites) if not site.synthetic and len(site.listing.table)]
+    if not real:
+        return []
+    decoded = [sites[which].decoded for which in real]
+    rows = [np.delete(np.arange(len(one.pixels) + len(one.failures)), [*one.failures]) for one in decoded]
+    groups = cached_duplicates(decoded, sites[real[0]].data.cache)
+    return [[(real[which], int(rows[which][row])) for which, row in group] for group in groups]

@@ -1,22 +1,42 @@
-"""Dividing a site's rows, always with a patient on one side."""
+"""Dividing a site's rows, always with a patient, and the copies of a picture, on one side."""
 
 import heapq
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
 from fedwin.data.labels import name_key
-from fedwin.data.site import Site
+from fedwin.data.site import Site, copies_among
 from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 
 
-def _shuffled_patients(table: pd.DataFrame, seed: int) -> list[list[int]]:
-    """Each patient's rows. An image of no known patient stands alone."""
-    groups: dict[str | int, list[int]] = {}
-    for row, patient in zip(table.index.tolist(), table["patient"], strict=True):
-        groups.setdefault(patient.casefold() or row, []).append(row)
+def _kin(table: pd.DataFrame, copies: list[list[int]]) -> np.ndarray:
+    """For each row, a number that it shares with its patient's other rows, its copies, and theirs."""
+    keys = [patient.casefold() or row for row, patient in enumerate(table["patient"])]
+    numbers = pd.factorize(np.array(keys, dtype=object))[0]
+    if not copies:
+        return numbers
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    one, other = numbers[np.array([(group[0], row) for group in copies for row in group])].T
+    links = coo_array((np.ones(len(one), bool), (one, other)), shape=(len(table), len(table)))
+    return connected_components(links, directed=False)[1][numbers]
+
+
+def _copies(site: Site) -> list[list[int]]:
+    """As rows of its listing."""
+    return [[row for _, row in group] for group in copies_among([site])]
+
+
+def _shuffled(rows: Iterable[int], kin: np.ndarray, seed: int) -> list[list[int]]:
+    """The rows, in the groups that must stay together."""
+    groups: dict[int, list[int]] = {}
+    for row in rows:
+        groups.setdefault(kin[row], []).append(row)
     found = list(groups.values())
     return [found[place] for place in np.random.default_rng(seed).permutation(len(found))]
 
@@ -70,23 +90,30 @@ def split_site(site: Site, *, val_fraction: float, seed: int) -> tuple[np.ndarra
     A given split is kept, and `test` rows are in neither. Where it has no `val`, that is drawn from the rest.
     """
     table = site.table
-    split, patients = table["split"].to_numpy().copy(), table["patient"]
-    for side in ("test", "val"):  # a row with no split follows its patient
-        split[(split == "") & patients.isin(set(patients[split == side]) - {""}).to_numpy()] = side
+    split = table["split"].to_numpy().copy()
+    kin = _kin(table, [rows for group in _copies(site) if (rows := site.table_rows(group))])
+    for side in ("test", "val"):  # a row with no split follows its patient, or its copy
+        split[(split == "") & np.isin(kin, kin[split == side])] = side
     train, val = np.flatnonzero((split == "train") | (split == "")), np.flatnonzero(split == "val")
     if not len(train):
         raise UserError(f"Site {site.name} has no training images. Hold it out, or change its split.")
     if len(val) or val_fraction <= 0:
         return train, val
-    groups = _shuffled_patients(table.iloc[train], derive_seed(seed, site.name, "split"))
-    val = np.array(sorted(_validation_rows(groups, _strata(site), val_fraction)), dtype=np.int64)
+    for together in (kin, _kin(table, [])):  # copies part only where nothing else could validate
+        groups = _shuffled(train.tolist(), together, derive_seed(seed, site.name, "split"))
+        if len(val := np.array(sorted(_validation_rows(groups, _strata(site), val_fraction)), np.int64)):
+            break
     return np.setdiff1d(train, val), val
 
 
 def divide_sites(sites: dict[str, Site], clients: int, seed: int) -> dict[str, Site]:
     """`clients` sites in all: each further one goes to the site whose parts are largest."""
     groups = {
-        name: _shuffled_patients(site.listing.table, derive_seed(seed, name, "clients"))
+        name: _shuffled(
+            range(len(site.listing.table)),
+            _kin(site.listing.table, _copies(site)),
+            derive_seed(seed, name, "clients"),
+        )
         for name, site in sites.items()
     }
     if clients > (most := sum(map(len, groups.values()))):

@@ -3,10 +3,13 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from fedwin.data.images.dicom import HEAD_BYTES, starts_as_dicom
+from fedwin.data.images.reader import RAW_AND_SLIDE_SUFFIXES
+from fedwin.data.listing import Passed
 from fedwin.errors import UserError
 
 PICTURE_SUFFIXES = frozenset(
@@ -28,7 +31,8 @@ PICTURE_SUFFIXES = frozenset(
         "jp2",
     }
 )
-IMAGE_SUFFIXES = PICTURE_SUFFIXES | {"dcm", "dicom", "ima"}
+IMAGE_SUFFIXES = PICTURE_SUFFIXES | {"j2k", "j2c", "jpx", "jpf", "dcm", "dicom", "ima"}
+NO_IMAGE = "folders with no readable image"
 
 _NOTE_SUFFIXES = frozenset(
     {"txt", "md", "rtf", "doc", "docx", "pdf", "csv", "tsv", "xls", "xlsx", "json", "xml", "yaml", "html"}
@@ -37,6 +41,9 @@ _NOTE_SUFFIXES = frozenset(
 _JUNK = frozenset({"__macosx", "dicomdir", "@eadir", "$recycle.bin", "system volume information", "icon\r"})
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*")
 _MASK_FOLDER = re.compile(r"(.*[_ -])?masks|mask|attention[_ -]maps?|ground[_ -]?truths?", re.IGNORECASE)
+_WITH_MASKS = re.compile(
+    r".*([_ -](and|with|without|no)|[&+])[_ -]?[a-z]+", re.IGNORECASE
+)  # images_and_masks
 _MASK = re.compile(r".*[_ .-]mask([_ -]?\d+)?|mask([_ -].*|\d*)", re.IGNORECASE)
 _MASK_OF = re.compile(r"(.+)[_ .-](seg|segmentation|gt)([_ -]?\d+)?", re.IGNORECASE)
 
@@ -92,39 +99,57 @@ def _starts_as_image(path: str) -> bool:
     return head.startswith(_SIGNATURES) or starts_as_dicom(head)
 
 
+def holds_only(kind: re.Pattern[str], folder: str) -> bool:
+    """Whether a folder's name is of this kind, and does not merely end so."""
+    return bool(kind.fullmatch(folder)) and not _WITH_MASKS.fullmatch(folder)
+
+
+def is_excluded(path: str, patterns: Iterable[str]) -> bool:
+    """A pattern of `data.exclude` matches the end of a path, or a folder in it."""
+    path = path.replace(os.sep, "/").casefold()
+    return any(fnmatchcase(f"{path}/", f"*/{pattern.strip('/').casefold()}/*") for pattern in patterns)
+
+
 def is_mask(stem: str, stems: set[str]) -> bool:
     other = _MASK_OF.fullmatch(stem)
     return bool(_MASK.fullmatch(stem) or (other and other[1] in stems))
 
 
 def walk(
-    folder: Path, passed: Counter[str], above: tuple[Path, ...] = (), *, with_masks: bool = False
+    folder: Path, passed: Passed, above: tuple[Path, ...] = (), *, with_masks: bool = False
 ) -> Iterator[str]:
     """The paths of the images under `folder`, following links. `passed` counts what else was seen."""
     real = folder.resolve()
     if any(earlier.is_relative_to(real) for earlier in above):
-        passed["links to a folder above"] += 1
+        passed["links to a folder above", ""] += 1
         return
     found = entries(folder)
     stems = {stem_of(entry.name) for entry in found}
     for entry in found:
         suffix = suffix_of(entry.name)
         if is_folder(entry):
-            if not with_masks and _MASK_FOLDER.fullmatch(entry.name):
-                passed["folders of masks"] += 1
-            else:
-                yield from walk(Path(entry.path), passed, (*above, real), with_masks=with_masks)
+            if not with_masks and holds_only(_MASK_FOLDER, entry.name):
+                passed["folders of masks", entry.name] += 1
+                continue
+            count = 0
+            for path in walk(Path(entry.path), passed, (*above, real), with_masks=with_masks):
+                count += 1
+                yield path
+            if not count and len(above) < 2:  # it may be a site or a class
+                passed[NO_IMAGE, f"{folder.name}/{entry.name}" if above else entry.name] += 1
         elif suffix in _NOTE_SUFFIXES or entry.name.endswith("~"):
             continue
+        elif suffix in RAW_AND_SLIDE_SUFFIXES:
+            passed[f"cameras' raw files or whole slides (.{suffix})", ""] += 1
         elif suffix in IMAGE_SUFFIXES or (Path(entry.path).is_file() and _starts_as_image(entry.path)):
             if not with_masks and is_mask(stem_of(entry.name), stems):
-                passed["masks"] += 1
+                passed["masks", ""] += 1
             else:
                 yield entry.path
         elif not Path(entry.path).exists():
-            passed["broken links"] += 1
+            passed["broken links", ""] += 1
         elif suffix:
-            passed[f"files of no readable image format (.{suffix})"] += 1
+            passed[f"files of no readable image format (.{suffix})", ""] += 1
 
 
 def find_images(file_or_dir: str | os.PathLike[str]) -> Iterator[Path]:

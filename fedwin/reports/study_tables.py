@@ -7,10 +7,12 @@ import numpy as np
 
 from fedwin.analysis.intervals import Draws, Estimate, estimate, mean_of
 from fedwin.analysis.study import Analysis
+from fedwin.data import merge_classes
+from fedwin.data.labels import name_key
 from fedwin.files import csv_text, write_atomically
 from fedwin.reports.table import Cell, Column, Row, Table
 from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE
-from fedwin.tasks.metrics import LABELS
+from fedwin.tasks.metrics import BY_PATIENT, LABELS, headings_of
 
 SECTIONS = {
     SINGLE_IMAGE: "",
@@ -24,7 +26,7 @@ _PARTS = {
     "structures": ("dice", "structure"),
     "distances": ("hd95", "structure, in pixels"),
 }
-_OPTIONAL = ("differences", *_PARTS, "groups", "sweep")
+_OPTIONAL = ("differences", *_PARTS, "groups", "patients", "sweep")
 
 
 def study_tables(analysis: Analysis) -> dict[str, Table]:
@@ -43,6 +45,8 @@ def study_tables(analysis: Analysis) -> dict[str, Table]:
         )
         title = f"{_label(analysis)} by {groups.column}"
         tables["groups"] = _breakdown(analysis, title, [f"group/{name}" for name in groups.names], note)
+    if BY_PATIENT in analysis.metrics:
+        tables["patients"] = _patients(analysis)
     if analysis.design.sweep:
         tables["sweep"] = _sweep(analysis)
     return tables | {"data": _data(analysis)}
@@ -125,8 +129,10 @@ def _differences(analysis: Analysis) -> Table:
 
 
 def _metrics(analysis: Analysis) -> Table:
-    names, note = [name for name in LABELS if name in analysis.metrics], _spread(analysis)
-    columns = [Column(LABELS[name], "both") for name in names]
+    names, note = headings_of(analysis.metrics, analysis.metric, analysis.positive_class), _spread(analysis)
+    columns = [Column(heading, "both") for heading in names.values()]
+    if BY_PATIENT in names:
+        note += " The mean by patient is over the sites whose patients are known."
     if corrects := analysis.deepall and "auc" in names:
         columns.append(Column("m-cAUC", "both"))
         note += " m-cAUC is the mean over unseen sites of the AUC divided by deepall's AUC there."
@@ -142,6 +148,17 @@ def _metrics(analysis: Analysis) -> Table:
         return [*(analysis.score(method, name) for name in names), *corrected, worst, site]
 
     return _by_method(analysis, "Every metric, as the mean over unseen sites", columns, cells, note)
+
+
+def _patients(analysis: Analysis) -> Table:
+    places = analysis.columns()
+    columns = [Column(f"{name}, by {unit}", "sd") for name in places for unit in ("image", "patient")]
+
+    def cells(method: str) -> list[Cell]:
+        return [analysis.score(method, name, part) for part in places.values() for name in (None, BY_PATIENT)]
+
+    note = "A patient counts once for each label that they have, with the mean over those images."
+    return _by_method(analysis, f"{_label(analysis)} by image and by patient", columns, cells, note)
 
 
 def _training_sites(analysis: Analysis) -> Table:
@@ -194,14 +211,17 @@ def _sweep(analysis: Analysis) -> Table:
 
 def _data(analysis: Analysis) -> Table:
     sites = analysis.design.sites
-    classes = list(dict.fromkeys(name for site in sites.values() for name in site["classes"]))
+    spelt = {name_key(name): name for name in merge_classes([*site["classes"]] for site in sites.values())}
+    classes = list(
+        dict.fromkeys(spelt[name_key(name)] for site in sites.values() for name in site["classes"])
+    )
     rows = [
         Row(
             [
                 name,
                 site["images"],
                 site["patients"] or "unknown",
-                *(site["classes"].get(c, 0) for c in classes),
+                *(sum(n for own, n in site["classes"].items() if spelt[name_key(own)] == c) for c in classes),
             ]
         )
         for name, site in sites.items()
@@ -225,4 +245,5 @@ def _estimates(analysis: Analysis) -> str:
                         [method, metric, *(place or ("", "")), *figures, gain.value, gain.low, gain.high]
                     )
     header = "method metric fold site value sd low high seeds difference difference_low difference_high data"
-    return csv_text(header.split(), ([*row, "synthetic" if design.synthetic else "real"] for row in rows))
+    same = "synthetic" if design.synthetic else "real", analysis.positive_class
+    return csv_text([*header.split(), "positive_class"], ([*row, *same] for row in rows))

@@ -1,6 +1,7 @@
 """A site's per-image scores: a CSV file that stays in its own folder."""
 
 import csv
+import io
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -98,7 +99,15 @@ def scores_path(folder: RunFolder, site: str) -> Path:
 
 def read_image_scores(path: Path, task: Task, min_images: int = 1) -> AnyScores:
     """Undo `image_scores_text`. A finding or structure with fewer than `min_images` images is left out."""
-    columns, classes = _read_columns(path), task.classes
+    try:
+        text = path.read_bytes().decode(errors="surrogateescape")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    return parse_image_scores(text, task, min_images, path)
+
+
+def parse_image_scores(text: str, task: Task, min_images: int, path: Path | str) -> AnyScores:
+    columns, classes = _read_columns(text, path), task.classes
     try:
         if isinstance(task, Segmentation):
             return _mask_scores(columns, task, min_images)
@@ -115,7 +124,7 @@ def read_image_scores(path: Path, task: Task, min_images: int = 1) -> AnyScores:
     except (KeyError, ValueError) as error:
         raise UserError(f"{path} is damaged, or holds another model's scores: {error}") from error
     targets[:, (targets >= 0).sum(axis=0) < min_images] = -1
-    predicted = np.array([[f"|{name}|" in f"|{text}|" for name in classes] for text in called], dtype=int)
+    predicted = np.array([[f"|{name}|" in f"|{cell}|" for name in classes] for cell in called], dtype=int)
     found = ImageScores(classes, None, targets, predicted.reshape(targets.shape), probabilities, columns)
     return found.only(targets.max(axis=1) >= 0)
 
@@ -128,13 +137,10 @@ def _mask_scores(columns: dict[str, np.ndarray], task: Segmentation, min_images:
     return MaskScores(values, columns).only(known)
 
 
-def _read_columns(path: Path) -> dict[str, np.ndarray]:
+def _read_columns(text: str, path: Path | str) -> dict[str, np.ndarray]:
     try:
-        with path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
-            header, *rows = csv.reader(file)
+        header, *rows = csv.reader(io.StringIO(text, newline=""))
         cells = np.array([[plain_cell(c) if c[:1] == "'" else c for c in row] for row in rows], dtype=object)
         return dict(zip(map(plain_cell, header), cells.reshape(len(rows), len(header)).T, strict=True))
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, csv.Error) as error:
         raise UserError(f"{path} is damaged: it is not a table of scores.") from error

@@ -31,6 +31,7 @@ class Roster:
     simulated: bool
     fingerprints: dict[str, str] = field(default_factory=dict)  # of each simulated site's data
     run_id: str = field(default_factory=lambda: secrets.token_hex(8))
+    notes: list[str] = field(default_factory=list)  # on the simulated sites' data, for the report
 
 
 @dataclass(frozen=True)

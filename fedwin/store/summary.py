@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from fedwin.configs.plan import Plan
+from fedwin.data.labels import guessed_positive
 from fedwin.files import csv_text, write_atomically, write_json
 from fedwin.store.checkpoint import Measurement, ServerState
 from fedwin.store.run_folder import FORMAT, RunFolder
@@ -32,17 +33,22 @@ def write_summary(
         f"{role}_mean": mean([site["score"] for site in sites.values() if site["role"] == role])
         for role in ("train", "unseen")
     }
+    task, synthetic = build_task(plan), any(site["synthetic"] for site in state.sites.values())
+    is_guess = task.positive_class is not None and not synthetic
+    guess = guessed_positive(plan.classes, plan.data.positive_class) if is_guess else []
     summary = {
         "format": FORMAT,
         "method": plan.method._target_ or plan.method.name,
-        "metric": build_task(plan).metric,
+        "metric": task.metric,
         "selected_round": state.best.round,
         **means,
         "validation_mean": state.best.score,
-        "synthetic": any(site["synthetic"] for site in state.sites.values()),
+        "synthetic": synthetic,
         "classes": plan.classes,
+        "positive_class": task.positive_class,
         **dataclasses.asdict(decision),
         "sites": sites,
         "notes": state.notes,
+        "data_notes": [*guess, *folder.roster().notes],
     }
     write_json(folder.path / "summary.json", summary)

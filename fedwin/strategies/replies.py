@@ -52,10 +52,11 @@ def evaluation_problem(evaluation: Evaluation, sites: list[str], layers: Collect
         if any(layer not in layers or not 0 <= value <= 1.001 for layer, value in site.own_weight.items()):
             return "it sent a DCN weight outside 0 to 1, or for an unknown layer"
         for scores in filter(None, (site.site, site.unseen)):
-            values = [("", scores.score), *scores.metrics.items()]
+            values = [("", scores.score), ("", scores.patient_score), *scores.metrics.items()]
             if not all(0 <= (value or 0) <= min(largest(name), LARGEST_COUNT) for name, value in values):
                 return "it sent a score outside 0 to 1"
-            if not 0 <= scores.images <= LARGEST_COUNT or abs(scores.loss or 0) > LARGEST_STATISTIC:
+            counted = 0 <= (scores.patients or 0) <= scores.images <= LARGEST_COUNT
+            if not counted or abs(scores.loss or 0) > LARGEST_STATISTIC:
                 return "it sent an impossible count or loss"
             if any(name.partition("/")[0] not in LABELS for name in scores.metrics):
                 return "it sent an unknown metric"

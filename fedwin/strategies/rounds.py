@@ -13,6 +13,7 @@ from flwr.serverapp import Grid
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import merge_classes
+from fedwin.data.labels import guessed_positive
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation import protocol
 from fedwin.federation.protocol import DataReport, Packet, SiteEvaluation
@@ -127,6 +128,9 @@ def first_state(
     """Agree on the classes, and make the first weights: from `weights`, if the user has the network's."""
     sites = {name: facts for report in reports.values() for name, facts in report.sites.items()}
     classes = merge_classes([sites[name].classes for name in sorted(sites)])
+    if not (config.data.masks or any(facts.synthetic for facts in sites.values())):
+        for warning in guessed_positive(classes, config.data.positive_class):
+            logger.warning(warning)
     method = build_method(config.method)
     start = Snapshot(
         round=0,

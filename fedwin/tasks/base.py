@@ -34,6 +34,8 @@ class Scores:
     reason: Reason | None = None
     loss: float | None = None
     metrics: dict[str, float | None] = field(default_factory=dict)
+    patients: int | None = None  # with `patient_score`, where they are known and there are enough
+    patient_score: float | None = None
 
 
 @dataclass(frozen=True)

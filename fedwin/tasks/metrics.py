@@ -1,6 +1,7 @@
 """Metrics. One that the images leave undefined is None."""
 
 import math
+from collections.abc import Collection
 
 import numpy as np
 
@@ -16,6 +17,22 @@ LABELS = {
     "dice": "Dice",
     "hd95": "95% Hausdorff distance",
 }
+BY_PATIENT = "by_patient"  # the headline metric, with each patient counted once
+
+
+def label_of(name: str, positive: str | None) -> str:
+    """A sensitivity or a specificity is of finding the `positive` class, and says so."""
+    return LABELS[name] + f" for {positive}" * bool(positive and name in ("sensitivity", "specificity"))
+
+
+def headings_of(names: Collection[str], metric: str, positive: str | None) -> dict[str, str]:
+    """Of the `names` that a table shows, in order. The headline `metric` is followed by that by patient."""
+    headings = {}
+    for name in filter(names.__contains__, LABELS):
+        headings[name] = label_of(name, positive)
+        if name == metric and BY_PATIENT in names:
+            headings[BY_PATIENT] = f"{LABELS[name]} by patient"
+    return headings
 
 
 def largest(name: str) -> float:

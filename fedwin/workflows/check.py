@@ -13,14 +13,15 @@ from fedwin.configs.data_schema import DataConfig
 from fedwin.data import Federation, Preprocessing, Site, match_classes, merge_classes, open_federation
 from fedwin.data.cache import cache_folder, digest
 from fedwin.data.checks.contact_sheet import contact_sheet
-from fedwin.data.checks.duplicates import find_duplicates
+from fedwin.data.checks.copies import copies_by_kind
+from fedwin.data.checks.decoded import decoded_notes, decoded_problems
 from fedwin.data.checks.quick import table_problems
-from fedwin.data.cleaning import cleaned
-from fedwin.data.federation import chosen_names, matched_sites, unused_entries
+from fedwin.data.duplicates import is_flat
+from fedwin.data.federation import chosen_names, matched_sites, site_of, unused_entries
 from fedwin.data.images.reader import describe
-from fedwin.data.listing import OneSiteError, some
+from fedwin.data.listing import Listing, OneSiteError, some, text_table
 from fedwin.data.readers import read_catalogue
-from fedwin.data.walk import absolute
+from fedwin.data.walk import absolute, find_images
 from fedwin.errors import UserError
 from fedwin.files import write_atomically
 
@@ -48,31 +49,44 @@ def check_data(data: DataConfig, held_out: list[str], sheet: str | None = None) 
     """Decode every image, report what training would see, and draw the contact sheet at `sheet`."""
     if sheet and absolute(sheet).suffix.lower() != ".png":
         raise UserError(f"out={sheet} must name a .png file, for the contact sheet.")
-    federation, problems = _open_leniently(replace(data, skip_bad=True), held_out)
+    federation, problems = _open_leniently(data, held_out)
     sites, preprocessing = {**federation.train, **federation.unseen}, Preprocessing.of(data)
     usable = [site for site in sites.values() if len(site)]
     problems += [problem for site in sites.values() for problem in site.problems]
     problems += table_problems(federation)
-    problems += _pixel_problems(usable, preprocessing)
+    problems += [*_flat_images(usable, preprocessing), *decoded_problems(usable)]
+    kinds = copies_by_kind(federation)
+    problems += [f"{kind}: {some(paths)}." for kind, groups in kinds.items() for paths in groups]
     if data.positive_class is not None and not data.findings:
         classes = merge_classes(site.classes for site in federation.train.values())
         if match_classes([data.positive_class], classes)[0] < 0:
             problems.append(f"data.positive_class={data.positive_class} is not one of {some(classes, 20)}.")
 
     path = None
-    if usable:
-        name = f"contact-sheet-{digest([data.path and absolute(data.path)])[:8]}.png"
+    if drawn := usable or _unlabelled(data):
+        name = f"contact-sheet-{digest([site.folder for site in drawn])[:8]}.png"
         path, content = absolute(sheet) if sheet else cache_folder(data.cache) / name, io.BytesIO()
-        contact_sheet(usable, preprocessing).save(content, "PNG")
+        contact_sheet(drawn, preprocessing).save(content, "PNG")
         _write_sheet(path, content.getvalue(), private=not sheet)
     classes = merge_classes(site.classes for site in sites.values())
     return CheckReport(
         sites={name: _site_report(site, classes, preprocessing) for name, site in sites.items()},
         problems=problems,
         notes=federation.notes
-        + [f"{name}: {note}" for name, site in sites.items() for note in site.listing.notes],
+        + [f"{name}: {note}" for name, site in sites.items() for note in site.listing.notes]
+        + [*decoded_notes(usable)],
         contact_sheet=str(path) if path else None,
     )
+
+
+def _unlabelled(data: DataConfig) -> list[Site]:
+    """Images that are in no class's folder cannot be trained on, and are still worth seeing."""
+    root = absolute(data.path or "")
+    if data.masks or not data.path or not root.is_dir():
+        return []
+    listing = Listing(text_table({"path": [*map(str, find_images(root))]}))
+    site = Site(root.name, listing, replace(data, skip_bad=True, findings=[]))
+    return [site] if len(listing.table) and len(site) else []
 
 
 def _write_sheet(path: Path, content: bytes, *, private: bool) -> None:
@@ -83,12 +97,14 @@ def _write_sheet(path: Path, content: bytes, *, private: bool) -> None:
 
 def _open_leniently(data: DataConfig, held_out: list[str]) -> tuple[Federation, list[str]]:
     """As training opens them, but a single site's folder will do, and so will a site with no good row."""
-    if data.path is None:
+    if data.is_synthetic:
         return open_federation(data, seed=0, num_clients=None, held_out=held_out), []
     try:
         catalogue = read_catalogue(data)
     except OneSiteError:
-        path = absolute(data.path)
+        if data.site_keys:
+            raise
+        path = absolute(str(data.path))
         catalogue = read_catalogue(data, alone=path.name if path.is_dir() else path.parent.name)
         catalogue.notes.append(
             "the data name no sites, so they are read as one site's, as a node reads them."
@@ -98,10 +114,10 @@ def _open_leniently(data: DataConfig, held_out: list[str]) -> tuple[Federation, 
         problems = catalogue.problems + unused_entries(data, catalogue)
     names = chosen_names(data, catalogue)
     unseen = matched_sites("held_out", held_out, names)
-    federation = Federation({}, {}, catalogue.notes)
+    federation = Federation({}, {}, catalogue.notes, catalogue.doubts)
     for name in names:
-        listing, bad = cleaned(name, catalogue.sites[name], data)
-        (federation.unseen if name in unseen else federation.train)[name] = Site(name, listing, data, bad)
+        site = site_of(name, catalogue.sites[name], data, skip_bad=True)
+        (federation.unseen if name in unseen else federation.train)[name] = site
     return federation, problems
 
 
@@ -121,7 +137,7 @@ def _site_report(site: Site, classes: list[str], preprocessing: Preprocessing) -
     return SiteReport(
         images=len(site),
         classes=counts,
-        patients=len(set(table["patient"]) - {""}),
+        patients=len({patient.casefold() for patient in table["patient"]} - {""}),
         splits=dict(Counter(filter(None, table["split"]))),
         sizes=dict(sizes.most_common()),
         depths=dict(depths.most_common()),
@@ -129,28 +145,8 @@ def _site_report(site: Site, classes: list[str], preprocessing: Preprocessing) -
     )
 
 
-def _pixel_problems(sites: list[Site], preprocessing: Preprocessing) -> Iterator[str]:
-    arrays = [np.asarray(site.images(preprocessing)) for site in sites]
-    blank = {
-        (which, row)
-        for which, images in enumerate(arrays)
-        for row, image in enumerate(images)
-        if image.tobytes() == image[0, 0].tobytes() * (image.size // 3)
-    }
-    for which, site in enumerate(sites):
-        if paths := [site.table.at[row, "path"] for owner, row in sorted(blank) if owner == which]:
+def _flat_images(sites: list[Site], preprocessing: Preprocessing) -> Iterator[str]:
+    for site in sites:
+        pairs = zip(site.table["path"], np.asarray(site.images(preprocessing)), strict=True)
+        if paths := [path for path, image in pairs if is_flat(image)]:
             yield f"{site.name}: images of one flat colour: {some(paths)}."
-    for group in find_duplicates(arrays):
-        if group[0] in blank:
-            continue
-        names = list(dict.fromkeys(sites[which].name for which, _ in group))
-        paths, labels, splits = (
-            [sites[which].table.at[row, column] for which, row in group]
-            for column in ("path", "label", "split")
-        )
-        where = f"across {some(names)}" if len(names) > 1 else f"within {names[0]}"
-        if len(different := merge_classes([labels])) > 1:
-            where += f", under different labels ({some(different)})"
-        if len(set(splits) - {""}) > 1:
-            where += ", in different splits"
-        yield f"Duplicate images {where}: {some(paths)}."

@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from fedwin.analysis.groups import check_column
-from fedwin.analysis.intervals import Estimate, estimates_of
+from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
+from fedwin.analysis.patients import with_patient_score
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.predict_schema import EvaluateConfig
-from fedwin.data import Site, match_classes, open_site
+from fedwin.data import Federation, Site, match_classes, open_site
+from fedwin.data.checks.copies import copies_by_kind
+from fedwin.data.checks.decoded import decoded_notes, decoded_problems
 from fedwin.data.listing import some
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
@@ -24,7 +27,7 @@ from fedwin.store.bundle.metadata import Refit
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.image_scores import ImageScores, image_scores_text, read_image_scores
 from fedwin.tasks import refitting
-from fedwin.tasks.metrics import LABELS
+from fedwin.tasks.metrics import BY_PATIENT, LABELS, label_of
 from fedwin.workflows.receiving import new_folder, open_bundle
 
 logger = logging.getLogger(__name__)
@@ -55,13 +58,17 @@ def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
         per_image, columns = folder / "scores.csv", task.columns(outputs.logits, decision)
         write_atomically(per_image, image_scores_text(site, np.arange(len(site)), columns))
         found, flags = read_image_scores(per_image, task, least), bundle.unfamiliar(outputs)
+        scores = with_patient_score(scores, found, task.metric, 1)
+        estimates = estimates_of(found, site.name, seed=config.seed)
+        estimates |= patient_estimate(found, task.metric, site.name, seed=config.seed)
         summary = {
             "format": FORMAT,
             "site": site.name,
             "model_hash": bundle.model_hash,
             "metric": task.metric,
+            "positive_class": task.positive_class,
             **dataclasses.asdict(scores),
-            "intervals": _intervals(estimates_of(found, site.name, seed=config.seed)),
+            "intervals": _intervals(estimates),
             "unknown_images": int((~known).sum()),
             "skipped_images": site.skipped,
             "unfamiliar": None if flags is None else float(flags.mean()),
@@ -70,14 +77,15 @@ def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
         if config.refit:
             summary["refit"] = _refit(config, bundle, site, known, outputs.logits, targets, folder / "model")
         summary["notes"] = list(_notes(summary, site, bundle, config))
-        for note in summary["notes"]:
+        summary["data_notes"] = list(_data_notes(site, bundle))
+        for note in (*summary["notes"], *summary["data_notes"]):
             logger.warning(note)
         write_site_report(
             folder / "report.html",
             per_image,
             task,
             facts=_facts(summary, bundle),
-            notes=summary["notes"],
+            notes=[*summary["notes"], *summary["data_notes"]],
             group_by=config.group_by,
             site=site.name,
             seed=config.seed,
@@ -92,7 +100,8 @@ def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
 
 def with_interval(part: dict[str, Any], metric: str) -> str:
     """A metric of the summary, or of its `refit`, as text."""
-    value, interval = part["metrics"][metric], part["intervals"].get(metric)
+    value = part["patient_score"] if metric == BY_PATIENT else part["metrics"][metric]
+    interval = part["intervals"].get(metric)
     if value is None:
         return "undefined"
     return f"{value:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
@@ -113,9 +122,10 @@ def _open_site(config: EvaluateConfig, bundle: Bundle) -> Site:
             )
         data.findings = [data.findings[place] for place in places]
     path = absolute(str(own.path))
-    name = config.site or (
-        own.sites[0] if len(own.sites) == 1 else path.stem if path.is_file() else path.name
-    )
+    named = own.chosen_sites or [*own.site_keys]
+    if not (config.site or own.path or len(named) == 1):
+        raise UserError(f"data.sites names {some(named, 30)}. Choose one with site=NAME.")
+    name = config.site or (named[0] if len(named) == 1 else path.stem if path.is_file() else path.name)
     return open_site(data, name)
 
 
@@ -200,6 +210,21 @@ def _notes(summary: dict[str, Any], site: Site, bundle: Bundle, config: Evaluate
         yield f"The bundle was refitted on images of {site.name}. Those same images flatter all but the AUC."
 
 
+def _data_notes(site: Site, bundle: Bundle) -> Iterator[str]:
+    training = bundle.description.training
+    if (
+        bundle.task.positive_class
+        and bundle.plan.data.positive_class is None
+        and not (training and training.synthetic)
+    ):
+        yield f"The positive class, {bundle.task.positive_class}, was a guess when the model was trained."
+    yield from site.listing.doubts
+    yield from decoded_notes([site])
+    yield from decoded_problems([site])
+    for kind, groups in copies_by_kind(Federation({}, {site.name: site})).items():
+        yield f"{kind}: {sum(map(len, groups))} files, each of which is scored."
+
+
 def _facts(summary: dict[str, Any], bundle: Bundle) -> dict[str, object]:
     facts: dict[str, object] = {"model hash": bundle.model_hash, "method": bundle.plan.method.name}
     if positive := bundle.task.positive_class:
@@ -207,5 +232,7 @@ def _facts(summary: dict[str, Any], bundle: Bundle) -> dict[str, object]:
     if summary["unfamiliar"] is not None:
         facts["unfamiliar images"] = f"{summary['unfamiliar']:.1%}"
     for name in filter(LABELS.__contains__, summary["refit"]["metrics"] if summary["refit"] else ()):
-        facts[f"{LABELS[name]} after refitting, cross-validated"] = with_interval(summary["refit"], name)
+        facts[f"{label_of(name, positive)} after refitting, cross-validated"] = with_interval(
+            summary["refit"], name
+        )
     return facts

@@ -39,7 +39,7 @@ def measure_of(path: str, asked: str = "auto") -> str:
 
 def evaluate_bundle(config: EvaluateConfig) -> tuple[dict[str, Any], Table | None]:
     """Write the folder `out`. Return its summary and, for corruption and retrieval, their table."""
-    measure = measure_of(str(config.data.path), config.measure)
+    measure = measure_of(config.data.path, config.measure) if config.data.path else "scores"
     if measure == "scores":
         return evaluate_site(config), None
     if unused := [key for key in ("refit", "group_by", "example_images") if getattr(config, key)]:

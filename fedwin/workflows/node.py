@@ -9,7 +9,7 @@ from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.deployment_schema import NodeConfig
-from fedwin.data import Federation, Preprocessing, open_site, quick_problems
+from fedwin.data import Federation, Preprocessing, open_site, warn_of_data
 from fedwin.errors import UserError
 from fedwin.models.running import pick_device
 from fedwin.runtime.grpc.kits.folder import read_file
@@ -50,7 +50,6 @@ def _check_data(data: DataConfig, name: str) -> None:
     logger.info(f"{name} has {len(site)} images" + "".join(f"; {label}: {n}" for label, n in counts))
     if site.synthetic:
         logger.warning("data.path is unset, so this node serves synthetic images.")
-    for problem in quick_problems(Federation({name: site}, {})):
-        logger.warning(problem)
+    warn_of_data(Federation({name: site}, {}))
     if keys := [key for key in SHARED_KEYS if getattr(data, key) != getattr(DataConfig(), key)]:
         logger.info(f"In a run, the server's settings replace data.{', data.'.join(keys)}.")

@@ -5,19 +5,21 @@ import os
 import sys
 import tempfile
 import time
-from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from fedwin.configs.data_schema import OWN_STEPS
 from fedwin.configs.predict_schema import PredictConfig
 from fedwin.data import Preprocessing, instance_uid
+from fedwin.data.checks.decoded import MASK_LIKE, is_odd
+from fedwin.data.images.pixels import looks_like_mask
 from fedwin.data.images.preprocessing import Placement
-from fedwin.data.images.reader import read_placed
-from fedwin.data.listing import passed_over
+from fedwin.data.images.reader import open_image
+from fedwin.data.listing import Passed, passed_over, some
 from fedwin.data.walk import walk
 from fedwin.errors import UserError
 from fedwin.reports.mask_files import MaskFolder
@@ -54,7 +56,9 @@ def predict_files(config: PredictConfig) -> Tally:
     def rows() -> Iterator[list[object]]:
         yield [*predictions_file.header(bundle.task)]
         predict = _all_at_once if bundle.adapts else _batch_by_batch
-        results = predict(bundle, _decoded(paths, bundle.preprocessing, config.batch_size), config.batch_size)
+        own = {key: getattr(config, key) for key in OWN_STEPS if getattr(config, key)}
+        steps = replace(bundle.preprocessing, **own)
+        results = predict(bundle, _decoded(paths, steps, config.batch_size), config.batch_size)
         for path, result in zip(paths, results, strict=True):
             mask = None
             if isinstance(result, str):
@@ -74,7 +78,7 @@ def _paths(images: str, root: Path) -> list[str]:
     """In the order of a site's table, on which an adapting method's result depends."""
     if not root.exists():
         raise UserError(f"images={images} does not exist.")
-    passed: Counter[str] = Counter()
+    passed = Passed()
     paths = (
         sorted(walk(root, passed), key=lambda path: path.replace("\\", "/")) if root.is_dir() else [str(root)]
     )
@@ -88,11 +92,15 @@ def _paths(images: str, root: Path) -> list[str]:
 def _decoded(paths: list[str], preprocessing: Preprocessing, size: int) -> Iterator[list[Decoded]]:
     """Batches in order. The next is decoded while the caller works on this one."""
 
+    like_masks: list[str] = []
+
     def attempt(path: str) -> Decoded:
         try:
-            return read_placed(path, preprocessing)
+            image = open_image(path, preprocessing)
         except UserError as error:
             return str(error).removeprefix(f"{path} cannot be read: ").removesuffix(".")
+        like_masks.extend([path] * looks_like_mask(image.picture))
+        return preprocessing.apply(image.picture, image.aspect)
 
     interval, shown = 0.2 if sys.stderr.isatty() else 30.0, time.monotonic()
     with ThreadPoolExecutor(min(MOST_THREADS, os.cpu_count() or 1)) as pool:
@@ -103,6 +111,8 @@ def _decoded(paths: list[str], preprocessing: Preprocessing, size: int) -> Itera
                 logger.info(f"Predicting: {done:,} of {len(paths):,}", extra={"progress": (done, len(paths))})
                 shown = time.monotonic()
             yield batch
+    if is_odd(len(like_masks), len(paths)):
+        logger.warning(f"There are {MASK_LIKE}: {some(sorted(like_masks))}.")
 
 
 def _batch_by_batch(

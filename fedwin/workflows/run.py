@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
@@ -17,7 +17,7 @@ from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan, targets_of
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.configs.schema import RunConfig
-from fedwin.data import Federation, Preprocessing, Site, merge_classes, open_federation, quick_problems
+from fedwin.data import Federation, Preprocessing, Site, merge_classes, open_federation, warn_of_data
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method, build_model
 from fedwin.nn import use_reference
@@ -47,7 +47,7 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
         config = with_absolute_paths(config)
         check_runtime(config)
         federation = _open(config)
-        roster = _roster(config, federation)
+        roster = dataclasses.replace(_roster(config, federation), notes=warn_of_data(federation))
         policies = simulated_policies(config, [*roster.clients, *roster.unseen])
         if not config.resume:
             check_model(config, merge_classes([site.classes for site in federation.train.values()]))
@@ -87,7 +87,7 @@ def check_model(config: RunConfig, classes: list[str]) -> None:
 def check_task(config: RunConfig, sites: Iterable[Site]) -> None:
     masked = [site for site in sites if site.has_masks and not site.synthetic]
     if masked and not config.data.masks:
-        raise UserError(f"{config.data.path} lists masks and no labels. Add task=segmentation.")
+        raise UserError(f"{masked[0].data.path} lists masks and no labels. Add task=segmentation.")
     if not config.data.structures and any(len(site.classes) > 2 for site in masked):
         logger.warning(
             "Each class of the masks is scored alone. If one lies inside another, as the cup does in the "
@@ -97,14 +97,18 @@ def check_task(config: RunConfig, sites: Iterable[Site]) -> None:
 
 def with_absolute_paths(config: C) -> C:
     """So that a resume, or a worker, finds the same files from any folder."""
-    paths = {key: getattr(config.data, key) for key in ("path", "image_root", "cache")}
-    absolute = {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+
+    def absolute(keys: dict[str, Any]) -> dict[str, Any]:
+        paths = {key: keys.get(key) for key in ("path", "image_root", "cache")}
+        return {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+
+    sites = {name: keys | absolute(keys) for name, keys in config.data.site_keys.items()}
     model = config.model
     if model.weights_file:
         model = dataclasses.replace(
             model, pretrained=str(Path(str(model.pretrained)).expanduser().absolute())
         )
-    data = dataclasses.replace(config.data, **absolute)  # type: ignore[arg-type]
+    data = dataclasses.replace(config.data, **absolute(vars(config.data)), sites=sites or config.data.sites)
     evaluate_on = config.evaluate_on and str(Path(config.evaluate_on).expanduser().absolute())
     return dataclasses.replace(config, data=data, model=model, evaluate_on=evaluate_on)
 
@@ -135,8 +139,6 @@ def _open(config: RunConfig) -> Federation:
         raise UserError(f"min_sites={config.min_sites} is more than the {clients} that train.")
     sites = [*federation.train.values(), *federation.unseen.values()]
     check_task(config, sites)
-    for problem in quick_problems(federation):
-        logger.warning(problem)
     check_column(config.group_by, (name for site in sites for name in site.table.columns))
     for site in sites:
         site.images(Preprocessing.of(config.data))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from flwr.app import Context, RecordDict
 
-from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
+from fedwin.configs.data_schema import OWN_STEPS, SHARED_KEYS, DataConfig
 from fedwin.configs.deployment_schema import ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.errors import UserError
@@ -43,7 +43,7 @@ def run_deployment(config: ServeConfig) -> RunFolder:
 
 def prepare_flower_app(config: ServeConfig) -> Path:
     """Make the run's folder, and in it an app that `flwr run` starts on a stock federation."""
-    names = ServerKit.open(config.kit).registry().names if config.kit else config.data.sites
+    names = ServerKit.open(config.kit).registry().names if config.kit else config.data.chosen_sites
     folder, roster, config = _prepare(config, sorted({*names, *([] if config.kit else config.held_out)}))
     with folder.lock():
         _store(folder, config, roster)
@@ -66,8 +66,8 @@ def _prepare(config: ServeConfig, registered: list[str]) -> tuple[RunFolder, Ros
 
 
 def _new_roster(config: ServeConfig, registered: list[str]) -> Roster:
-    _require_registered([*config.data.sites, *config.held_out], registered)
-    training = sorted(set(config.data.sites or registered) - set(config.held_out))
+    _require_registered([*config.data.chosen_sites, *config.held_out], registered)
+    training = sorted(set(config.data.chosen_sites or registered) - set(config.held_out))
     if not training:
         raise UserError(f"No site is left to train on, of {', '.join(registered)}. Name fewer in held_out.")
     if config.num_clients not in (None, len(training)):
@@ -90,7 +90,7 @@ def _with_newcomers(roster: Roster, config: ServeConfig, registered: list[str]) 
 
     A revoked one leaves, so that nobody waits for it.
     """
-    unseen = {*roster.unseen, *config.held_out, *([] if config.data.sites else registered)}
+    unseen = {*roster.unseen, *config.held_out, *([] if config.data.chosen_sites else registered)}
     return dataclasses.replace(roster, unseen=sorted(unseen.intersection(registered) - roster.clients.keys()))
 
 
@@ -110,7 +110,8 @@ def _check(config: ServeConfig, roster: Roster) -> None:
             f"{count} sites are under min_contributors={config.min_contributors}: no bank is made."
         )
     own, default = vars(config.data), vars(DataConfig())
-    if keys := [key for key in own if key not in (*SHARED_KEYS, "sites") and own[key] != default[key]]:
+    allowed = (*SHARED_KEYS, *OWN_STEPS, "only", *([] if config.data.site_keys else ["sites"]))
+    if keys := [key for key in own if key not in allowed and own[key] != default[key]]:
         logger.warning(f"No node is sent data.{', data.'.join(keys)}: each site sets its own.")
     # The classes come from the sites. Any two show whether the model can be built.
     check_model(config, [config.data.positive_class or "one", "another class"])

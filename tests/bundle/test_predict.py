@@ -8,7 +8,6 @@ from pydicom.dataset import FileMetaDataset
 
 from fedwin import predict
 from fedwin.errors import UserError
-from fedwin.store.bundle import predictor as bundle_module
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.run_folder import RunFolder
 
@@ -103,10 +102,8 @@ def test_nothing_readable_is_an_error(run, tmp_path, refused):
 def test_only_a_batch_or_two_is_decoded_ahead_of_the_model(run, unseen, predicted, monkeypatch):
     from fedwin.workflows import predict as workflow
 
-    read, ahead, outputs = [], [], Bundle.outputs
-    monkeypatch.setattr(
-        workflow, "read_placed", lambda *args: read.append(1) or bundle_module.read_placed(*args)
-    )
+    read, ahead, outputs, open_image = [], [], Bundle.outputs, workflow.open_image
+    monkeypatch.setattr(workflow, "open_image", lambda *args: read.append(1) or open_image(*args))
     monkeypatch.setattr(
         Bundle, "outputs", lambda *args: ahead.append(len(read) - 4 * len(ahead)) or outputs(*args)
     )

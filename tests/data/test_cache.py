@@ -31,8 +31,8 @@ def get(folder, decode=numbered, state="state", threads=1):
 def test_images_are_decoded_once_until_a_file_changes(tmp_path, monkeypatch):
     root, read = class_folders(tmp_path / "data"), []
     before = sorted(root.rglob("*"))
-    original = site_module.read_placed
-    monkeypatch.setattr(site_module, "read_placed", lambda *args: read.append(args) or original(*args))
+    original = site_module.open_image
+    monkeypatch.setattr(site_module, "open_image", lambda *args: read.append(args) or original(*args))
 
     def images():
         return federation(root, cache=str(tmp_path / "cache")).train["a"].images(AS_IS)
@@ -61,6 +61,22 @@ def test_a_damaged_entry_is_made_again(tmp_path, name):
     get(tmp_path)
     os.truncate(tmp_path / name, 5)
     assert get(tmp_path).pixels.tolist() == ROWS
+
+
+def test_flipped_bits_are_noticed(tmp_path):
+    get(tmp_path)
+    (tmp_path / "slot.u8").write_bytes(bytes(800))
+    assert get(tmp_path).pixels.tolist() == ROWS
+
+
+def test_pixels_do_not_outlive_the_code_that_decoded_them(tmp_path, monkeypatch):
+    root, read = class_folders(tmp_path), []
+    federation(root).train["a"].images(AS_IS)
+    original = site_module.open_image
+    monkeypatch.setattr(site_module, "open_image", lambda *args: read.append(args) or original(*args))
+    monkeypatch.setattr(site_module, "decoding_code", lambda: "changed")
+    federation(root).train["a"].images(AS_IS)
+    assert len(read) == 6
 
 
 def test_a_failure_is_remembered_only_while_it_lasts(tmp_path):

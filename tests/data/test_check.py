@@ -90,4 +90,4 @@ def test_synthetic_eyes_are_not_duplicates(check):
 def test_a_mistake_is_one_message(argument, capsys):
     assert main(["check", argument]) == 1
     output = capsys.readouterr()
-    assert not output.out and argument in output.err and len(output.err.splitlines()) == 1
+    assert not output.out and argument in output.err.replace("'", "") and len(output.err.splitlines()) == 1

@@ -9,6 +9,7 @@ from PIL import Image
 
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data import open_federation
+from fedwin.workflows.check import check_data
 
 BUNDLED_DICOM = Path(pydicom.__file__).parent / "data" / "test_files"
 
@@ -32,11 +33,17 @@ def class_folders(root, sites="ab", classes=("benign", "malignant"), each=3):
 
 
 def config(path, **keys):
-    return DataConfig(path=str(path), **{"image_size": 16, "decode_threads": 1, **keys})
+    return DataConfig(path=path and str(path), **{"image_size": 16, "decode_threads": 1, **keys})
 
 
 def federation(path, *, held_out=(), num_clients=None, **keys):
     return open_federation(config(path, **keys), seed=0, num_clients=num_clients, held_out=list(held_out))
+
+
+def said(path, *, held_out=(), **keys):
+    """The problems and notes of `fedwin.check`, a line each."""
+    report = check_data(config(path, **keys), list(held_out))
+    return "\n".join(report.problems + report.notes)
 
 
 def rows(site, root, *columns):

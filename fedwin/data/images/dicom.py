@@ -1,15 +1,19 @@
 """DICOM files, shown as a viewer would show them. pydicom is imported on first use."""
 
 import os
+import stat
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from fedwin.data.images.pixels import check_size, scaled
+from fedwin.data.images.pixels import Opened, check_size, scaled
 
 HEAD_BYTES = 132
 
 File = str | os.PathLike[str]
+Window = tuple[float, float]  # centre and width
 
 
 def starts_as_dicom(head: bytes) -> bool:
@@ -20,6 +24,9 @@ def starts_as_dicom(head: bytes) -> bool:
 
 
 def is_dicom(path: File) -> bool:
+    mode = os.stat(path).st_mode  # noqa: PTH116
+    if not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):  # opening a pipe would wait for ever
+        raise ValueError("it is a pipe or a device, not a file")
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123  (a Path for every image is measurably slow)
         return starts_as_dicom(file.read(HEAD_BYTES))
 
@@ -50,9 +57,12 @@ def _frames(header: Any) -> int:
 
 
 def decode(path: File, frame: str) -> np.ndarray:
-    """One frame as uint8 [H, W] or [H, W, 3]. The other frames are not decoded."""
-    from pydicom import pixels
+    """One frame as uint8 [H, W] or [H, W, 3]."""
+    return np.asarray(open_frame(path, frame).picture)
 
+
+def open_frame(path: File, frame: str, window: Window | None = None) -> Opened:
+    """The other frames are not decoded. `window` takes the place of the file's own."""
     header = _header(path)
     if not header.get("Rows") or not header.get("Columns"):
         raise ValueError("it is a DICOM file with no image in it, such as a report or a plan")
@@ -60,7 +70,24 @@ def decode(path: File, frame: str) -> np.ndarray:
     if _frames(header) > 1 and frame == "refuse":
         raise ValueError(f"it has {_frames(header)} frames; choose one with data.frame=middle or first")
     index = _frames(header) // 2 if frame == "middle" else 0
-    values = _stored_values(path, header, index)
+    shown = _shown(_stored_values(path, header, index), header, index, window)
+    return Opened(Image.fromarray(shown), aspect=_aspect(header, index))
+
+
+def _aspect(header: Any, index: int) -> float:
+    """Each of these gives a pixel's height, then its width."""
+    measures = _for_frame(header, index, "PixelMeasuresSequence")
+    for keyword in ("PixelSpacing", "PixelAspectRatio", "ImagerPixelSpacing", "NominalScannedPixelSpacing"):
+        with suppress(TypeError, ValueError, ZeroDivisionError):  # absent or malformed, it says nothing
+            height, width = measures.get(keyword) or header.get(keyword)
+            if 0.01 <= (aspect := round(float(height) / float(width), 2)) <= 100:
+                return aspect
+    return 1.0
+
+
+def _shown(values: np.ndarray, header: Any, index: int, window: Window | None) -> np.ndarray:
+    from pydicom import pixels
+
     if header.PhotometricInterpretation == "PALETTE COLOR":
         colours = pixels.apply_color_lut(values, header)[..., :3]
         return scaled(colours, 0, 255 if colours.max() <= 255 else 65535)
@@ -68,8 +95,23 @@ def decode(path: File, frame: str) -> np.ndarray:
         return scaled(values, 0, 2**header.BitsStored - 1)
     if not np.isfinite(values).all():
         raise ValueError("some of its pixels are not finite numbers")
-    grey = _windowed(values, header, index)
-    return 255 - grey if header.PhotometricInterpretation == "MONOCHROME1" else grey
+    padding = _padding(values, header)
+    if padding.any() and not padding.all():  # it is no part of the image's range (PS3.3 C.7.5.1.1.2)
+        values = np.where(padding, values[~padding].min(), values)
+    grey = _windowed(values, header, index, window)
+    grey = 255 - grey if header.PhotometricInterpretation == "MONOCHROME1" else grey
+    return np.where(padding, 0, grey)
+
+
+def _padding(values: np.ndarray, header: Any) -> np.ndarray:
+    for kind in ("", "Float", "DoubleFloat"):
+        if isinstance(first := header.get(f"{kind}PixelPaddingValue"), int | float):
+            last = header.get(f"{kind}PixelPaddingRangeLimit")
+            ends = np.array([first, last if isinstance(last, int | float) else first])
+            if not kind and values.dtype.kind == "i":  # many writers store -2000 as 63536
+                ends = ends.astype(np.int16)
+            return (ends.min() <= values) & (values <= ends.max())
+    return np.zeros(values.shape, bool)
 
 
 def _stored_values(path: File, header: Any, index: int) -> np.ndarray:
@@ -107,16 +149,20 @@ def _first(value: Any) -> float | None:
 
 
 def _looked_up(values: np.ndarray, table: Any) -> np.ndarray:
-    """Through a VOI table. pydicom's `apply_voi` wraps its indices round when the entries are 8-bit."""
-    count, first, bits = table.LUTDescriptor
+    """Through a VOI table. pydicom's `apply_voi` wraps its indices round when the entries are 8-bit.
+
+    The entries give the depth, as tables that declare 16 bits often use 12.
+    """
+    count, first, _ = table.LUTDescriptor
     entries = table.LUTData
     if isinstance(entries, bytes):
         entries = np.frombuffer(entries, "u1" if len(entries) == count else "<u2")
     places = np.rint(values).astype(np.int64) - first
+    bits = max(8, int(np.max(entries)).bit_length())
     return scaled(np.take(np.ravel(entries), places, mode="clip"), 0, 2**bits - 1)
 
 
-def _windowed(values: np.ndarray, header: Any, index: int) -> np.ndarray:
+def _windowed(values: np.ndarray, header: Any, index: int, given: Window | None) -> np.ndarray:
     """Rescale, then the first VOI table or window (PS3.3 C.11.2); with neither, the frame's own range."""
     from pydicom import pixels
 
@@ -126,10 +172,10 @@ def _windowed(values: np.ndarray, header: Any, index: int) -> np.ndarray:
     else:
         slope, intercept = _first(rescale.get("RescaleSlope")), _first(rescale.get("RescaleIntercept"))
         values = values.astype(np.float32) * (slope or 1) + (intercept or 0)
-    if header.get("VOILUTSequence"):
-        return _looked_up(values, header.VOILUTSequence[0])
-    window = _for_frame(header, index, "FrameVOILUTSequence")
-    centre, width = _first(window.get("WindowCenter")), _first(window.get("WindowWidth"))
+    window = {} if given else _for_frame(header, index, "FrameVOILUTSequence")
+    if not given and (tables := header.get("VOILUTSequence") or window.get("VOILUTSequence")):
+        return _looked_up(values, tables[0])
+    centre, width = given or (_first(window.get("WindowCenter")), _first(window.get("WindowWidth")))
     if centre is not None and width is not None and width > 0:
         function = window.get("VOILUTFunction")
         if function == "SIGMOID":

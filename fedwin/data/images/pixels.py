@@ -1,10 +1,23 @@
 """Pixel values of any depth, as an 8-bit picture."""
 
+from dataclasses import dataclass
+
 import numpy as np
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 MOST_PIXELS = 80_000_000
 _DEPTHS = (8, 10, 12, 14, 16)
+_OVERSHOOT = 0.1  # of the range, at either end: resampling leaves fractions a little outside it
+
+
+@dataclass
+class Opened:
+    """An 8-bit grey or RGB picture, and what was made of its file to get it."""
+
+    picture: Image.Image
+    scale: str = ""  # the range that its values were taken to have, where the file does not say
+    aspect: float = 1.0  # a pixel's height over its width
+    orientation: int = 1  # the EXIF orientation that was applied
 
 
 def check_size(width: int, height: int) -> None:
@@ -24,27 +37,26 @@ def scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
     return np.rint(levels.clip(0, 255)).astype(np.uint8)
 
 
-def eight_bit(values: np.ndarray) -> np.ndarray:
-    """Scale without clipping.
+def _range(values: np.ndarray) -> tuple[float, float, str]:
+    """Black, white and a name for them.
 
     Whole numbers are taken at the smallest usual depth that holds them, since files seldom say that
     their 16 bits carry 12. Fractions run from 0 to 1. Anything else is stretched over its own range.
     """
-    if values.dtype == np.uint8:
-        return values
-    low, high = float(values.min()), float(values.max())
-    if not np.isfinite([low, high]).all():
-        raise ValueError("some of its pixels are not finite numbers")
-    if low >= 0:
-        whites = [2**depth - 1 for depth in _DEPTHS]
-        for white in [1, *whites] if values.dtype.kind in "fb" else whites:
-            if high <= white:
-                return scaled(values, 0, white)
-    return scaled(values, low, high)
+    low, high, kind = float(values.min()), float(values.max()), values.dtype.kind
+    slack = _OVERSHOOT * (kind == "f")
+    if kind in "fb" and -slack <= low and high <= 1 + slack:
+        return 0, 1, "0 to 1"
+    if kind == "f" and high < 32 and (values != values.round()).any():  # as 8 bits, it would be black
+        return min(low, 0), high, "its own range"
+    for depth in _DEPTHS:
+        if -slack * high <= low and high <= 2**depth * (1 + slack):  # some sensors saturate at 2**depth
+            return 0, 2**depth - 1, f"{depth} bits"
+    return low, high, "its own range"
 
 
-def from_array(values: np.ndarray) -> Image.Image:
-    """An array [H, W] or [H, W, channels] as an 8-bit grey or RGB picture."""
+def from_array(values: np.ndarray, bit_depth: int | None = None) -> Opened:
+    """Of an array [H, W] or [H, W, channels]."""
     if values.ndim == 3 and values.shape[2] == 1:
         values = values[..., 0]
     if not values.size or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (3, 4))):
@@ -52,14 +64,36 @@ def from_array(values: np.ndarray) -> Image.Image:
     if values.dtype.kind not in "buif":
         raise ValueError(f"it holds {values.dtype} values, not real numbers")
     check_size(values.shape[1], values.shape[0])
-    return from_picture(Image.fromarray(eight_bit(values)))
+    if values.dtype == np.uint8:
+        return from_picture(Image.fromarray(values))
+    if not np.isfinite(values).all():
+        raise ValueError("some of its pixels are not finite numbers")
+    black, white, scale = _range(values)
+    if bit_depth and white != 1:
+        black, white, scale = 0, 2**bit_depth - 1, ""
+    return Opened(from_picture(Image.fromarray(scaled(values, black, white))).picture, scale)
 
 
-def from_picture(picture: Image.Image) -> Image.Image:
-    """A picture of any mode as 8-bit grey or RGB. What is transparent becomes black."""
+def from_picture(picture: Image.Image, bit_depth: int | None = None) -> Opened:
+    """Of a picture of any mode. What is transparent becomes black."""
     if picture.mode.startswith(("I", "F")):
-        return Image.fromarray(eight_bit(np.asarray(picture)))
+        return from_array(np.asarray(picture), bit_depth)
     if picture.has_transparency_data:
         black = Image.new("RGBA", picture.size, "black")
         picture = Image.alpha_composite(black, picture.convert("RGBA"))
-    return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")
+    return Opened(picture if picture.mode in ("L", "RGB") else picture.convert("RGB"))
+
+
+def turned(picture: Image.Image, orientation: int) -> Image.Image:
+    """As an EXIF orientation asks."""
+    picture.getexif()[ExifTags.Base.Orientation] = orientation
+    return ImageOps.exif_transpose(picture)
+
+
+def looks_like_mask(picture: Image.Image) -> bool:
+    """It has two to four values or, as JPEG leaves such a picture, is white on black and little else."""
+    if values := picture.getcolors(4):
+        return len(values) > 1
+    levels = picture.resize((32, 32), Image.Resampling.NEAREST).convert("L").histogram()
+    black, white = sum(levels[:16]), sum(levels[240:])
+    return black > white > 0 and black + white > 0.97 * 32**2

@@ -1,13 +1,13 @@
 """From a decoded picture to the square that a model sees."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from typing import Any, Self
 
 import numpy as np
 from PIL import Image
 
-from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.data_schema import OWN_STEPS, DataConfig
 from fedwin.configs.typed import parse
 from fedwin.errors import UserError
 
@@ -53,6 +53,16 @@ class Preprocessing:
     trim_border: bool = False
     greyscale: bool = False
     frame: str = "middle"
+    window: tuple[float, float] | None = None
+    bit_depth: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "window", self.window and tuple(map(float, self.window)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the steps that are unset, so that a release which lacks them can read the rest."""
+        steps = asdict(self) | {"window": self.window and list(self.window)}
+        return {key: value for key, value in steps.items() if value is not None}
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
@@ -60,11 +70,15 @@ class Preprocessing:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `dataclasses.asdict`, for values that came from elsewhere."""
+        """The inverse of `to_dict`, for values that came from elsewhere."""
         heading = "The stored preprocessing cannot be used"
         if not isinstance(stored, Mapping) or "image_size" not in stored:
             raise UserError(f"{heading}: it gives no image_size.")
-        kinds = {field.name: type(field.default) for field in fields(cls)}
+        kinds = {field.name: type(field.default) for field in fields(cls)} | {
+            "window": list,
+            "bit_depth": int,
+        }
+        stored = {key: value for key, value in stored.items() if value is not None or key not in OWN_STEPS}
         for key, value in stored.items():
             if key not in kinds:
                 raise UserError(f"{heading}: this release does not know the step {key!r}. Upgrade fedwin.")
@@ -73,23 +87,28 @@ class Preprocessing:
         parse(DataConfig, dict(stored), heading)
         return cls(**stored)
 
-    def apply(self, picture: Image.Image) -> tuple[np.ndarray, Placement]:
-        """An 8-bit grey or RGB picture as uint8 [S, S, 3], and how it was placed there."""
+    def apply(self, picture: Image.Image, aspect: float = 1.0) -> tuple[np.ndarray, Placement]:
+        """An 8-bit grey or RGB picture as uint8 [S, S, 3], and how it was placed there.
+
+        `aspect` is a pixel's height over its width.
+        """
         if self.greyscale:
             picture = picture.convert("L")
-        placement = self._place(picture)
+        placement = self._place(picture, aspect)
         return np.array(placement.squared(picture, Image.Resampling.BICUBIC).convert("RGB")), placement
 
-    def _place(self, picture: Image.Image) -> Placement:
+    def _place(self, picture: Image.Image, aspect: float) -> Placement:
         left, top, right, bottom = _field(picture) if self.trim_border else (0, 0, *picture.size)
         side, width, height = self.image_size, right - left, bottom - top
         across = down = side
         if self.fit == "pad":
-            across, down = (max(1, round(length * side / max(width, height))) for length in (width, height))
+            shape = width, height * aspect
+            across, down = (max(1, round(length * side / max(shape))) for length in shape)
         elif self.fit == "crop":
-            shorter = min(width, height)
-            left, top = left + (width - shorter) // 2, top + (height - shorter) // 2
-            right, bottom = left + shorter, top + shorter
+            shorter = min(width, height * aspect)
+            wide, high = max(1, round(shorter)), max(1, round(shorter / aspect))
+            left, top = left + (width - wide) // 2, top + (height - high) // 2
+            right, bottom = left + wide, top + high
         x, y = (side - across) // 2, (side - down) // 2
         return Placement(picture.size, (left, top, right, bottom), side, (x, y, x + across, y + down))
 

@@ -4,16 +4,25 @@ import os
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps, TiffImagePlugin, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
-from fedwin.data.images import dicom
-from fedwin.data.images.pixels import MOST_PIXELS, check_size, from_array, from_picture
+from fedwin.data.images import deep, dicom
+from fedwin.data.images.pixels import MOST_PIXELS, Opened, check_size, from_array, from_picture, turned
 from fedwin.data.images.preprocessing import Placement, Preprocessing
 from fedwin.errors import UserError
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
 
+# Most are TIFF files inside, whose first page is a thumbnail or a slide at any magnification.
+RAW_AND_SLIDE_SUFFIXES = frozenset(
+    {"dng", "nef", "nrw", "cr2", "arw", "sr2", "srf", "pef", "srw", "3fr", "erf", "iiq", "kdc", "dcr", "mef"}
+    | {"mos", "orf", "rw2", "svs", "ndpi", "scn", "bif", "svslide", "qptiff", "mrxs", "vsi"}
+)
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "WEBP", "GIF", "JPEG2000")
+
+# Pillow stops at a colour profile or a note of 1 MB. Its limit on all of a file's text still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
 def read_image(source: ImageSource, preprocessing: Preprocessing) -> np.ndarray:
@@ -23,8 +32,14 @@ def read_image(source: ImageSource, preprocessing: Preprocessing) -> np.ndarray:
 
 def read_placed(source: ImageSource, preprocessing: Preprocessing) -> tuple[np.ndarray, Placement]:
     """As `read_image`, and where in that square the image lies."""
+    opened = open_image(source, preprocessing)
+    return preprocessing.apply(opened.picture, opened.aspect)
+
+
+def open_image(source: ImageSource, preprocessing: Preprocessing) -> Opened:
+    """Decoded, and still at its own size."""
     try:
-        return preprocessing.apply(_decode(source, preprocessing.frame))
+        return _decode(source, preprocessing)
     except Exception as error:  # decoders raise almost anything on a damaged file
         raise unreadable(
             str(source) if isinstance(source, str | os.PathLike) else "The image", source, error
@@ -53,9 +68,13 @@ def describe(source: str | np.ndarray) -> tuple[int, int, str]:
         return source.shape[1], source.shape[0], f"{8 * source.itemsize}-bit {colour}"
     if dicom.is_dicom(source):
         return dicom.describe(source)
-    with Image.open(source, formats=_FORMATS) as picture:
+    try:
+        picture = open_picture(source)
+    except UnidentifiedImageError:
+        return describe(deep.tiff_values(Path(source), deep.tiff_tags(Path(source))))
+    with picture:
         mode = picture.mode
-        if mode.startswith("I;16") or (mode == "I" and picture.format == "PPM") or _has_deep_colour(picture):
+        if mode.startswith("I;16") or (mode, picture.format) == ("I", "PPM") or deep.has_deep_colour(picture):
             bits = 16
         else:
             bits = {"1": 1, "I": 32, "F": 32}.get(mode, 8)
@@ -68,54 +87,57 @@ def instance_uid(path: str | os.PathLike[str]) -> str | None:
     return dicom.text_of(path, "SOPInstanceUID") or None
 
 
-def _decode(source: ImageSource, frame: str) -> Image.Image:
+def _decode(source: ImageSource, steps: Preprocessing) -> Opened:
     if isinstance(source, np.ndarray):
-        return from_array(source)
+        return from_array(source, steps.bit_depth)
     if isinstance(source, Image.Image):
         check_size(*source.size)
-        return from_picture(ImageOps.exif_transpose(source))
+        return from_picture(ImageOps.exif_transpose(source), steps.bit_depth)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"it is a {type(source).__name__}, not a path, a PIL image or a NumPy array")
+    if os.fspath(source).rpartition(".")[2].lower() in RAW_AND_SLIDE_SUFFIXES:
+        raise ValueError("it is a camera's raw file or a whole slide; export pictures or patches from it")
     if dicom.is_dicom(source):
-        return from_array(dicom.decode(source, frame))
-    with open_picture(source) as picture:
-        if _has_deep_colour(picture):
-            return _deep_colour(picture, Path(source))
+        return dicom.open_frame(source, steps.frame, steps.window)
+    try:
+        picture = open_picture(source)
+    except UnidentifiedImageError:
+        if not (tags := deep.tiff_tags(Path(source))):
+            raise
+        _refuse_preview(tags)
+        opened = from_array(deep.tiff_values(Path(source), tags), steps.bit_depth)
+        return _as_shown(opened, tags, tags.get(Tag.Orientation, 1), None)
+    with picture:
+        tags = dict(getattr(picture, "tag_v2", {}))  # Pillow turns a TIFF as it loads it, and drops the tag
+        _refuse_preview(tags)
+        if (values := deep.colour_values(picture, Path(source))) is not None:
+            orientation = picture.getexif().get(Tag.Orientation, 1)
+            return _as_shown(from_array(values, steps.bit_depth), tags, orientation, picture.info.get("dpi"))
         picture.load()
+        orientation = tags.get(Tag.Orientation) or picture.getexif().get(Tag.Orientation, 1)
         ImageOps.exif_transpose(picture, in_place=True)
-        return from_picture(picture)
+        opened = from_picture(picture, steps.bit_depth)
+        if not picture.mode.startswith(("I", "F")):  # up to 8 bits, Pillow itself heeds WhiteIsZero
+            tags = {}
+        return _as_shown(opened, tags, orientation, picture.info.get("dpi"), is_turned=True)
 
 
-def _has_deep_colour(picture: ImageFile.ImageFile) -> bool:
-    if picture.mode not in ("RGB", "RGBA") or not picture.tile:
-        return False
-    if isinstance(picture, TiffImagePlugin.TiffImageFile):
-        return 16 in picture.tag_v2.get(TiffImagePlugin.BITSPERSAMPLE, ())
-    arguments = picture.tile[0].args
-    if picture.format == "PPM":
-        return picture.tile[0].codec_name == "ppm" and isinstance(arguments, tuple) and arguments[-1] == 65535
-    return picture.format == "PNG" and str(arguments).endswith(";16B")
+def _refuse_preview(tags: deep.Tags) -> None:
+    if Tag.DNGVersion in tags or tags.get(Tag.NewSubfileType, 0) & 1:
+        raise ValueError("it is a camera's raw file, or its first page is a thumbnail; export the picture")
 
 
-def _deep_colour(picture: ImageFile.ImageFile, path: Path) -> Image.Image:
-    """Pillow keeps only the high byte of 16-bit colour, which would leave 12-bit data almost black."""
-    import imagecodecs
-
-    if picture.format == "PPM":
-        width, height = picture.size
-        values = np.fromfile(path, ">u2", width * height * 3, offset=picture.tile[0].offset)
-        if values.size < width * height * 3:
-            raise ValueError("image file is truncated")
-        values = values.reshape(height, width, 3)
-    elif isinstance(picture, TiffImagePlugin.TiffImageFile):
-        values = np.asarray(imagecodecs.tiff_decode(path.read_bytes()))
-        if picture.tag_v2.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2:
-            values = np.moveaxis(values, 0, -1)
-    else:
-        values = imagecodecs.png_decode(path.read_bytes())
-    result = from_array(values[..., : 3 if values.shape[2] > 2 else 1])
-    result.getexif()[ExifTags.Base.Orientation] = picture.getexif().get(ExifTags.Base.Orientation, 1)
-    return ImageOps.exif_transpose(result)
+def _as_shown(
+    opened: Opened, tags: deep.Tags, orientation: int, dpi: tuple | None, *, is_turned: bool = False
+) -> Opened:
+    if tags.get(Tag.PhotometricInterpretation) == 0:  # WhiteIsZero
+        opened.picture = ImageOps.invert(opened.picture)
+    if dpi and float(dpi[1]) and 0.1 <= (aspect := round(float(dpi[0]) / float(dpi[1]), 2)) <= 10:
+        opened.aspect = 1 / aspect if orientation in range(5, 9) else aspect
+    if orientation in range(2, 9):
+        opened.orientation = orientation
+        opened.picture = opened.picture if is_turned else turned(opened.picture, orientation)
+    return opened
 
 
 def _cause(error: Exception, source: ImageSource) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from fedwin.data.labels import name_key, split_named
-from fedwin.data.listing import Catalogue, Listing, OneSiteError, passed_over, some, text_table
+from fedwin.data.listing import Catalogue, Listing, OneSiteError, Passed, passed_over, some, text_table
 from fedwin.data.walk import walk
 from fedwin.errors import UserError
 
@@ -15,7 +15,7 @@ _PLAIN_FOLDERS = frozenset({"image", "images", "img", "imgs", "dicom", "png", "j
 Tree = dict[tuple[str, ...], list[str]]  # the folders below some root: the images directly in them
 
 
-def read_tree(root: Path, passed: Counter[str]) -> Tree:
+def read_tree(root: Path, passed: Passed) -> Tree:
     tree: Tree = {}
     start = len(str(root).rstrip(os.sep)) + 1
     for path in walk(root, passed):
@@ -95,12 +95,34 @@ def _holds_sites(tree: Tree) -> bool:
     return any(len(tops) > 1 for tops in owners.values())
 
 
+def unlabelled_catalogue(root: Path, alone: str | None) -> Catalogue:
+    """Folders whose files' names give the labels: `<site>/<image>`, at any depth."""
+    passed: Passed = Counter()
+    columns: dict[str, dict[str, list[str]]] = {}
+    tree = read_tree(root, passed)
+    is_own = alone is not None and not any(folders[:1] == (alone,) for folders in tree)
+    for folders, paths in tree.items():
+        if alone is None and (not folders or split_named(folders[0])):
+            raise OneSiteError(
+                f"{root} is not laid out as <site>/<image>: it holds {Path(paths[0]).relative_to(root)}. "
+                "Name the folder that holds the sites' folders, or a manifest."
+            )
+        site = columns.setdefault(
+            str(alone) if is_own or not folders else folders[0], {"path": [], "split": []}
+        )
+        site["path"] += paths
+        site["split"] += [next(filter(None, map(split_named, folders)), "")] * len(paths)
+    return Catalogue(
+        {name: Listing(text_table(own)) for name, own in columns.items()}, notes=passed_over(passed)
+    )
+
+
 def read_folders(root: Path, alone: str | None, *, guess: bool = True) -> Catalogue:
     """A federation's folder or, with `alone`, the folder of the site of that name.
 
     Unless `guess` is off, a federation's folder given for one site is still read as sites.
     """
-    passed: Counter[str] = Counter()
+    passed: Passed = Counter()
     tree = read_tree(root, passed)
     if alone is None or (guess and _holds_sites(tree)):
         catalogue = federation_catalogue(root, tree)

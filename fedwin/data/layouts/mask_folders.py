@@ -6,92 +6,157 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fedwin.configs.data_schema import DataConfig
 from fedwin.data.labels import split_named
-from fedwin.data.listing import Catalogue, Listing, OneSiteError, passed_over, some, text_table
-from fedwin.data.masks.values import SEPARATOR
-from fedwin.data.walk import is_mask, stem_of, walk
+from fedwin.data.layouts.conventions import by_convention
+from fedwin.data.listing import (
+    SEPARATOR,
+    Catalogue,
+    Listing,
+    OneSiteError,
+    Passed,
+    passed_over,
+    some,
+    text_table,
+)
+from fedwin.data.walk import NO_IMAGE, holds_only, is_excluded, is_mask, stem_of, walk
 from fedwin.errors import UserError
 
 _MASK_FOLDER = re.compile(
-    r"(.*[_ -])?(masks?|labels?|annotations?|segmentations?|segs?|gts?|manual|ground[_ -]?truths?)",
+    r"(.*[_ -])?(masks?|labels?|annotations?|segmentations?|segs?|gts?|manual\d?|fov|ground[_ -]?truths?)"
+    r"|labelst[rs]|segmentation(class|object)\w*",
     re.IGNORECASE,
 )
-_IMAGE_FOLDER = re.compile(r"(.*[_ -])?(images?|imgs?)", re.IGNORECASE)
+_IMAGE_FOLDER = re.compile(r"(.*[_ -])?(images?|imgs?)|imagest[rs]|jpegimages", re.IGNORECASE)
 _PREFIX = re.compile(r"^(mask|seg|label|gt)[_ .-]")
 _NUMBERED = re.compile(r"mask([_ -]?\d+)?$")  # x_mask.png and x_mask_1.png are two lesions of one image
+_IMAGE_MARK = re.compile(
+    r"_0000$|[_ .-](train(ing)?|test|val|im(age|g)?|raw|orig(inal)?|input|rgb)$|^im(age|g)[_ .-]"
+)  # what an image's name may add to its mask's: nnU-Net's first channel, 21_training.tif
 
 
-def sort_files(root: Path, passed: Counter[str]) -> tuple[list[Path], list[Path]]:
-    """The images and the masks under `root`."""
-    files = [Path(path) for path in walk(root, passed, with_masks=True)]
-    stems: dict[Path, set[str]] = {}
-    for file in files:
-        stems.setdefault(file.parent, set()).add(stem_of(file.name))
+def sort_files(root: Path, passed: Passed, chosen: str | None = None) -> tuple[list[Path], list[Path]]:
+    """The images and the masks under `root`. With a `chosen` folder's name, no other holds masks."""
+    folders: dict[Path, list[Path]] = {}
+    for file in map(Path, walk(root, passed, with_masks=True)):
+        folders.setdefault(file.parent, []).append(file)
     images: list[Path] = []
     masks: list[Path] = []
-    for file in files:
-        in_folder = any(map(_MASK_FOLDER.fullmatch, file.parent.relative_to(root).parts))
-        (masks if in_folder or is_mask(stem_of(file.name), stems[file.parent]) else images).append(file)
+    for folder, files in folders.items():
+        parts, stems = folder.relative_to(root).parts, {stem_of(file.name) for file in files}
+        named = [part for part in parts if holds_only(_MASK_FOLDER, part)]
+        if chosen and is_excluded(f"/{'/'.join(parts)}", [chosen]):
+            masks += files
+            continue
+        for file in files:
+            if not (named or is_mask(stem_of(file.name), stems)):
+                images.append(file)
+            elif chosen:
+                passed["masks outside data.mask_folder", named[-1] if named else ""] += 1
+            else:
+                masks.append(file)
     return images, masks
 
 
-def read_mask_folders(root: Path, alone: str | None) -> Catalogue:
+def read_mask_folders(
+    root: Path, alone: str | None, data: DataConfig, unused: Iterable[str] = ()
+) -> Catalogue:
     """A folder for each site or, with `alone`, the folder of the site of that name."""
-    passed: Counter[str] = Counter()
-    images, masks = sort_files(root, passed)
+    passed: Passed = Counter()
+    images, masks = sort_files(root, passed, data.mask_folder)
+    if patterns := [*data.exclude, *unused]:
+        start = len(str(root))
+        images, masks = (
+            [f for f in files if not is_excluded(str(f)[start:], patterns)] for files in (images, masks)
+        )
     if not (images and masks):
         raise UserError(
-            f"{root} holds {len(images)} images and {len(masks)} masks. Put masks in a folder called masks, "
-            "or name them <image>_mask.png, or list them in a manifest's column mask."
+            f"{root} holds {len(images)} images and {len(masks)} masks. Name the masks' folder with "
+            "data.mask_folder, or call them <image>_mask.png, or list them in a manifest's column mask."
         )
-    tops = sorted({file.relative_to(root).parts[0] if file.parent != root else "" for file in images})
-    with_masks = {file.relative_to(root).parts[0] for file in masks}
+    by_top: dict[str, tuple[list[Path], list[Path]]] = {}
+    for kind, files in enumerate((images, masks)):
+        for file in files:
+            top = file.parts[len(root.parts)] if len(file.parts) > len(root.parts) + 1 else ""
+            by_top.setdefault(top, ([], []))[kind].append(file)
+    tops = sorted(top for top in by_top if by_top[top][0])
     sites = [top for top in tops if top and not (split_named(top) or _IMAGE_FOLDER.fullmatch(top))]
-    if alone is not None and (alone not in sites or alone not in with_masks):
+    if alone is not None and (alone not in sites or not by_top[alone][1]):
         return Catalogue({alone: _paired(root, images, masks)}, notes=passed_over(passed))
     if sites != tops:
         raise OneSiteError(
             f"{root} is not laid out as <site>/images and <site>/masks: it holds "
             f"{images[0].relative_to(root)}. Name the folder that holds the sites' folders, or a manifest."
         )
-    listings = {
-        site: _paired(
-            root / site,
-            *([f for f in files if f.parts[len(root.parts)] == site] for files in (images, masks)),
-        )
-        for site in sites
-    }
-    return Catalogue(listings, notes=passed_over(passed))
+    passed.update((f"{NO_IMAGE}, taken for masks", top) for top in by_top.keys() - tops)
+    return Catalogue({site: _paired(root / site, *by_top[site]) for site in sites}, notes=passed_over(passed))
 
 
 def _paired(root: Path, images: list[Path], masks: list[Path]) -> Listing:
-    by_stem: dict[str, list[Path]] = {}
-    for image in images:
-        by_stem.setdefault(stem_of(image.name).casefold(), []).append(image)
-    found: dict[Path, list[Path]] = {image: [] for image in images}
-    lone = []
-    for mask in masks:
-        owners = next((by_stem[stem] for stem in _stems_of(mask) if stem in by_stem), [])
-        likeness = [len({*owner.parent.parts} & {*mask.parent.parts}) for owner in owners]
-        # With a mask for train/images/1.png alone, test/images/1.png must not take it too.
-        for owner in (owner for owner, like in zip(owners, likeness, strict=True) if like == max(likeness)):
-            found[owner].append(mask)
-        lone += [] if owners else [mask.name]
+    images, masks, given, notes = by_convention(images, masks)
+    found, lone = _masks_of(images, masks)
     columns: dict[str, list[str]] = {"path": [], "split": [], "mask": []}
-    problems = []
+    problems, doubts = [], []
     for image, own in found.items():
         if not own:
-            problems.append(f"{image} has no mask.")
+            problems.append(
+                f"{image} has no mask. If it is a mask itself, name its folder with data.mask_folder."
+            )
         elif len(own) > 1 and not _are_parts(own):
             options = some(os.path.relpath(mask, root) for mask in own)
-            problems.append(f"{image} has several masks: {options}. Choose in a manifest.")
+            key = "data.mask_folder=NAME" if len({mask.parent for mask in own}) > 1 else "data.exclude"
+            problems.append(f"{image} has several masks: {options}. Choose with {key}, or in a manifest.")
         else:
             splits = filter(None, map(split_named, image.parent.relative_to(root).parts))
             columns["path"].append(str(image))
-            columns["split"].append(next(splits, ""))
+            columns["split"].append(given.get(image) or next(splits, ""))
             columns["mask"].append(SEPARATOR.join(map(str, own)))
-    notes = [f"passed over masks that have no image: {some(lone)}."] if lone else []
-    return Listing(text_table(columns), problems=problems, notes=notes)
+    if lone:
+        notes.append(f"passed over masks that have no image: {some(os.path.relpath(m, root) for m in lone)}.")
+    used = {mask.parent.name for own in found.values() for mask in own}
+    if used and (unused := {mask.parent.name for mask in lone} - used):
+        doubts.append(
+            f"the masks were taken from {some(sorted(used))}, and none in {some(sorted(unused))} has an "
+            "image's name. If those are the right ones, rename them and set data.mask_folder."
+        )
+    if shared := [cell for cell, count in Counter(columns["mask"]).items() if count > 1]:
+        doubts.append(
+            f"several images have one mask: {some(shared, 3)}. If some of those images are masks, name their "
+            "folder with data.mask_folder, or leave them out with data.exclude."
+        )
+    return Listing(text_table(columns), problems=problems, notes=notes, doubts=doubts)
+
+
+def _place(file: Path) -> tuple[str, ...]:
+    """Its folders, but for those that only say whether it is an image or a mask."""
+    return tuple(p for p in file.parts[:-1] if not (_MASK_FOLDER.fullmatch(p) or _IMAGE_FOLDER.fullmatch(p)))
+
+
+def _masks_of(images: list[Path], masks: list[Path]) -> tuple[dict[Path, list[Path]], list[Path]]:
+    """Each image's masks, and the masks of no image."""
+    whole: dict[str, dict[tuple[str, ...], list[Path]]] = {}
+    shortened: dict[str, dict[tuple[str, ...], list[Path]]] = {}
+    for image in images:
+        stem, place = stem_of(image.name).casefold(), _place(image)
+        whole.setdefault(stem, {}).setdefault(place, []).append(image)
+        shortened.setdefault(_IMAGE_MARK.sub("", stem), {}).setdefault(place, []).append(image)
+    found: dict[Path, list[Path]] = {image: [] for image in images}
+    lone = []
+    for mask in masks:
+        stems, place = list(_stems_of(mask)), _place(mask)
+        named = next((index[stem] for index in (whole, shortened) for stem in stems if stem in index), {})
+        owners = named.get(place) or _nearest(mask, [image for own in named.values() for image in own])
+        for owner in owners:
+            found[owner].append(mask)
+        lone += [] if owners else [mask]
+    return found, lone
+
+
+def _nearest(mask: Path, images: list[Path]) -> list[Path]:
+    """With a mask for train/images/1.png alone, test/images/1.png must not take it too."""
+    likeness = [len({*image.parent.parts} & {*mask.parent.parts}) for image in images]
+    best = max(likeness, default=0)
+    return [image for image, like in zip(images, likeness, strict=True) if like == best]
 
 
 def _stems_of(mask: Path) -> Iterator[str]:

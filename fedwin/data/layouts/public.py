@@ -1,7 +1,7 @@
 """Public data sets, as their archives unpack."""
 
+import glob
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ from fedwin.data.layouts.cifar import read_cifar
 from fedwin.data.layouts.folders import federation_catalogue, read_folders, read_tree
 from fedwin.data.layouts.market1501 import Sighting, people_folder, sightings
 from fedwin.data.layouts.mask_folders import read_mask_folders
-from fedwin.data.listing import Catalogue, Listing, passed_over, text_table
+from fedwin.data.listing import Catalogue, Listing, Passed, passed_over, some, text_table
 from fedwin.data.tables.headings import heading_key
 from fedwin.data.tables.manifest import catalogue_of_rows
 from fedwin.data.tables.sheets import Row, open_sheet
@@ -107,13 +107,13 @@ def _pacs(root: Path, data: DataConfig) -> Catalogue:
 
 def _vlcs(root: Path, data: DataConfig) -> Catalogue:
     """A domain's `full` repeats its `train` and `crossval`, so it is read only where they are absent."""
-    root, passed = inside(root, "vlcs"), Counter[str]()
+    root, passed = inside(root, "vlcs"), Passed()
     tree = read_tree(root, passed)
     with_train = {folders[0] for folders in tree if folders[1:2] == ("train",)}
     for folders in [folders for folders in tree if folders[1:2] == ("full",)]:
         paths = tree.pop(folders)
         if folders[0] in with_train:
-            passed["images in `full`, which repeats `train` and `crossval`"] += len(paths)
+            passed["images in `full`, which repeats `train` and `crossval`", ""] += len(paths)
         else:
             tree[folders[0], "train", *folders[2:]] = paths
     return replace(federation_catalogue(root, tree), notes=passed_over(passed))
@@ -132,7 +132,13 @@ def _digits_dg(root: Path, data: DataConfig) -> Catalogue:
 
 
 def _dofe(root: Path, data: DataConfig) -> Catalogue:
-    return read_mask_folders(inside(root, "fundus"), None)
+    """Its makers train on the crops in `ROIs`. Some copies have the whole photographs beside them."""
+    root = inside(root, "fundus")
+    folders = [folder for rois in root.glob("*/*/ROIs") for folder in rois.parent.iterdir() if folder != rois]
+    whole = [glob.escape(folder.relative_to(root).as_posix()) for folder in folders if folder.is_dir()]
+    catalogue = read_mask_folders(root, None, data, unused=whole)
+    catalogue.notes += [f"passed over what lies beside ROIs: {some(sorted(whole))}."] * bool(whole)
+    return catalogue
 
 
 def _cifar(root: Path, data: DataConfig) -> Catalogue:

@@ -1,179 +1,152 @@
-"""Segmentation masks as they come, as class numbers: 0 is the background.
-
-One file seldom says what its values mean, so they are read in the light of all the site's masks.
-"""
+"""Segmentation masks as they come, as class numbers: 0 is the background."""
 
 import threading
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from fedwin.configs.data_schema import MOST_MASK_CLASSES, DataConfig, mask_value
-from fedwin.data.cleaning import site_entries
-from fedwin.data.images.reader import open_picture, unreadable
-from fedwin.data.listing import some
+from fedwin.data import traits
+from fedwin.data.images.pixels import Opened, turned
+from fedwin.data.listing import SEPARATOR, some
+from fedwin.data.masks.meaning import MIDDLE, VOID, Survey, edge_of, indices_mislead, infer
+from fedwin.data.masks.stored import COLOUR, Stored, packed, read_stored, spelt
+from fedwin.data.site_keys import site_entries, site_key
 from fedwin.errors import UserError
 
-SEPARATOR = "\n"  # between the files of an image that has several, a lesion each
-COLOUR = 1 << 24  # a colour is this plus its 24 bits; smaller values are grey levels or palette indices
-
-_GREYS = (0, 128, 255)
-_NEAR = 48  # a lossy file's flat areas lie this near to their value
-_ENOUGH = 5  # masks, among which a class that only one has is taken for a mistake
-_REMEDY = (
-    "Correct it, or say what each value means, as in data.mask_values={0:0,255:1} or {0/0/0:0,255/0/0:1}"
-)
-
-
-@dataclass(frozen=True)
-class _Survey:
-    values: frozenset[int]
-    border: int  # the commonest value at the edge
+_MOST_ARE_CLASSES = 8  # more unknown values than this in one file come from blending
 
 
 class MaskReader:
     """Reads the masks of one site. `cells` are all of them, as its table names them."""
 
     def __init__(self, site: str, cells: Sequence[str], data: DataConfig) -> None:
+        self._site = site
         self._paths = [path for cell in cells for path in cell.split(SEPARATOR)]
         self._given = _given_values(site_entries(data.mask_values, site))
-        self._snap = data.snap_masks
+        self._snap, self._orientation = data.snap_masks, data.mask_orientation
         self._highest = max((max(parts) for parts in data.structures.values()), default=None)
         self._inferred: dict[int, int] | None = None
+        self._by_colour = False
         self._lock = threading.Lock()
 
     @property
     def settings(self) -> object:
         """All that decides how a file is read, beside the files."""
-        return self._given, self._snap, self._highest
+        return self._given, self._snap, self._highest, self._orientation
 
-    def read(self, cell: str, size: tuple[int, int]) -> Image.Image:
-        """The classes of an image whose (width, height) is `size`. Where masks overlap, the highest wins."""
-        return Image.fromarray(np.maximum.reduce([self._classes(p, size) for p in cell.split(SEPARATOR)]))
+    def read(self, cell: str, image: Opened) -> tuple[Image.Image, list[str]]:
+        """The classes of `image`, and the traits of its masks. Where masks overlap, the highest wins."""
+        found: list[str] = []
+        classes = np.maximum.reduce([self._classes(path, image, found) for path in cell.split(SEPARATOR)])
+        if (edge_of(classes) > 0).mean() > 0.75 and 0.5 < (classes > 0).mean() < 1:
+            found.append(traits.INVERTED)
+        return Image.fromarray(classes), list(dict.fromkeys(found))
 
-    def _classes(self, path: str, size: tuple[int, int]) -> np.ndarray:
-        values = self._values(path)
-        if values.shape[::-1] != size:
+    def _classes(self, path: str, image: Opened, noticed: list[str]) -> np.ndarray:
+        meaning = self._given or self._meaning()
+        mask = self._stored(path)
+        values = self._aligned(mask, image, noticed)
+        if values.shape[::-1] != image.picture.size:
             raise UserError(
                 f"The mask {path} is {values.shape[1]} x {values.shape[0]} pixels, "
-                f"and its image {size[0]} x {size[1]}."
+                f"and its image {image.picture.width} x {image.picture.height}."
             )
-        meaning = self._given or self._meaning()
-        found, places = np.unique(values, return_inverse=True)
-        if unknown := [value for value in found.tolist() if value not in meaning]:
-            known = f", where this site's masks have {_spelt(meaning)}" if meaning else ""
-            raise UserError(f"The mask {path} holds the unknown values {_spelt(unknown)}{known}. {_REMEDY}.")
-        classes = np.array([meaning[value] for value in found.tolist()], np.uint8)
+        unique, places = np.unique(values, return_inverse=True)
+        found = unique.tolist()
+        if unknown := [value for value in found if value not in meaning]:
+            raise UserError(
+                f"The mask {path} holds the unknown values {self._remedy(unknown, found, meaning)}"
+            )
+        classes = np.array([meaning[value] for value in found], np.uint8)
         if self._highest is not None and classes.max() > self._highest:
             raise UserError(f"The mask {path} holds class {classes.max()}, which data.structures lacks.")
+        if not self._given:
+            if 1 in found and classes.tolist().count(1) > 1:
+                raise UserError(
+                    f"The mask {path} holds {_listed(found)}, and this site's others mark one structure. "
+                    "Correct it, or say what each value means with data.mask_values."
+                )
+            noticed += _readings(found, mask, meaning)
         return classes[places].reshape(values.shape)
 
-    def _values(self, path: str) -> np.ndarray:
-        try:
-            with open_picture(path) as stored:
-                kind, picture = stored.format, ImageOps.exif_transpose(stored)
-            if kind in ("JPEG", "MPO") or self._snap:
-                return _snapped(np.asarray(picture.convert("RGB")), [*self._given])
-            # A GIF's writer numbers its colours afresh in each file.
-            return _exact(picture, by_colour=kind == "GIF" or max(self._given, default=0) >= COLOUR)
-        except Exception as error:  # decoders raise almost anything on a damaged file
-            raise unreadable(f"The mask {path}", path, error) from error
+    def _aligned(self, mask: Stored, image: Opened, noticed: list[str]) -> np.ndarray:
+        """Some tools draw on an image as its EXIF orientation shows it, and some on its stored pixels."""
+        as_stored = self._orientation == "stored"
+        if self._orientation is None and mask.orientation != image.orientation:
+            if (
+                image.picture.width != image.picture.height
+                and mask.orientation == 1
+                and image.orientation > 4
+            ):
+                as_stored = mask.values.shape == image.picture.size  # only one way fits
+            else:
+                noticed.append(traits.TURNED)
+        return (
+            np.asarray(turned(Image.fromarray(mask.values), image.orientation)) if as_stored else mask.values
+        )
+
+    def _remedy(self, unknown: list[int], found: list[int], meaning: dict[int, int]) -> str:
+        if self._given:
+            cause = ", which data.mask_values lacks"
+        elif self._by_colour:
+            cause = ", as colours, since the order of the palette differs among this site's masks"
+        else:
+            cause = f", where this site's masks have {_listed(meaning)}"
+        if len(unknown) > _MOST_ARE_CLASSES:
+            remedy = "Name its classes' values with data.mask_values" if self._snap else ""
+            remedy = remedy or "If it was scaled smoothly, data.snap_masks=true takes the nearest level"
+            return f"{_listed(unknown)}{cause}. {remedy}."
+        numbers = found if max(found) < MOST_MASK_CLASSES else range(len(found))
+        example = ",".join(f"{spelt(value)}:{number}" for value, number in zip(found, numbers, strict=True))
+        soft = not self._snap and any(MOST_MASK_CLASSES <= value < 255 for value in unknown)
+        return (
+            f"{_listed(unknown)}{cause}. Give each value its class, in data.mask_values or for this site "
+            f"alone, as in {site_key(self._site, 'mask_values')}={{{example}}}."
+            + " For a soft edge, set data.snap_masks=true."
+            * soft
+        )
+
+    def _stored(self, path: str) -> Stored:
+        turn = self._orientation != "stored"
+        return read_stored(path, self._given, snap=self._snap, by_colour=self._by_colour, turn=turn)
 
     def _meaning(self) -> dict[int, int]:
         with self._lock:
             if self._inferred is None:
-                self._inferred = _infer([*filter(None, map(self._survey, self._paths))], self._highest)
+                surveys = list(self._surveys())
+                if indices_mislead(surveys):
+                    self._by_colour = True
+                    surveys = list(self._surveys())
+                self._inferred = infer(surveys, self._highest)
             return self._inferred
 
-    def _survey(self, path: str) -> _Survey | None:
-        try:
-            values = self._values(path)
-        except UserError:  # it is reported when its own turn comes
-            return None
-        edge = np.concatenate([values[0], values[-1], values[:, 0], values[:, -1]])
-        return _Survey(frozenset(np.unique(values).tolist()), Counter(edge.tolist()).most_common(1)[0][0])
+    def _surveys(self) -> Iterator[Survey]:
+        for path in self._paths:
+            try:
+                yield Survey.of(self._stored(path))
+            except UserError:  # it is reported when its own turn comes
+                continue
 
 
-def _infer(masks: list[_Survey], highest: int | None) -> dict[int, int]:
-    """The class of each value whose meaning is beyond doubt."""
-    counts = Counter(value for mask in masks for value in mask.values)
-    borders = Counter(mask.border for mask in masks)
-    drawn = sum(len(mask.values) > 1 for mask in masks)
-    if 2 * (counts[127] + counts[128]) >= max(drawn, 1):  # three levels, of which either end may be outside
-        outside = 255 if borders[255] > borders[0] else 0
-        return {outside: 0, 127: 1, 128: 1, 255 - outside: 2}
-    if highest is None:
-        highest = 1
-        while counts[highest + 1] > (len(masks) >= _ENOUGH) and highest + 1 < MOST_MASK_CLASSES:
-            highest += 1
-    meaning = {index: index for index in range(highest + 1)}
-    marks = [value for value, count in counts.items() if value > highest and 2 * count >= drawn]
-    if len(marks) == 1 and (marks[0] == 255 or marks[0] >= COLOUR):
-        inverted = borders[marks[0]] > 0.9 * len(masks)  # or the structure fills every image: who can say?
-        if not inverted and not any(counts[index] for index in range(2, highest + 1)):
-            meaning[marks[0]] = 1
-    elif highest == 1 and not marks:
-        meaning[255] = 1  # some 1-bit or 0/255 files among class numbers
-    return meaning
-
-
-def _exact(picture: Image.Image, by_colour: bool) -> np.ndarray:
-    """A lossless file's values, [H, W]."""
-    if picture.mode == "1":
-        return np.asarray(picture, np.int32) * 255
-    if picture.mode == "L" or picture.mode.startswith(("I", "F")):
-        values = np.asarray(picture)
-        if not (values.min() >= 0 and values.max() < COLOUR and (values == values.round()).all()):
-            raise ValueError("its values are not whole numbers from 0 upwards")
-        return values.astype(np.int32)
-    rgba = np.asarray(picture.convert("RGBA"))
-    colours = _packed(rgba[..., :3])
-    if picture.mode == "P":
-        greys = np.isin(colours, (*_GREYS, 127)).all()
-        return colours if by_colour or greys else np.asarray(picture, np.int32)
-    if rgba[..., 3].min() < rgba[..., 3].max() and colours.min() == colours.max():
-        return rgba[..., 3].astype(np.int32)  # it is drawn in its transparency
-    return colours
-
-
-def _packed(rgb: np.ndarray) -> np.ndarray:
-    red, green, blue = np.moveaxis(rgb.astype(np.int32), -1, 0)
-    return np.where((red == green) & (green == blue), red, COLOUR | red << 16 | green << 8 | blue)
-
-
-def _unpacked(value: int) -> tuple[int, int, int]:
-    return (value >> 16 & 255, value >> 8 & 255, value & 255) if value >= COLOUR else (value, value, value)
-
-
-def _snapped(rgb: np.ndarray, levels: list[int]) -> np.ndarray:
-    """A lossy file's values, each moved to the nearest level. Ringing is thin, so a flat area stays put."""
-    from scipy.ndimage import binary_erosion
-
-    def solid(where: np.ndarray, side: int) -> np.ndarray:
-        return binary_erosion(where, np.ones((side, side), bool))
-
-    def distance(level: int) -> np.ndarray:
-        return np.abs(rgb.astype(np.int16) - np.array(_unpacked(level), np.int16)).max(axis=2)
-
-    if 0 < rgb.max() < _NEAR:
-        raise ValueError("its values are too near to each other to survive JPEG; save it as PNG")
-    if not levels:
-        levels = [level for level in _GREYS if level != 128 or solid(distance(128) < _NEAR / 2, 4).any()]
-    distances = np.stack([distance(level) for level in levels])
-    values = np.array(levels, np.int32)[distances.argmin(axis=0)]
-    if (strange := solid(distances.min(axis=0) > _NEAR, 5)).any():
-        values[strange] = _packed(np.median(rgb[strange], axis=0))
-    return values
+def _readings(found: list[int], mask: Stored, meaning: dict[int, int]) -> Iterator[str]:
+    """How each value was read, so that sites can be compared."""
+    for value in found:
+        if value == VOID and meaning[value] == meaning[0] == 0:
+            yield traits.VOID
+        elif value in MIDDLE and max(meaning.values()) == 1:
+            yield traits.SOFT_EDGE
+        else:
+            colour = mask.colours.get(value, value)
+            yield f"{traits.MEANS}{spelt(colour if colour >= COLOUR else value)} {meaning[value]}"
 
 
 def _given_values(entries: Mapping[Any, Any]) -> dict[int, int]:
     values = {mask_value(str(key)) or (0,): number for key, number in entries.items()}
-    return {int(_packed(np.array(key))) if len(key) == 3 else key[0]: values[key] for key in values}
+    return {int(packed(np.array(key))) if len(key) == 3 else key[0]: values[key] for key in values}
 
 
-def _spelt(values: Sequence[int] | Mapping[int, int]) -> str:
-    return some("/".join(map(str, _unpacked(v))) if v >= COLOUR else str(v) for v in sorted(values))
+def _listed(values: Iterable[int]) -> str:
+    return some(map(spelt, sorted(values)))

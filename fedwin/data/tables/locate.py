@@ -8,13 +8,14 @@ from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
-from fedwin.data.labels import name_key, tidy
+from fedwin.data.labels import name_key, split_named, tidy
 from fedwin.data.layouts.mask_folders import sort_files
 from fedwin.data.listing import some
 from fedwin.data.walk import IMAGE_SUFFIXES, entries, is_folder, stem_of, suffix_of, walk
 from fedwin.files import plain_cell
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+_NUMBERED = re.compile(r"(.*[^\W\d_])[_ -]?\(?\d+\)?")
 
 Index = dict[str, list[str]]
 
@@ -53,6 +54,8 @@ class Locator:
 
     def __init__(self, root: Path, sites: Iterable[str], *, masks: bool = False) -> None:
         self.root, self._masks = str(root), masks
+        self._root_parts, self._parent = root.parts, str(root.parent)
+        self.moved: set[str] = set()  # folders that paths start with, and that are not there
         self._sites = {name_key(site) for site in sites}
         self._folders: dict[str, tuple[dict[str, list[str]], Index]] = {}
 
@@ -69,15 +72,43 @@ class Locator:
             places = [(os.sep, folders), *((self.root, tail) for tail in tails)]
         else:
             places = [(self.root, folders), (self.root, [site, *folders])]
+            if folders and (self._root_parts[-1] == folders[0] or name_key(folders[0]) not in self._sites):
+                places += self._from_above(folders)
         found = next(filter(None, (self._within(start, below, name) for start, below in places)), [])
         if not found and not folders:
             found = self._anywhere(name, site)
+        elif not found and len(folders) > 1 and not _ABSOLUTE.match(text):
+            found = self._under_new_name(folders, name)
         if len(found) > 1:
             options = some(os.path.relpath(path, self.root) for path in found)
             raise LookupError(f"{cell} could be {options}. Give its full path.")
         if not found:
             raise LookupError(f"the file {cell} is missing from {self.root}.")
         return found[0]
+
+    def _from_above(self, folders: list[str]) -> list[tuple[str, list[str]]]:
+        """Paths may start above the manifest: at its own folder's name, or beside it."""
+        start = [*map(_folded, folders)]
+        repeated = [
+            n for n in range(len(folders), 0, -1) if start[:n] == [*map(_folded, self._root_parts[-n:])]
+        ]
+        return [*((self.root, folders[count:]) for count in repeated), (self._parent, folders)]
+
+    def _under_new_name(self, folders: list[str], name: str) -> list[str]:
+        """The folder that the paths start with may be the root, renamed since."""
+        top = folders[0]
+        if name_key(top) in self._sites or split_named(top) or _folded(top) in self._folder(self.root)[0]:
+            return []
+        if found := self._within(self.root, folders[1:], name):
+            self.moved.add(top)
+        return found
+
+    def numbered_after(self, paths: set[str]) -> set[str]:
+        """The files beside these whose names only add a number: x_mask_1.png after x_mask.png."""
+        stems = {stem_of(path) for path in paths}
+        folders = {path.rpartition(os.sep)[0] for path in paths}
+        files = (path for folder in folders for same in self._folder(folder)[1].values() for path in same)
+        return {path for path in files if (name := _NUMBERED.fullmatch(stem_of(path))) and name[1] in stems}
 
     def _folder(self, folder: str) -> tuple[dict[str, list[str]], Index]:
         """A folder's subfolders by name, and its files by id."""

@@ -1,40 +1,28 @@
 """Reading a manifest: a row for each image."""
 
-import sys
-from array import array
+import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.labels import name_key, patient_named, spellings, split_named
-from fedwin.data.listing import Catalogue, Listing, OneSiteError, text_table
-from fedwin.data.tables.headings import find_columns, header_score
+from fedwin.data.labels import LIST_MARKS, name_key, patient_named, spellings, split_named
+from fedwin.data.listing import SEPARATOR, Catalogue, Listing, OneSiteError, some, text_table
+from fedwin.data.patterns import fields_of
+from fedwin.data.tables import contents
+from fedwin.data.tables.cells import Cells
+from fedwin.data.tables.headings import Columns, find_columns, header_score, listed
 from fedwin.data.tables.locate import Locator
 from fedwin.data.tables.sheets import Row, open_sheet
-from fedwin.data.walk import absolute
+from fedwin.data.walk import absolute, is_excluded
 from fedwin.errors import UserError
-from fedwin.files import plain_cell
 
 _FINDING_VALUES = {
     **dict.fromkeys(("1", "true", "yes"), 1),
     **dict.fromkeys(("0", "-0", "false", "no"), 0),
     **dict.fromkeys(("", "-1", "na", "n/a", "nan"), -1),
 }
-
-
-@dataclass
-class _Cells:
-    """A manifest column by column, which takes far less memory than row by row."""
-
-    columns: dict[str, list[str]]
-    numbers: "array[int]" = field(default_factory=lambda: array("q"))
-    faults: dict[int, list[str]] = field(default_factory=dict)  # by place in the columns
-
-    def fault(self, place: int, cause: str) -> None:
-        self.faults.setdefault(place, []).append(cause)
 
 
 def read_manifest(path: Path, data: DataConfig, alone: str | None) -> Catalogue:
@@ -51,22 +39,20 @@ def catalogue_of_rows(
 ) -> Catalogue:
     """The sites of a table whose paths start at `root`. With no site column, it is the site `alone`."""
     found = find_columns(origin, header, data)
-    if "site" not in found.roles and alone is None:
-        raise OneSiteError(
-            f"{origin} has no site column. Add one, or name it with data.columns.site=HEADING."
-        )
-    cells = _gather(header, rows, found.roles | found.others)
-    if not cells.numbers:
-        raise UserError(f"{origin} has no rows below its header.")
+    cells = Cells.gather(header, rows, found)
+    root = absolute(data.image_root) if data.image_root else root
+    if not root.is_dir():
+        raise UserError(f"data.image_root={root} is not a folder.")
+    if cells.numbers:
+        _settle_columns(origin, header, cells, found, root, data)
+    _require_roles(origin, header, cells, data, alone)
     sites = cells.columns.pop("site", [])
     if alone is not None and not any(sites):
         sites = [alone] * len(cells.numbers)
     spelt = spellings(sites)
-    root = absolute(data.image_root) if data.image_root else root
-    if not root.is_dir():
-        raise UserError(f"data.image_root={root} is not a folder.")
-    _check_cells(cells, sites, Locator(root, spelt), data)
-    if data.masks or not (data.findings or "label" in found.roles):
+    _check_paths(cells, sites, Locator(root, spelt), data)
+    _check_cells(cells, sites, data)
+    if data.masks or ("mask" in cells.headings and not (data.findings or _has_labels(cells, data))):
         _check_masks(cells, sites, Locator(root, spelt, masks=True))
 
     places: dict[str, list[int]] = {}
@@ -79,7 +65,7 @@ def catalogue_of_rows(
             f"{origin}, row {cells.numbers[place]}: {' Also, '.join(cells.faults[place])}" for place in faulty
         ]
 
-    catalogue = Catalogue({}, problems(places.pop("", [])))
+    catalogue = Catalogue({}, problems(places.pop("", [])), cells.notes, cells.doubts)
     for site, among in places.items():
         good = [place for place in among if place not in cells.faults]
         columns = {name: [column[place] for place in good] for name, column in cells.columns.items()}
@@ -89,39 +75,93 @@ def catalogue_of_rows(
                 [_FINDING_VALUES[name_key(text)] for text in columns[finding]], np.int64
             )
         catalogue.sites[site] = Listing(table, origin, problems(among))
+        labels = cells.columns.get("label", [])
+        kept = {"", *map(name_key, set(table["label"]))}
+        lost = {labels[place] for place in among if labels and name_key(labels[place]) not in kept}
+        catalogue.sites[site].lost_classes = sorted(lost)
     return catalogue
 
 
-def _gather(header: list[str], rows: Iterable[Row], places: dict[str, int]) -> _Cells:
-    cells = _Cells({name: [] for name in places})
-    for number, row in rows:
-        if row == header:  # files that were joined repeat it
-            continue
-        if any(row[len(header) :]):
-            cause = f"it has {len(row)} cells under {len(header)} headings. Is a quotation mark missing?"
-            cells.fault(len(cells.numbers), cause)
-        cells.numbers.append(number)
-        for name, place in places.items():
-            text = row[place] if place < len(row) else ""
-            cells.columns[name].append(text if name == "path" else sys.intern(plain_cell(text)))
-    return cells
+def _settle_columns(
+    origin: str, header: list[str], cells: Cells, found: Columns, root: Path, data: DataConfig
+) -> None:
+    """Fill the roles that neither a key nor a heading gives."""
+    is_open = {"path", "site", "label", "patient", "split"} - {*data.columns} - fields_of(data.pattern)
+    if "site" in is_open and "site" in cells.headings:
+        contents.settle_site(cells)
+    if "path" in is_open:
+        contents.settle_path(cells, Locator(root, set(cells.columns.get("site", []))))
+    if "patient" in is_open and not any(map(patient_named, set(cells.columns.get("patient", [])))):
+        contents.settle_patient(cells)
+    if "split" in is_open and "split" not in cells.headings:
+        contents.settle_split(cells)
+    mapped = {name_key(str(label)) for label in data.label_map}
+    for name in [*cells.headings, *found.classes, *(name for name in data.findings if name in cells.columns)]:
+        cells.blank_errors(name, mapped if name == "label" else set())
+    if found.classes:
+        contents.label_from(cells, found.classes)
+    elif data.findings and data.findings[0] not in cells.columns:
+        named = contents.findings_from_label(cells, data)
+        if "label" in is_open and not any("1" in cells.columns[name] for name in data.findings):
+            raise UserError(
+                f"{origin} has no columns {some(map(repr, data.findings))}, which data.findings names, and "
+                f"{cells.headings['label']!r} holds only {some(sorted(named), 20)}. {listed(header)}"
+            )
+    elif "label" in is_open and not (data.findings or data.masks or {"label", "mask"} & {*cells.headings}):
+        contents.settle_classes(cells)
 
 
-def _check_cells(cells: _Cells, sites: list[str], locator: Locator, data: DataConfig) -> None:
-    """Put paths, patients and splits in their standard form, and record each row's faults."""
-    columns = cells.columns
-    for place, (text, site) in enumerate(zip(columns["path"], sites, strict=True)):
-        if not name_key(site):
-            cells.fault(place, "the site is blank.")
+def _has_labels(cells: Cells, data: DataConfig) -> bool:
+    return "label" in cells.headings or "label" in fields_of(data.pattern)
+
+
+def _require_roles(origin: str, header: list[str], cells: Cells, data: DataConfig, alone: str | None) -> None:
+    answered = data.findings or "mask" in cells.headings or _has_labels(cells, data)
+    for role in ("path", *(["mask"] if data.masks else [] if answered else ["label"])):
+        if role not in cells.headings:
+            others = " For a column a class, give A+B+C; for a column a finding, data.findings=[A,B,C]."
+            raise UserError(
+                f"{origin} has no {role} column. {listed(header)} Name it with data.columns.{role}=HEADING."
+                + others * (role == "label")
+            )
+    if "site" not in cells.headings and alone is None:
+        raise OneSiteError(
+            f"{origin} has no site column. Add one, name it with data.columns.site=HEADING, or give the file "
+            "as one site's with data.sites.NAME.path."
+        )
+    if not cells.numbers:
+        raise UserError(f"{origin} has no rows below its header.")
+
+
+def _check_paths(cells: Cells, sites: list[str], locator: Locator, data: DataConfig) -> None:
+    paths, missing = cells.columns["path"], {}
+    for place, (text, site) in enumerate(zip(paths, sites, strict=True)):
         try:
             if not text:
                 raise LookupError("the path is blank.")
-            columns["path"][place] = locator.find(text, site)
+            paths[place] = locator.find(text, site)
         except LookupError as error:
-            cells.fault(place, str(error))
-    if data.findings or data.masks:
-        columns.pop("label", None)
-    for place, text in enumerate(columns.get("label", [])):
+            if not is_excluded(f"/{text}", data.exclude):  # such a row is dropped with the excluded files
+                missing[place] = str(error)
+    if locator.moved:
+        cells.notes.append(f"the paths start at {some(sorted(locator.moved))}, taken to be {locator.root}.")
+    hint = (
+        f" Most rows fail so: the paths are taken from the column {cells.headings['path']!r} "
+        "(data.columns.path), and start at data.image_root."
+    )
+    for place, cause in missing.items():
+        cells.fault(place, cause + hint * (2 * len(missing) > len(paths)))
+        hint = ""
+
+
+def _check_cells(cells: Cells, sites: list[str], data: DataConfig) -> None:
+    """Put patients and splits in their standard form, and record each row's faults."""
+    columns = cells.columns
+    for place, site in enumerate(sites):
+        if not name_key(site):
+            cells.fault(place, "the site is blank.")
+    needs_label = not (data.findings or data.masks or "label" in fields_of(data.pattern))
+    for place, text in enumerate(columns.get("label", []) if needs_label else []):
         if not name_key(text):
             cells.fault(place, "the label is blank.")
     for finding in data.findings:
@@ -140,14 +180,27 @@ def _check_cells(cells: _Cells, sites: list[str], locator: Locator, data: DataCo
         columns["patient"] = [patients[text] for text in columns["patient"]]
 
 
-def _check_masks(cells: _Cells, sites: list[str], locator: Locator) -> None:
-    masks = cells.columns["mask"]
+def _check_masks(cells: Cells, sites: list[str], locator: Locator) -> None:
+    """A cell may name several, a lesion each."""
+    masks, used = cells.columns["mask"], set[str]()
     for place, (text, image, site) in enumerate(zip(masks, cells.columns["path"], sites, strict=True)):
         try:
             if not text:
                 raise LookupError("the mask is blank.")
-            masks[place] = locator.find(text, site)
-            if masks[place] == image:
+            try:
+                files = [locator.find(text, site)]
+            except LookupError:
+                if len(names := [name for part in LIST_MARKS.split(text) if (name := part.strip())]) < 2:
+                    raise
+                files = [locator.find(name, site) for name in names]
+            if image in files:
                 raise LookupError(f"the mask {text} is the image itself.")
+            masks[place] = SEPARATOR.join(files)
+            used.update(files)
         except LookupError as error:
             cells.fault(place, str(error))
+    if further := sorted(locator.numbered_after(used) - used - {*cells.columns["path"]}):
+        cells.doubts.append(
+            f"no row names {some(os.path.relpath(path, locator.root) for path in further)}, which may be "
+            "more masks of a listed image. To join them, give each a row, or one cell as a.png;b.png."
+        )

@@ -2,22 +2,17 @@
 
 import codecs
 import csv
-import warnings
-import zipfile
-from collections.abc import Callable, Iterator
-from contextlib import closing
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
+from fedwin.data.tables.workbook import HEADER_WITHIN, Row, Score, workbook_rows
 from fedwin.errors import UserError
 
 MOST_BYTES = 1 << 30  # of an xlsx file, unpacked
 MOST_ROWS = 5_000_000
-MOST_COLUMNS = 20_000
 _LONGEST_LINE = 1 << 20
-_HEADER_WITHIN = 50
 _DELIMITERS = ",;\t|"
 _MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -25,9 +20,6 @@ _MARKS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
-
-Row = tuple[int, list[str]]  # its number as a spreadsheet shows it, and its cells
-Score = Callable[[list[str]], int]
 
 
 @dataclass
@@ -40,6 +32,8 @@ class Sheet:
 def open_sheet(path: Path, score: Score, *, sheet: str | None, encoding: str | None) -> Sheet:
     """The header is the first of the early rows with the highest `score`."""
     try:
+        if path.exists() and not path.is_file():  # opening a pipe would wait for ever
+            raise UserError(f"{path} is not an ordinary file.")
         _check_bytes(path, path.stat().st_size)
         with path.open("rb") as file:
             head = file.read(4096)
@@ -49,10 +43,10 @@ def open_sheet(path: Path, score: Score, *, sheet: str | None, encoding: str | N
         raise UserError(f"{path} is an old .xls or a password-protected workbook. Save it as .xlsx or CSV.")
     notes: list[str] = []
     if head.startswith(b"PK\3\4"):
-        rows = _workbook_rows(path, score, sheet)
+        rows = workbook_rows(path, score, sheet, _check_bytes)
     else:
         rows = _text_rows(path, score, encoding or _encoding(path, head), notes)
-    early = list(islice(rows, _HEADER_WITHIN))
+    early = list(islice(rows, HEADER_WITHIN))
     if not early:
         raise UserError(f"{path} is empty.")
     place = max(range(len(early)), key=lambda index: (score(early[index][1]), -index))
@@ -107,7 +101,7 @@ def _lines(path: Path, encoding: str, notes: list[str]) -> Iterator[str]:
 
 
 def _text_rows(path: Path, score: Score, encoding: str, notes: list[str]) -> Iterator[Row]:
-    early = list(islice(filter(str.strip, _lines(path, encoding, notes)), _HEADER_WITHIN))
+    early = list(islice(filter(str.strip, _lines(path, encoding, notes)), HEADER_WITHIN))
 
     def fit(delimiter: str) -> tuple[int, int]:
         rows = (
@@ -126,53 +120,4 @@ def _text_rows(path: Path, score: Score, encoding: str, notes: list[str]) -> Ite
     except csv.Error as error:
         raise UserError(
             f"{path}, row {number + 1}: a quotation mark is not closed, or text follows it ({error})."
-        ) from error
-
-
-def _cell_text(cell: Any) -> str:
-    """As the spreadsheet shows it, where that is an id padded with zeros."""
-    value = cell.value
-    if isinstance(value, int | float) and not isinstance(value, bool) and float(value).is_integer():
-        pattern = cell.number_format or ""
-        return str(int(value)).zfill(len(pattern) if set(pattern) == {"0"} else 0)
-    return "" if value is None else str(value).strip()
-
-
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # some programs store a wrong size
-    for number, row in enumerate(sheet.iter_rows(), 1):
-        if any(cells := [_cell_text(cell) for cell in row[:MOST_COLUMNS]]):
-            yield number, cells
-
-
-def _chosen_sheet(path: Path, sheets: list[Any], score: Score, name: str | None) -> Any:
-    if name is not None:
-        for sheet in sheets:
-            if sheet.title.casefold() == name.casefold():
-                return sheet
-        raise UserError(f"{path} has no sheet {name!r}. It has {', '.join(sheet.title for sheet in sheets)}.")
-    shown = [sheet for sheet in sheets if sheet.sheet_state == "visible"]
-    likely = [s for s in shown if any(score(row) > 1 for _, row in islice(_sheet_rows(s), _HEADER_WITHIN))]
-    if len(likely) > 1:
-        titles = ", ".join(sheet.title for sheet in likely)
-        raise UserError(f"{path} lists images on several sheets ({titles}). Choose one with data.sheet.")
-    return (likely or shown)[0]
-
-
-def _workbook_rows(path: Path, score: Score, name: str | None) -> Iterator[Row]:
-    import openpyxl
-
-    try:
-        with zipfile.ZipFile(path) as archive:
-            _check_bytes(path, sum(member.file_size for member in archive.infolist()))
-        with path.open("rb") as file:
-            with warnings.catch_warnings(action="ignore"):  # about styles, which do not matter here
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-            with closing(book):
-                yield from _sheet_rows(_chosen_sheet(path, book.worksheets, score, name))
-    except UserError:
-        raise
-    except Exception as error:  # zip and XML parsers raise almost anything on a damaged file
-        raise UserError(
-            f"{path} is not a readable xlsx workbook ({error}). Save it again, or as CSV."
         ) from error

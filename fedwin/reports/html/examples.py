@@ -35,7 +35,7 @@ def run_examples(folder: RunFolder, scores: dict[str, AnyScores], count: int) ->
     """The `count` worst errors at each of these sites of a simulated run. It opens the data again."""
     config = folder.config()
     masks = config.task == "segmentation"
-    count = count or SYNTHETIC_OVERLAYS * (masks and config.data.path is None)
+    count = count or SYNTHETIC_OVERLAYS * (masks and config.data.is_synthetic)
     if not (count and scores):
         return {}
     federation = open_federation(

@@ -13,6 +13,7 @@ from PIL import Image
 
 from fedwin.reports.plotting import GREY, legend, line_style, picture, plot_style, shortened
 from fedwin.store.image_scores import AnyScores, ImageScores
+from fedwin.tasks.metrics import label_of
 
 MOST_PANELS = 12
 MOST_CLASSES = 30  # a larger confusion matrix cannot be read
@@ -73,7 +74,9 @@ def mean_roc(runs: Sequence[AnyScores]) -> np.ndarray | None:
 
 
 @plot_style()
-def roc_figure(panels: Mapping[str, Mapping[str, np.ndarray | None]]) -> str | None:
+def roc_figure(
+    panels: Mapping[str, Mapping[str, np.ndarray | None]], positive: str | None = None
+) -> str | None:
     """A square for each panel that has a curve. A name has one colour throughout."""
     drawn = {title: {k: v for k, v in curves.items() if v is not None} for title, curves in panels.items()}
     drawn = dict([(title, curves) for title, curves in drawn.items() if curves][:MOST_PANELS])
@@ -90,7 +93,7 @@ def roc_figure(panels: Mapping[str, Mapping[str, np.ndarray | None]]) -> str | N
         for name, curve in curves.items():
             axes.plot(np.r_[0, _RATES], np.r_[0, curve], linewidth=1.4, **styles[name])
         axes.set(title=shortened(title), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], xlabel="1 - specificity")
-        axes.set_ylabel("" if index % across else "sensitivity")
+        axes.set_ylabel("" if index % across else label_of("sensitivity", positive and shortened(positive)))
     legend(figure, dict(list(styles.items())[:16]), loc="outside right upper")
     return data_uri(picture(figure, "svg"), "svg+xml")
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from fedwin.configs.data_schema import place_of
 from fedwin.federation.bank import Bank
 from fedwin.reports.html.figures import Heat, Lines, Panel, line_figure
 from fedwin.store.checkpoint import load_checkpoint
 from fedwin.store.run_folder import RunFolder
 
 MOST_SITES = 30  # a larger matrix cannot be read
-_PLACES = ("data.path", "data.image_root", "data.cache", "evaluate_on", "out", "resume")
+_PLACES = ("evaluate_on", "out", "resume")
 
 
 def distance_tables(runs: Sequence[RunFolder]) -> list[Heat]:
@@ -57,7 +58,8 @@ def conditioning_figure(weights: Lines, episodes: Lines, order: Sequence[str] = 
 
 def shown_settings(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys that are set, without any path."""
-    shown = {key: value for key, value in keys.items() if key not in _PLACES and value not in (None, [], {})}
+    shown = {key: value for key, value in keys.items() if value not in (None, [], {})}
+    shown = {key: value for key, value in shown.items() if key not in _PLACES and not place_of(key)}
     if isinstance(shown.get("model.pretrained"), str):
         shown["model.pretrained"] = PurePath(shown["model.pretrained"]).name
     return shown

@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Any
 
-from fedwin.analysis.intervals import Estimate, estimates_of
+from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import flatten
@@ -16,7 +16,7 @@ from fedwin.reports.table import Column, Row, Table
 from fedwin.store.image_scores import AnyScores, ImageScores, read_image_scores, scores_path
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Segmentation, Task, build_task
-from fedwin.tasks.metrics import LABELS
+from fedwin.tasks.metrics import BY_PATIENT, LABELS
 
 ROLES = {"unseen": "Unseen sites, on all their images", "train": "Training sites, on their validation images"}
 
@@ -35,14 +35,14 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         for name, site in sites.items()
         if site["metrics"] and folder.roster().simulated and (path := scores_path(folder, name)).is_file()
     }
-    metrics = {name: _estimates(name, site["metrics"], scores.get(name)) for name, site in sites.items()}
+    metrics = {name: _estimates(name, site, scores.get(name), task) for name, site in sites.items()}
     unseen = {name: scores[name] for name in scores if sites[name]["role"] == "unseen"}
     detailed = unseen or scores  # the sites that get curves and matrices
     rows = [(ROLES[site["role"]], name, site["images"], metrics[name]) for name, site in sites.items()]
-    tables = [metrics_table("Scores by site", "site", rows, synthetic)]
+    tables = [metrics_table("Scores by site", "site", rows, synthetic, task)]
     tables += part_tables({name: metrics[name] for name in unseen or sites}, task, synthetic)
     if group_by and scores:
-        tables.append(groups_table(group_by, scores, synthetic))
+        tables.append(groups_table(group_by, scores, synthetic, task=task))
     keys, shown = flatten(dataclasses.asdict(config)), list(detailed)[: figures.MOST_PANELS]
     weights = {
         label: inside.weight_by_depth([site for site in sites.values() if site["role"] == role])
@@ -60,13 +60,14 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         },
         facts=_facts(config, keys, summary, task),
         notes=[
+            *summary.get("data_notes", []),
             *summary["notes"],
             *(f"{name} has no score: {site['reason']}." for name, site in sites.items() if site["reason"]),
         ],
         tables=tables,
         aggregates_only=not scores,
         curves=figures.data_uri(write_curves(folder), "png"),
-        roc=_roc({name: detailed[name] for name in shown}),
+        roc=_roc({name: detailed[name] for name in shown}, task.positive_class),
         confusions=[figures.confusion(name, [detailed[name]]) for name in shown],
         distances=inside.distance_tables([folder]),
         conditioning=inside.conditioning_figure(
@@ -78,16 +79,21 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
     )
 
 
-def _estimates(site: str, stated: dict[str, float | None], scores: AnyScores | None) -> dict[str, Estimate]:
+def _estimates(site: str, entry: dict[str, Any], scores: AnyScores | None, task: Task) -> dict[str, Estimate]:
     """The summary's own figures, with intervals where there are per-image scores."""
-    found = estimates_of(scores, site) if scores else {}
+    found, stated = estimates_of(scores, site) if scores else {}, dict(entry["metrics"])
+    if entry.get("patient_score") is not None:
+        stated[BY_PATIENT] = entry["patient_score"]
+        found |= patient_estimate(scores, task.metric, site) if scores else {}
     return {name: dataclasses.replace(found.get(name, Estimate()), value=stated[name]) for name in stated}
 
 
-def _roc(scores: dict[str, AnyScores]) -> str | None:
+def _roc(scores: dict[str, AnyScores], positive: str | None) -> str | None:
     """With two classes the sites share a panel. Otherwise each has its own, with a curve a class."""
     if all(isinstance(site, ImageScores) and site.positive is not None for site in scores.values()):
-        return figures.roc_figure({"": {name: figures.mean_roc([site]) for name, site in scores.items()}})
+        return figures.roc_figure(
+            {"": {name: figures.mean_roc([site]) for name, site in scores.items()}}, positive
+        )
     return figures.roc_figure({name: figures.roc_by_class(site) for name, site in scores.items()})
 
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from fedwin.analysis.bootstrap import RESAMPLES
 from fedwin.analysis.groups import Groups
-from fedwin.analysis.intervals import Estimate, estimates_of
+from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
 from fedwin.reports.html import figures
 from fedwin.reports.html.examples import Example
 from fedwin.reports.html.page import write_page
 from fedwin.reports.table import Column, Row, Table
 from fedwin.store.image_scores import AnyScores, read_image_scores
 from fedwin.tasks import Multilabel, Segmentation, Task
-from fedwin.tasks.metrics import LABELS
+from fedwin.tasks.metrics import LABELS, headings_of
 
 INTERVALS = "In brackets: 95% bootstrap intervals, resampling patients where they are known and else images."
 
@@ -39,10 +39,11 @@ def write_site_report(
     """
     found = read_image_scores(scores, task, min_images)
     metrics = estimates_of(found, site, resamples, seed)
-    tables = [metrics_table("Metrics", "site", [("", site, len(found), metrics)], synthetic)]
+    metrics |= patient_estimate(found, task.metric, site, resamples, seed)
+    tables = [metrics_table("Metrics", "site", [("", site, len(found), metrics)], synthetic, task)]
     tables += part_tables({site: metrics}, task, synthetic)
     if group_by:
-        tables.append(groups_table(group_by, {site: found}, synthetic, resamples, seed))
+        tables.append(groups_table(group_by, {site: found}, synthetic, resamples, seed, task))
     patients = {"patients": len(set(found.patients()))} if any(found.columns.get("patient", [])) else {}
     write_page(
         out,
@@ -53,20 +54,25 @@ def write_site_report(
         facts={"images scored": len(found), **patients, **(facts or {})},
         notes=notes,
         tables=tables,
-        roc=figures.roc_figure({site: figures.roc_by_class(found)}),
+        roc=figures.roc_figure({site: figures.roc_by_class(found)}, task.positive_class),
         confusions=[figures.confusion(site, [found])],
         examples={} if examples is None else {site: examples},
     )
 
 
 def metrics_table(
-    title: str, heading: str, rows: Sequence[tuple[str, str, int, dict[str, Estimate]]], synthetic: bool
+    title: str,
+    heading: str,
+    rows: Sequence[tuple[str, str, int, dict[str, Estimate]]],
+    synthetic: bool,
+    task: Task | None = None,
 ) -> Table:
     """`rows` hold a section, a name, a number of images and its metrics."""
-    names = [name for name in LABELS if any(name in metrics for *_, metrics in rows)]
+    found = {name for *_, metrics in rows for name in metrics}
+    names = headings_of(found, task.metric if task else "", task.positive_class if task else None)
     return Table(
         title,
-        [Column(heading), Column("images", "count"), *(Column(LABELS[name], "interval") for name in names)],
+        [Column(heading), Column("images", "count"), *(Column(text, "interval") for text in names.values())],
         [
             Row([name, images, *(metrics.get(metric, Estimate()) for metric in names)], section)
             for section, name, images, metrics in rows
@@ -97,7 +103,12 @@ def part_tables(sites: Mapping[str, dict[str, Estimate]], task: Task, synthetic:
 
 
 def groups_table(
-    column: str, sites: Mapping[str, AnyScores], synthetic: bool, resamples: int = RESAMPLES, seed: int = 0
+    column: str,
+    sites: Mapping[str, AnyScores],
+    synthetic: bool,
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+    task: Task | None = None,
 ) -> Table:
     groups = Groups(column, list(sites.values()))
     rows = [
@@ -105,4 +116,4 @@ def groups_table(
         for site, scores in sites.items()
         for name, part in groups.divide(scores).items()
     ]
-    return metrics_table(f"By {column}", column, rows, synthetic)
+    return metrics_table(f"By {column}", column, rows, synthetic, task)

@@ -79,7 +79,8 @@ def write_study_report(
             {
                 site: {name: figures.mean_roc(images.get((name, site), [])) for name in featured}
                 for site in sites
-            }
+            },
+            analysis.positive_class,
         ),
         confusions={
             name: [figures.confusion(site, images.get((name, site), [])) for site in sites] for name in ranked
@@ -133,7 +134,9 @@ def _notes(folder: StudyFolder, analysis: Analysis) -> list[str]:
         for site in run.held_out:
             if reason := run.summary["sites"][site]["reason"]:
                 notes.append(f"{site} has no score{' for deepall' * run.deepall}: {reason}.")
-    return list(dict.fromkeys([*notes, *(note for run in analysis.runs for note in run.summary["notes"])]))
+    for key in ("data_notes", "notes"):
+        notes += [note for run in analysis.runs for note in run.summary.get(key, [])]
+    return list(dict.fromkeys(notes))
 
 
 def _own_settings(analysis: Analysis) -> dict[str, str]:

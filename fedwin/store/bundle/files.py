@@ -1,6 +1,5 @@
 """Writing and reading a bundle's three files."""
 
-import dataclasses
 import hashlib
 from importlib.metadata import version
 from pathlib import Path
@@ -40,7 +39,7 @@ def save_bundle(
         classes=settings.pop("classes"),
         positive_class=build_task(plan).positive_class,
         architecture=settings,
-        preprocessing=dataclasses.asdict(Preprocessing.of(plan.data)),
+        preprocessing=Preprocessing.of(plan.data).to_dict(),
         decision=decision,
         weights_sha256=hashlib.sha256(content).hexdigest(),
         settings_sha256="",

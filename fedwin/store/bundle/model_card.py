@@ -7,7 +7,7 @@ from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
 from fedwin.store.bundle.metadata import BundleMetadata, Refit, Training
 from fedwin.tasks import Segmentation, build_task
-from fedwin.tasks.metrics import LABELS
+from fedwin.tasks.metrics import LABELS, label_of
 
 _FITS = {"stretch": "stretched to", "pad": "padded with black to", "crop": "cropped at the centre to"}
 
@@ -46,7 +46,7 @@ def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_
         _preprocessing(Preprocessing.from_dict(description.preprocessing)),
         "## From outputs to a prediction",
         *_decision(description, plan, has_bank),
-        *(_refit(description.refit) if description.refit else ()),
+        *(_refit(description.refit, description.positive_class) if description.refit else ()),
         _LIMITS.replace(_RISK, "") if plan.data.masks else _LIMITS,
     ]
     return "\n\n".join(parts) + "\n"
@@ -170,12 +170,17 @@ def _decision(description: BundleMetadata, plan: Plan, has_bank: bool) -> Iterat
         yield "These were chosen on the training hospitals' validation images, where they had enough."
 
 
-def _refit(refit: Refit) -> Iterator[str]:
-    aim = "balanced accuracy" if refit.sensitivity is None else f"a sensitivity of {refit.sensitivity:g}"
+def _refit(refit: Refit, positive: str | None) -> Iterator[str]:
+    positive = positive and _literal(positive)
+    aim = "balanced accuracy"
+    if refit.sensitivity is not None:
+        aim = f"a {label_of('sensitivity', positive)} of {refit.sensitivity:g}"
     yield (
         f"The calibration and thresholds were refitted for {aim} on {refit.images} images of "
         f"{_literal(refit.site)}, and suit that hospital only. The scores above are those of the original, "
         f"{_literal(refit.original)}. By cross-validation the refit scores:"
     )
-    means = ((LABELS[name], _number(value)) for name, value in refit.metrics.items() if name in LABELS)
+    means = (
+        (label_of(name, positive), _number(value)) for name, value in refit.metrics.items() if name in LABELS
+    )
     yield _table(["Metric", "Value"], means)

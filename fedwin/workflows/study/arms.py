@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedwin.configs.compose import compose_values, group_options, read_arguments
-from fedwin.configs.resume import FREE_KEYS
+from fedwin.configs.resume import is_free
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig
 from fedwin.configs.typed import flatten
@@ -61,12 +61,11 @@ def describe_arm(name: str, configs: dict[str, RunConfig], shared: RunConfig) ->
 
 def settings_of(config: RunConfig) -> dict[str, Any]:
     """The dotted keys that decide what a run learns, less its seed and fold, as JSON holds them."""
-    ignored = (*FREE_KEYS, "seed", "held_out", "out", "data.decode_threads")
+    ignored = ("seed", "held_out", "out", "data.decode_threads")
     keys = flatten(json.loads(json.dumps(dataclasses.asdict(config))))
+    keys.setdefault("data.sites", [])  # as a mapping, it has become several keys
     return {
-        key: value
-        for key, value in keys.items()
-        if key not in ignored and key.split(".")[0] not in ignored and value != {}
+        key: value for key, value in keys.items() if key not in ignored and not is_free(key) and value != {}
     }
 
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from fedwin.analysis.groups import check_column
+from fedwin.configs.data_schema import place_of
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig
 from fedwin.configs.typed import flatten
-from fedwin.data import Preprocessing, Site, merge_classes, open_federation, quick_problems
-from fedwin.data.labels import name_key
+from fedwin.data import Preprocessing, Site, merge_classes, open_federation, warn_of_data
+from fedwin.data.labels import guessed_positive, name_key
 from fedwin.data.synthetic.hospitals import hospital_names
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method
@@ -40,7 +41,7 @@ class Planner:
         check_column(study.group_by, (name for site in self.sites.values() for name in site.table.columns))
         self.design = Design(
             protocol=study.protocol,
-            synthetic=study.data.path is None,
+            synthetic=study.data.is_synthetic,
             sites={name: _facts(site) for name, site in self.sites.items()},
             folds=_folds(study, list(self.sites)),
             seeds=study.seeds,
@@ -134,7 +135,7 @@ def _changed(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, st
 
 def _open_sites(study: StudyConfig) -> dict[str, Site]:
     data, count, held_out = study.data, None, []
-    if data.path is None and not data.sites:  # `num_clients` hospitals train, as in a run
+    if data.is_synthetic and not data.chosen_sites:  # `num_clients` hospitals train, as in a run
         count, held_out = study.num_clients, study.held_out if study.protocol == "fixed" else []
         if count and study.protocol == "leave_one_out":
             data, count = dataclasses.replace(data, sites=hospital_names(count + 1)), None
@@ -142,8 +143,11 @@ def _open_sites(study: StudyConfig) -> dict[str, Site]:
     sites = federation.train | federation.unseen
     if len(sites) < 2:
         raise UserError(f"A study needs two sites or more, and the data hold only {', '.join(sites)}.")
-    for problem in quick_problems(federation):
-        logger.warning(problem)
+    warn_of_data(federation)
+    if not (data.is_synthetic or data.masks):
+        classes = merge_classes(site.classes for site in sites.values())
+        for warning in guessed_positive(classes, data.positive_class):
+            logger.warning(warning)
     return sites
 
 
@@ -179,7 +183,9 @@ def _facts(site: Site) -> dict[str, Any]:
 
 def _portable(given: dict[str, Any]) -> dict[str, Any]:
     """The user's keys, such that `resume` works from any folder."""
-    paths = ("data.path", "data.image_root", "data.cache", "config_dir", "evaluate_on")
+    sites = {key: given[key] for key in given if key.startswith("data.sites")}
+    given = {key: given[key] for key in given if key not in sites} | flatten(sites)
+    paths = [*filter(place_of, given), "config_dir", "evaluate_on"]
     return {
         key: str(Path(value).expanduser().absolute())
         if key in paths and value and value[:2] != "${"

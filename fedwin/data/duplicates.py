@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedwin.data.cache import Cache, Decoded, digest
+
 _GRID = 4  # an image's signature is the mean grey of each cell of this grid
 _SIGNATURE_TOLERANCE = 3.0  # grey levels
 _NEIGHBOURS = 4
@@ -13,6 +15,10 @@ _EDGE_AGREEMENT = 0.95  # a correlation
 _CHUNK_BYTES = 1 << 22
 
 Place = tuple[int, int]  # which array, and which row of it
+
+
+def is_flat(image: np.ndarray) -> bool:
+    return image.tobytes() == image[0, 0].tobytes() * (image.size // 3)
 
 
 def _signatures(images: np.ndarray) -> np.ndarray:
@@ -32,7 +38,7 @@ def _alike(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def find_duplicates(arrays: Sequence[np.ndarray]) -> list[list[Place]]:
-    """The groups of images that show one picture, among arrays of uint8 [N, S, S, 3]."""
+    """The groups that show one picture, other than a flat colour, among arrays of uint8 [N, S, S, 3]."""
     from scipy.cluster.hierarchy import DisjointSet
     from scipy.spatial import KDTree
 
@@ -41,8 +47,10 @@ def find_duplicates(arrays: Sequence[np.ndarray]) -> list[list[Place]]:
     for which, images in enumerate(arrays):
         step = max(1, _CHUNK_BYTES // (images.shape[1] ** 2 * 3))
         for start in range(0, len(images), step):
-            chunk, new = np.asarray(images[start : start + step]), []
+            chunk, new = np.ascontiguousarray(images[start : start + step]), []
             for row, image in enumerate(chunk):
+                if is_flat(image):
+                    continue
                 group = groups.setdefault(hashlib.blake2b(image.tobytes(), digest_size=16).digest(), [])
                 new += [] if group else [row]
                 group.append((which, start + row))
@@ -62,3 +70,29 @@ def find_duplicates(arrays: Sequence[np.ndarray]) -> list[list[Place]]:
     return sorted(
         sorted(place for index in subset for place in identical[index]) for subset in joined.subsets()
     )
+
+
+def cached_duplicates(entries: Sequence[Decoded], folder: str | None) -> list[list[Place]]:
+    """As `find_duplicates`, sought once for all the processes and runs that read these pixels."""
+    starts = np.cumsum([0, *(len(entry.pixels) for entry in entries)])
+    if not starts[-1]:
+        return []
+
+    def numbered(_: int) -> np.ndarray:
+        """Each image's group, from 1; or 0."""
+        numbers = np.zeros(starts[-1], np.int32)
+        for number, group in enumerate(find_duplicates([entry.pixels[..., :3] for entry in entries]), 1):
+            numbers[[starts[which] + row for which, row in group]] = number
+        return numbers
+
+    slot, state = (
+        digest(["copies", *(e.slot for e in entries)]),
+        digest(e.state + str(e.failures) for e in entries),
+    )
+    stored = Cache(folder, 1).get(slot, state, 1, (4 * int(starts[-1]),), numbered, "Looking for copies")
+    numbers, groups = np.asarray(stored.pixels[0]).view(np.int32), dict[int, list[Place]]()
+    for which in range(len(entries)):
+        own = numbers[starts[which] : starts[which + 1]]
+        for row in np.flatnonzero(own).tolist():
+            groups.setdefault(own[row], []).append((which, row))
+    return list(groups.values())

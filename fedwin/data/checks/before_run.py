@@ -1,0 +1,30 @@
+"""What a run says of its data: all that `fedwin.check` would, in fewer lines."""
+
+import logging
+
+from fedwin.data.checks.copies import copies_by_kind
+from fedwin.data.checks.decoded import decoded_notes, decoded_problems
+from fedwin.data.checks.quick import left_out, quick_problems, vanished_classes
+from fedwin.data.federation import Federation
+from fedwin.data.listing import some
+from fedwin.data.walk import NO_IMAGE
+
+log = logging.getLogger(__name__)
+
+
+def warn_of_data(federation: Federation) -> list[str]:
+    """Log every warning. Returns notes for a report, which name no file and no patient."""
+    sites = [*federation.train.values(), *federation.unseen.values()]
+    real = [site for site in sites if not site.synthetic]
+    warnings = [*quick_problems(federation), *decoded_notes(real), *decoded_problems(real)]
+    notes = [f"{site.name}: {left_out(site)}." for site in sites if site.skipped]
+    notes += vanished_classes(federation)
+    notes += [f"Reading {note}" for note in federation.notes if NO_IMAGE in note]
+    others = len(warnings) - len(notes)
+    for kind, groups in copies_by_kind(federation).items():
+        warnings.append(f"{kind}: {some((' = '.join(paths[:3]) for paths in groups), 3)}.")
+        count = f"{sum(map(len, groups))} files show {len(groups)} picture{'s' * (len(groups) > 1)}"
+        notes.append(f"{kind}: {count}.")
+    for warning in warnings:
+        log.warning(warning)
+    return notes + ["The data drew other warnings, which fedwin.check lists."] * (others > 0)
