@@ -59,8 +59,10 @@ def save_checkpoint(folder: Path, state: ServerState) -> None:
         header[name] = dict(vars(header[name]))
         for part in TENSOR_PARTS:
             held = header[name].pop(part)
-            if name == "latest" or state.best.round != state.latest.round:
-                stored |= prefixed(f"{name}/{part}", held)
+            if name == "latest":
+                stored |= prefixed(f"latest/{part}", held)
+            elif state.best.round != state.latest.round:  # safetensors refuses one tensor under two names
+                stored |= prefixed(f"best/{part}", {key: tensor.clone() for key, tensor in held.items()})
     write_atomically(folder / LATEST, tensors.dump(header, stored), keep_old_as=folder / PREVIOUS)
 
 

@@ -142,6 +142,16 @@ def test_the_unseen_site_hears_once_and_keeps_the_model(first_run, federation):
     assert Bundle(kept).predict(image) == Bundle(original).predict(image)
 
 
+def test_further_terms_cross_the_wire_and_the_logs_agree(federation, simulate, same_weights, tmp_path):
+    run, keys = tmp_path / "run", [FOUR, "method=scaffold"]
+    for name in NAMES:
+        federation.kits.set_policy(name, consents=["control_variates"])
+    assert federation.serve_here(*keys, f"out={run}") == 0
+    left = [entry["sha256"] for entry in federation.kits.audit(A) if "terms" in entry]
+    assert left == [e["sha256"] for e in received(run) if (e["site"], e["kind"]) == (A, "train")]
+    same_weights(run, simulate(tmp_path / "simulated", *keys, "num_clients=4").path)
+
+
 def test_a_site_that_withholds_summaries_trains_and_its_log_agrees(
     federation, simulate, same_weights, tmp_path
 ):

@@ -203,6 +203,17 @@ def test_nothing_leaves_without_a_policy_or_an_audit_entry(site):
     assert site.ask(DESCRIBE).has_error()
 
 
+def test_a_dry_run_lists_further_terms(site, tiny, site_keys, tmp_path, capsys):
+    assert serve.main([*tiny, "method=scaffold", "dry_run=true"]) == 0
+    (tmp_path / "settings.json").write_text(capsys.readouterr().out)
+    site.agrees(consents=["control_variates"])
+    assert (
+        node.main([f"kit={site.folder}", *site_keys, "dry_run=true", f"settings={tmp_path}/settings.json"])
+        == 0
+    )
+    assert "control_variates of head.bias [2]" in capsys.readouterr().out
+
+
 def test_a_dry_run_lists_what_would_leave_and_gives_the_hash_to_approve(
     site, tiny, site_keys, tmp_path, capsys
 ):

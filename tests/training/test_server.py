@@ -11,7 +11,7 @@ from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.aggregators import average
 from fedwin.federation.bank import Bank
-from fedwin.store.checkpoint import load_checkpoint
+from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
 
 HEAD = "head.bias"
 
@@ -37,6 +37,16 @@ def test_bank_pools_the_rows_of_the_others():
     assert bank.without("c").flatten().tolist() == pytest.approx([2, (5 + math.e**2) / 2])
     assert bank.without(None).flatten().tolist() == pytest.approx([4, (7 + math.e**2) / 3])
     assert Bank({"a": summary(1.0, 2, 0, 0)}, "pooled").without("a") is None
+
+
+def test_a_checkpoint_holds_a_tensor_that_two_rounds_have_in_common(tmp_path):
+    """A frozen weight is one, and so is the summary of a bank that is not rebuilt."""
+    common = {"w": torch.ones(3)}
+    latest, best = (Snapshot(round=number, weights=common, values={"n": number}) for number in (2, 1))
+    save_checkpoint(tmp_path, ServerState([], {}, latest, best))
+    found = load_checkpoint(tmp_path)
+    assert identical(found.latest.weights, common) and identical(found.best.weights, common)
+    assert (found.latest.values, found.best.round) == ({"n": 2}, 1)
 
 
 def with_weights(reply, **changes):
