@@ -1,4 +1,4 @@
-"""Every benchmark: the layers, then whole runs. Each has further options of its own."""
+"""A device's benchmarks: the layers, then whole runs. Each has further options of its own."""
 
 import argparse
 import subprocess
@@ -10,8 +10,11 @@ def main() -> int:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--threads", nargs="+", help="default: each benchmark's own")
     options = parser.parse_args()
-    arguments = ["--device", options.device, *(["--threads", *options.threads] if options.threads else [])]
-    for module in ("benchmarks.layers", "benchmarks.runs"):
+    arguments, modules = ["--device", options.device], ["benchmarks.gpu"]
+    if not options.device.startswith("cuda"):
+        arguments += ["--threads", *options.threads] if options.threads else []
+        modules = ["benchmarks.layers", "benchmarks.runs"]
+    for module in modules:
         if status := subprocess.call([sys.executable, "-m", module, *arguments]):
             return status
         print(flush=True)

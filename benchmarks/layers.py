@@ -1,43 +1,38 @@
 """What WIN, FedWIN and DCN cost against batch norm in its faster memory format.
 
-Run `python -m benchmarks.layers`, with `--device cuda` on a GPU. Inputs are noise and weights are random.
+Run `python -m benchmarks.layers`. The networks are the command's, with random weights, and the inputs
+are noise. Everything runs eagerly: `benchmarks.gpu` has the graphs.
 """
 
 import argparse
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from torchvision.models import resnet18
 
+import fedwin
 from benchmarks.timing import HEADING, Work, format_row, interleaved_ratio
 from fedwin import nn as layers
 from fedwin.clients.allocator import keep_freed_memory
-from fedwin.models.small import SmallNet
 
 CLASSES = 5
 BATCH = 16
 LAST = torch.channels_last
 FORMATS = (LAST, torch.contiguous_format)
 
-Network = Callable[[], nn.Module]
 Sides = tuple[Work, list[Work]]
-resnet: Network = partial(resnet18, num_classes=CLASSES)
-small: Network = partial(SmallNet, CLASSES)
 
 
-@dataclass(frozen=True)
-class Setting:
-    device: str
-
-
-def converted(network: Network, kind: str, x: Tensor, setting: Setting) -> tuple[nn.Module, Tensor]:
-    model = layers.convert(network(), kind, image_size=x.shape[2])
-    return placed(model, x, LAST)
+def network(
+    model: str, method: str, x: Tensor, layout: torch.memory_format = LAST
+) -> tuple[nn.Module, Tensor]:
+    keys = f"model={model}", f"method={method}", f"data.image_size={x.shape[2]}"
+    built, x = placed(fedwin.network(*keys, outputs=CLASSES), x, layout)
+    give_bank(built, x)
+    return built, x
 
 
 def placed(model: nn.Module, x: Tensor, layout: torch.memory_format) -> tuple[nn.Module, Tensor]:
@@ -84,50 +79,51 @@ def prediction(model: nn.Module, x: Tensor) -> Work:
     return partial(torch.inference_mode()(model.eval()), x)
 
 
-def with_bank(network: Network, x: Tensor, setting: Setting) -> tuple[nn.Module, Tensor]:
-    """A FedWIN model in the unseen view, with a bank of one row."""
-    model, x = converted(network, "fedwin", x, setting)
-    layers.calibrate(model, [x])
-    summaries = layers.summarise(model, [x])
-    layers.set_bank(model, {name: layers.summary_row(summary)[None] for name, summary in summaries.items()})
-    layers.set_view(model, "unseen")
-    return model, x
+def give_bank(model: nn.Module, x: Tensor) -> None:
+    """Put any two-view layers in the unseen view, with a bank of one row."""
+    if layers.conditioned_layers(model):
+        layers.calibrate(model, [x])
+        summaries = layers.summarise(model, [x])
+        layers.set_bank(
+            model, {name: layers.summary_row(summary)[None] for name, summary in summaries.items()}
+        )
+        layers.set_view(model, "unseen")
 
 
-def win_layer(shape: tuple[int, ...], setting: Setting) -> Sides:
-    x, layer = torch.randn(shape, device=setting.device), layers.WindowNorm2d(shape[1])
+def win_layer(shape: tuple[int, ...], device: str) -> Sides:
+    x, layer = torch.randn(shape, device=device), layers.WindowNorm2d(shape[1])
     layers.seed_layers(layer, 0)
     baselines = [layer_pass(*placed(nn.BatchNorm2d(shape[1]), x, layout)) for layout in FORMATS]
     return layer_pass(*placed(layer, x, LAST)), baselines
 
 
-def win_step(network: Network, size: int, setting: Setting) -> Sides:
-    x = torch.randn(BATCH // 2 if setting.device == "cpu" else BATCH, 3, size, size, device=setting.device)
-    work = training_step(*converted(network, "win", x, setting))
-    return work, [training_step(*placed(network(), x, layout)) for layout in FORMATS]
+def win_step(model: str, size: int, device: str) -> Sides:
+    x = torch.randn(BATCH // 2 if device == "cpu" else BATCH, 3, size, size, device=device)
+    work = training_step(*network(model, "win", x))
+    return work, [training_step(*network(model, "fedavg", x, layout)) for layout in FORMATS]
 
 
-def fedwin_step(network: Network, size: int, setting: Setting) -> Sides:
-    x = torch.randn(BATCH, 3, size, size, device=setting.device)
-    work = training_step(*with_bank(network, x, setting), two_view_loss)
-    return work, [training_step(*placed(network(), x, layout)) for layout in FORMATS]
+def fedwin_step(model: str, size: int, device: str) -> Sides:
+    x = torch.randn(BATCH, 3, size, size, device=device)
+    work = training_step(*network(model, "fedwin", x), two_view_loss)
+    return work, [training_step(*network(model, "fedavg", x, layout)) for layout in FORMATS]
 
 
-def dcn_prediction(network: Network, size: int, setting: Setting) -> Sides:
-    x = torch.randn(1, 3, size, size, device=setting.device)
-    return prediction(*with_bank(network, x, setting)), [
-        prediction(*placed(network(), x, layout)) for layout in FORMATS
+def dcn_prediction(model: str, size: int, device: str) -> Sides:
+    x = torch.randn(1, 3, size, size, device=device)
+    return prediction(*network(model, "fedwin", x)), [
+        prediction(*network(model, "fedavg", x, layout)) for layout in FORMATS
     ]
 
 
 # A row's name, its target, and what builds its two sides.
-ROWS: list[tuple[str, float, Callable[[Setting], Sides]]] = [
+ROWS: list[tuple[str, float, Callable[[str], Sides]]] = [
     ("WIN layer, 32x64x56x56", 1.0, partial(win_layer, (32, 64, 56, 56))),
     ("WIN layer, 32x256x14x14", 1.0, partial(win_layer, (32, 256, 14, 14))),
-    ("WIN step, ResNet-18, 224 px", 1.0, partial(win_step, resnet, 224)),
-    ("FedWIN step, ResNet-18, 128 px", 2.1, partial(fedwin_step, resnet, 128)),
-    ("FedWIN step, small net, 64 px", 2.5, partial(fedwin_step, small, 64)),
-    ("DCN prediction, ResNet-18, 224 px", 1.15, partial(dcn_prediction, resnet, 224)),
+    ("WIN step, ResNet-18, 224 px", 1.0, partial(win_step, "resnet18", 224)),
+    ("FedWIN step, ResNet-18, 128 px", 2.1, partial(fedwin_step, "resnet18", 128)),
+    ("FedWIN step, small net, 64 px", 2.5, partial(fedwin_step, "small", 64)),
+    ("DCN prediction, ResNet-18, 224 px", 1.15, partial(dcn_prediction, "resnet18", 224)),
 ]
 
 
@@ -151,7 +147,7 @@ def main() -> None:
         for name, target, build in ROWS:
             if options.only in name:
                 torch.manual_seed(0)
-                work, baselines = build(Setting(options.device))
+                work, baselines = build(options.device)
                 ratio = interleaved_ratio(work, baselines, seconds=options.seconds, wait=wait, clock=clock)
                 print(format_row(name, threads, ratio, target), flush=True)
 

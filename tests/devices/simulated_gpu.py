@@ -18,7 +18,6 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch.optim import optimizer
 from torch.utils import _foreach_utils, backend_registration
-from torch.utils._pytree import tree_leaves, tree_map
 
 aten = torch.ops.aten
 NAME = "simulated"
@@ -26,8 +25,7 @@ COPIES = (aten.copy_.default, aten._to_copy.default)
 INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
 READS = (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default)
 
-counts = Counter()  # "reads", "bytes up", "captures" and "replays"
-memory = {"total": 1 << 34}
+counts = Counter()  # "reads" and "bytes up"
 _thread, _capture = threading.local(), []
 
 
@@ -55,8 +53,26 @@ class Simulated(torch.Tensor):
         return _run(operation, *args, **(kwargs or {}))
 
 
+def _leaves(value):
+    """PyTorch's own pytree takes longer than the operations."""
+    values = value if isinstance(value, list | tuple) else [value]
+    return [leaf for item in values for leaf in (item if isinstance(item, list | tuple) else [item])]
+
+
+def _map(function, value):
+    return (
+        type(value)([_map(function, item) for item in value])
+        if type(value) in (list, tuple)
+        else function(value)
+    )
+
+
+def _held(value):
+    return value.held if isinstance(value, Simulated) else value
+
+
 def _run(operation, *args, **kwargs):
-    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
+    tensors = [leaf for leaf in _leaves((*args, *kwargs.values())) if isinstance(leaf, torch.Tensor)]
     ours = {id(tensor.held): tensor for tensor in tensors if isinstance(tensor, Simulated)}
     hosts = [one for one in tensors if not isinstance(one, Simulated) and (one.ndim or operation in COPIES)]
     if hosts and operation not in COPIES and not (operation in INDEXING and isinstance(args[0], Simulated)):
@@ -73,7 +89,7 @@ def _run(operation, *args, **kwargs):
     counts["bytes up"] += 0 if to_host else sum(tensor.nbytes for tensor in hosts)
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
-    args, kwargs = tree_map(lambda leaf: getattr(leaf, "held", leaf), (args, kwargs))
+    args, kwargs = _map(_held, args), {key: _map(_held, value) for key, value in kwargs.items()}
     result = operation(*args, **kwargs)
     if deferred:
         _stream().pending.append((result, result.clone()))
@@ -89,7 +105,7 @@ def _run(operation, *args, **kwargs):
             return leaf
         return ours[id(leaf)] if id(leaf) in ours and not fresh else Simulated(leaf)
 
-    return tree_map(wrapped, result)
+    return _map(wrapped, result)
 
 
 class Stream:
@@ -135,10 +151,9 @@ class Graph:
         return self.shared
 
     def replay(self):
-        counts["replays"] += 1
         for operation, args, kwargs, recorded in self.operations:
             result = operation(*args, **kwargs)
-            for buffer, values in zip(tree_leaves(recorded), tree_leaves(result), strict=True):
+            for buffer, values in zip(_leaves(recorded), _leaves(result), strict=True):
                 if isinstance(buffer, torch.Tensor) and buffer is not values:
                     buffer.copy_(values)
 
@@ -146,7 +161,6 @@ class Graph:
 @contextmanager
 def _capturing(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
     assert stream is _stream() is not _default, "a capture needs a stream of its own"
-    counts["captures"] += 1
     cuda_graph.shared = pool or object()
     _capture.append(cuda_graph)
     try:
@@ -192,7 +206,7 @@ def install():
         device=nullcontext,
         CUDAGraph=Graph,
         graph=_capturing,
-        mem_get_info=lambda device: (memory["total"], memory["total"]),
+        mem_get_info=lambda device: (1 << 34, 1 << 34),
         get_device_capability=lambda device: (7, 0),
         get_rng_state=lambda device: torch.get_rng_state(),
         set_rng_state=lambda state, device: torch.set_rng_state(state),
