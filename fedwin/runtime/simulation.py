@@ -73,7 +73,7 @@ def _locally(
 ) -> None:
     devices = place(config.device, config.workers, config.threads, training)
     if on_lanes(config):
-        with short_of_memory(memory_advice(config, len(devices), str(folder.path))):
+        with short_of_memory(memory_advice(config, len(devices), folder.path)):
             if len(devices) == 1:
                 return run_server(folder, setups, InProcess(devices[0]))
             with open_lanes(devices) as lanes:
@@ -99,7 +99,7 @@ def _on_ray(
 
         with ray_workers(config, training, variables) as (workers, device):
             folders = {setup.name: folder.site(setup.name) for setup in setups}
-            with short_of_memory(memory_advice(config, len(workers), str(folder.path))):
+            with short_of_memory(memory_advice(config, len(workers), folder.path)):
                 run_server(folder, without_folders(setups, device), CarryingPool(workers, sizes, folders))
 
 

@@ -18,6 +18,7 @@ from fedwin.configs.plan import Plan, targets_of
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.configs.schema import RunConfig
 from fedwin.data import Federation, Preprocessing, Site, merge_classes, open_federation, warn_of_data
+from fedwin.devices.memory import OutOfMemory
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method, build_model
 from fedwin.nn import use_reference
@@ -186,6 +187,8 @@ def _simulate(config: RunConfig, folder: RunFolder, roster: Roster, federation: 
     before = {log: log.stat().st_size for log in logs if log.is_file()}
     try:
         simulate(config, folder, setups, images)
+    except OutOfMemory:
+        raise
     except UserError as error:
         # Simulated sites' logs are the user's own, so the cause need not stay hidden.
         if grown := [log for log in logs if log.is_file() and log.stat().st_size > before.get(log, 0)]:

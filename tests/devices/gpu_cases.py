@@ -8,6 +8,7 @@ import itertools
 import os
 from collections import Counter
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,10 +21,12 @@ from fedwin import study
 from fedwin.clients import training_site
 from fedwin.clients.step import Step
 from fedwin.configs.compose import compose, group_options
+from fedwin.configs.plan import targets_of
 from fedwin.configs.schema import RunConfig
 from fedwin.devices import graphs, rows, streams
 from fedwin.errors import UserError
 from fedwin.nn import WindowNorm2d, seed_layers, use_reference
+from fedwin.runtime.local.placement import place
 from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.run import run_simulation
 
@@ -45,7 +48,9 @@ KEYS = [
     "select=last",
 ]
 KEYS += ["min_images=2", "held_out=[c]"]
-SMALL = "model.args.widths=[8,8,8]"
+PLAIN = "model._target_=examples.own_model.plain_net"
+RESIDUAL = "model.args.widths=[8,8,8]"
+FINDINGS = "task=multilabel data.findings=[Spot,Stripes] data.path={}/findings.csv"
 _seeds = itertools.count()
 
 
@@ -65,7 +70,8 @@ def run(images, tmp_path):
     """Each test has a seed of its own, so that none gets the model and graphs that another left."""
     seed, names = next(_seeds), itertools.count()
 
-    def run(*keys, model=SMALL):
+    def run(*keys):
+        model = next((key for key in keys if key.startswith("model")), PLAIN)
         given = [*KEYS, model, f"data.path={images}", f"seed={seed}", *keys, f"out={tmp_path}/{next(names)}"]
         values = dict(key.split("=", 1) for key in given)
         config = compose(RunConfig, [f"{key}={value}" for key, value in values.items()])
@@ -97,40 +103,43 @@ def assert_same(first, second):
     torch.testing.assert_close(weights_of(first), weights_of(second), rtol=tolerance, atol=tolerance)
 
 
-def assert_predicts_alike(folder, size=16):
-    pixels = np.random.default_rng(0).integers(0, 255, (10, size, size, 3), np.uint8)
-    on_gpu, on_cpu = (
-        fedwin.load(folder.bundle, device=name).probabilities(pixels) for name in ("auto", "cpu")
-    )
+def bundle_of(folder, device):
+    return fedwin.load(folder.bundle, device=device, targets=targets_of(folder.config()))
+
+
+def assert_predicts_alike(folder):
+    pixels = np.random.default_rng(0).integers(0, 255, (10, 16, 16, 3), np.uint8)
+    on_gpu, on_cpu = (bundle_of(folder, name).probabilities(pixels) for name in ("auto", "cpu"))
     np.testing.assert_allclose(on_gpu, on_cpu, atol=1e-4 if SIMULATED else 1e-2)
 
 
-def stages(name):
-    return "model.args.widths=[8,8,8,8]" if name == "win_win_early" else SMALL
+def network_for(name):
+    """The simulation's time goes by the number of layers."""
+    keys = {"ibn_a": RESIDUAL, "ibn_b": RESIDUAL, "mixstyle": RESIDUAL, "win_win_early": "method.keep_last=2"}
+    return keys.get(name, PLAIN)
 
 
 @pytest.mark.parametrize("name", group_options("method"))
 def test_every_method_federated_replays_one_graph_and_learns_what_a_cpu_does(run, used, name):
-    keys = [f"method={name}", stages(name), "data.image_size=32", "method.episodes.every=1"]
+    keys = [f"method={name}", network_for(name), "method.episodes.every=1"]
     keys += ["method.episodes.steps=1"]
     folder = run(*keys)
     assert used == {"_capture": 1, "replay": 5}
     # MixStyle draws from the device's own generator.
     assert_same(folder, run(*keys, "train.graph=false" if name == "mixstyle" else "device=cpu"))
-    assert_predicts_alike(folder, 32)
+    assert_predicts_alike(folder)
 
 
 @pytest.mark.parametrize("name", group_options("method"))
 def test_every_method_pooled(run, name):
     keys = [
         f"method={name}",
-        stages(name),
-        "data.image_size=32",
+        network_for(name),
         "pooled=true",
         "rounds=1",
         "train.batch_size=8",
     ]
-    assert_predicts_alike(run(*keys, "train.graph=false"), 32)
+    assert_predicts_alike(run(*keys, "train.graph=false"))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +150,8 @@ def test_every_method_pooled(run, name):
         "bank=per_site method.dcn.bank_noise=1 method.window.region=block method.consistency_on=features",
         "method=win method.window.region=pixel data.augment.blur=0.5 data.augment.gamma=0.2",
         "method=fedavg data.augment.rand_augment=0.5",
-        "task=multilabel data.findings=[Spot,Stripes] data.path={}/findings.csv",
+        f"{FINDINGS} pooled=true method=fedavg train.epochs=2",
+        f"{FINDINGS} data.val_fraction=0 train.batch_size=5",
     ],
 )
 def test_other_settings_replay_too(run, images, used, keys):
@@ -156,6 +166,7 @@ def test_other_settings_replay_too(run, images, used, keys):
 def test_segmentation(run, used, pooled):
     keys = ["task=segmentation", "data.path=null", "held_out=[]", "num_clients=2", "data.synthetic.unseen=1"]
     keys += ["data.synthetic.min_images=10", "data.synthetic.max_images=10", f"pooled={pooled}"]
+    keys += [RESIDUAL, "method.stages=[2]", "method.early_win=false"]
     folder = run(*keys, "data.val_fraction=0.2")
     assert used["_capture"]
     assert_same(folder, run(*keys, "device=cpu"))
@@ -164,7 +175,7 @@ def test_segmentation(run, used, pooled):
 
 def test_dropout_draws_afresh_as_it_does_eagerly(run, used):
     model = "model._target_=devices.uncapturable.with_dropout"
-    assert_same(run("method=fedavg", model=model), run("method=fedavg", "train.graph=false", model=model))
+    assert_same(run("method=fedavg", model), run("method=fedavg", "train.graph=false", model))
     assert used == {"_capture": 1, "replay": 5}
 
 
@@ -200,12 +211,11 @@ def test_replays_draw_afresh_and_follow_a_new_seed(used):
 )
 def test_what_cannot_be_captured_runs_eagerly_and_says_why(run, caplog, name, reason):
     keys = "method=fedavg", f"method._target_=devices.uncapturable.{name}"
-    model = "model._target_=examples.own_model.plain_net"
-    folder = run(*keys, model=model)
+    folder = run(*keys)
     (line,) = (record.message for record in caplog.records if "CUDA graph" in record.message)
     assert reason in line and "\n" not in line
     if name != "ChangesLate":  # which counts the capture as a step
-        assert_same(folder, run(*keys, "train.graph=false", model=model))
+        assert_same(folder, run(*keys, "train.graph=false"))
 
 
 def test_a_prediction_is_replayed(run, used):
@@ -213,9 +223,7 @@ def test_a_prediction_is_replayed(run, used):
         run("rounds=1", "train.graph=false"),
         np.random.default_rng(0).integers(0, 255, (8, 16, 16, 3)),
     )
-    on_gpu, on_cpu = (
-        fedwin.load(folder.bundle, device=d).outputs(pixels.astype(np.uint8), 1) for d in ("auto", "cpu")
-    )
+    on_gpu, on_cpu = (bundle_of(folder, d).outputs(pixels.astype(np.uint8), 1) for d in ("auto", "cpu"))
     assert used == {"_capture": 1, "replay": 5}
     np.testing.assert_allclose(on_gpu.logits, on_cpu.logits, atol=1e-3)
     np.testing.assert_allclose(on_gpu.distances, on_cpu.distances, atol=1e-3)
@@ -271,9 +279,9 @@ def test_pixels_that_do_not_fit_are_read_ahead(run, monkeypatch):
 def test_lanes_change_no_result_though_they_take_turns_at_every_step(run, used, monkeypatch):
     monkeypatch.setattr(streams.Pace.__init__, "__defaults__", (0,))
     keys, model = ("method=win", "train.epochs=2"), "model._target_=devices.uncapturable.with_dropout"
-    together = run(*keys, "workers=auto", model=model)
+    together = run(*keys, "workers=auto", model)
     assert used["_capture"] == 2
-    assert_same(together, run(*keys, model=model))
+    assert_same(together, run(*keys, model))
 
 
 @pytest.fixture
@@ -298,11 +306,15 @@ def test_a_lack_of_memory_names_the_sizes_and_the_run_resumes(run, tmp_path, sho
     assert_same(resumed, run("method=fedavg", "rounds=3"))
 
 
-def test_a_study_runs_its_folds_on_lanes_and_resumes(run, images, tmp_path, short_of_memory, capsys):
+def test_a_study_runs_its_folds_on_lanes_and_resumes(
+    run, images, tmp_path, short_of_memory, capsys, monkeypatch
+):
+    monkeypatch.setattr("fedwin.workflows.study.place", lambda *args: ["cuda:0"] * len(place(*args)))
+    monkeypatch.setattr("fedwin.devices.lanes.torch", SimpleNamespace(device=lambda _: DEVICE))
     keys = [key for key in KEYS if not key.startswith(("workers", "held_out"))]
     out = tmp_path / "study"
     assert (
-        study.main([*keys, SMALL, f"data.path={images}", "methods=[fedavg]", "seeds=[0]", f"out={out}"]) == 1
+        study.main([*keys, PLAIN, f"data.path={images}", "methods=[fedavg]", "seeds=[0]", f"out={out}"]) == 1
     )
     printed = capsys.readouterr().err
     assert printed.count("out of memory") == 1 and "3 runs at once" in printed and "Round" not in printed

@@ -217,7 +217,7 @@ def install():
     from fedwin.models.running import pick_device
 
     def pick(name):
-        return torch.device(NAME, 0) if name == "auto" else pick_device(name)
+        return torch.device(NAME, 0) if name in ("auto", "cuda:0") else pick_device(name)
 
     for name, module in list(sys.modules.items()):
         if name.startswith("fedwin.") and vars(module).get("pick_device") is pick_device:

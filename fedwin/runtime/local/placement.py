@@ -1,5 +1,7 @@
 """How many workers a machine gets, and on which device each computes."""
 
+from pathlib import Path
+
 import torch
 
 from fedwin.configs.schema import RunConfig
@@ -30,14 +32,14 @@ def place(device: str, workers: int | str, threads: int, jobs: int, lanes: int =
     return [devices[index % len(devices)] for index in range(max(1, min(int(workers), jobs)))]
 
 
-def memory_advice(config: RunConfig, at_once: int, what: str, unit: str = "site") -> str:
-    """For `short_of_memory`, when `at_once` of `unit` were computing for `what`."""
-    found = (
-        f"with train.batch_size={config.train.batch_size}, data.image_size={config.data.image_size} "
-        f"and {at_once} {unit}{'s' * (at_once > 1)} at once."
-    )
+def memory_advice(config: RunConfig, at_once: int, folder: Path, unit: str = "site") -> str:
+    """For `short_of_memory`, when so many of `unit` were computing for the run or study in `folder`."""
+    sizes = f"with train.batch_size={config.train.batch_size}, data.image_size={config.data.image_size}"
     if at_once > 1:
-        return f"{found} Nothing is lost: resume {what} with fewer, as workers={at_once // 2}."
+        return (
+            f"{sizes} and {at_once} {unit}s at once. Go on with fewer: resume={folder} workers={at_once // 2}"
+        )
     return (
-        f"{found} Resume {what} with train.graph=false or another device=, or start anew with smaller sizes."
+        f"{sizes} and 1 {unit} at once. Start anew with a smaller batch or smaller images, or try "
+        f"resume={folder} with train.graph=false or another device=."
     )

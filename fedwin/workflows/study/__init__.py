@@ -92,8 +92,10 @@ def _run(folder: StudyFolder, planner: Planner, jobs: list[Job], devices: list[s
         f"{total - len(jobs)} finished, {len(jobs)} to do, {len(devices)} at a time."
     )
     configs = {job: planner.run_config(folder, job) for job in jobs}
-    run = run_on_lanes if all(map(on_lanes, configs.values())) else run_jobs
-    with closing(run(configs, devices)) as events:
+    shared = all(map(on_lanes, configs.values()))
+    with closing(
+        run_on_lanes(configs, devices, folder.path) if shared else run_jobs(configs, devices)
+    ) as events:
         for job, event in events:
             if isinstance(event, Progress):
                 estimate.advance(job, event.round / (event.rounds + 1))  # scoring costs about a round

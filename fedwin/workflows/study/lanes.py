@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from fedwin.configs.schema import RunConfig
 from fedwin.devices.lanes import THREAD_NAME, Lane, open_lanes
@@ -17,7 +18,7 @@ from fedwin.workflows.study.pool import Ended, Progress, attempt
 
 
 def run_on_lanes(
-    jobs: dict[Job, RunConfig], devices: list[str]
+    jobs: dict[Job, RunConfig], devices: list[str], folder: Path
 ) -> Generator[tuple[Job, Progress | Ended], None, None]:
     """As `run_jobs`. A lack of memory ends the study, since the runs that remain would meet it too."""
     events: queue.SimpleQueue[tuple[Job, Progress | Ended | BaseException]] = queue.SimpleQueue()
@@ -26,7 +27,7 @@ def run_on_lanes(
     def run(job: Job, device: str) -> None:
         thread.job = job
         try:
-            with short_of_memory(memory_advice(jobs[job], len(devices), "the study", "run")):
+            with short_of_memory(memory_advice(jobs[job], len(devices), folder, "run")):
                 events.put((job, attempt(dataclasses.replace(jobs[job], device=device), passing=OutOfMemory)))
         except BaseException as error:
             events.put((job, error))
