@@ -70,18 +70,24 @@ class Step:
             self.device.type, self.precision, self.precision is not None, cache_enabled=False
         ):
             loss = self.method.loss(self.model, images, criterion)
-        scaler.scale(loss).backward()
+        try:
+            scaler.scale(loss).backward()
+            self._update(rate)
+        finally:  # also after a capture that failed, whose gradients were never computed
+            for parameter in self.parameters:
+                parameter.grad = None
+            getattr(scaler, "_per_optimizer_states", {}).clear()
+        return [loss.detach()]
+
+    def _update(self, rate: Tensor) -> None:
         for optimiser, _ in self.optimisers:
-            scaler.unscale_(optimiser)
-        if keys.clip:
-            nn.utils.clip_grad_norm_(self.parameters, keys.clip, foreach=self.device.type != "mps")
+            self.scaler.unscale_(optimiser)
+        if self.plan.train.clip:
+            nn.utils.clip_grad_norm_(self.parameters, self.plan.train.clip, foreach=self.device.type != "mps")
         for optimiser, full_rate in self.optimisers:
             torch.mul(rate, full_rate, out=optimiser.param_groups[0]["lr"])
-            scaler.step(optimiser)
-        scaler.update()
-        for parameter in self.parameters:
-            parameter.grad = None
-        return [loss.detach()]
+            self.scaler.step(optimiser)
+        self.scaler.update()
 
 
 def precision_on(device: torch.device, name: str) -> torch.dtype | None:

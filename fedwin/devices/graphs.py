@@ -3,6 +3,7 @@
 import functools
 import gc
 import logging
+import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 TRACED, CHECKED = (2, 3), (4, 5)  # of the calls with one key; the first makes whatever is made lazily
 TOLERANCE = 0.05  # of what a call changes in a tensor
-NOISY_SHARE = 0.1  # some gradients are rounding alone, and a GPU's sums have no fixed order
+NOISY_SHARE = 0.1  # some gradients are rounding alone
 
 Work = Callable[[], Sequence[Tensor]]
 
@@ -36,7 +37,8 @@ class _Graph:
 class Replayer:
     """A graph for each key and shape of inputs. They run one at a time, so they share their memory.
 
-    Every call has its effect exactly once, be it eager, traced, checked or replayed.
+    Every call has its effect exactly once, be it eager, traced, checked or replayed. The graphs belong to
+    the first thread that calls; any other runs eagerly.
     """
 
     def __init__(self, what: str, device: torch.device, watched: Iterable[object] = ()) -> None:
@@ -44,14 +46,16 @@ class Replayer:
         self.what, self.device, self.watched = what, device, list(watched)
         self.enabled = is_gpu(device)
         self._graphs: dict[Hashable, _Graph] = {}
+        self._thread: int | None = None
 
     def run(
         self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor, key: Hashable = None
     ) -> Sequence[Tensor]:
         """`function(*inputs)`. `key` stands for whatever else decides its operations or its buffers."""
-        if not self.enabled:
+        self._thread = self._thread or threading.get_ident()
+        if not self.enabled or self._thread != threading.get_ident():
             return function(*inputs)
-        key = key, *((tensor.shape, tensor.dtype) for tensor in inputs)
+        key = key, torch.is_inference_mode_enabled(), *((tensor.shape, tensor.dtype) for tensor in inputs)
         with own_stream(self.device):
             if key not in self._graphs:
                 self._graphs[key] = _Graph([*map(torch.empty_like, inputs)])
@@ -73,7 +77,8 @@ class Replayer:
         """Run eagerly from now on. `reason` completes "It ..."."""
         if self.enabled:
             _warn_once(f"{self.what} runs without a CUDA graph, which is slower: it {reason}.")
-            wait(self.device)  # a graph must outlive its replays
+            if self._graphs:
+                wait(self.device)  # a graph must outlive its replays
             self.enabled, self._graphs = False, {}
 
     def _traced(self, graph: _Graph, work: Work) -> Sequence[Tensor]:
@@ -87,7 +92,7 @@ class Replayer:
         return trace.result
 
     def _checked(self, graph: _Graph, work: Work) -> Sequence[Tensor]:
-        """Run it eagerly, go back, and replay it."""
+        """Run it eagerly, go back, and replay it: twice, since a GPU's sums have no fixed order."""
         before = [tensor.clone() for tensor in graph.state]
         with same_draws(self.device):
             outputs = work()
@@ -95,9 +100,14 @@ class Replayer:
         try:
             captured = graph.captured or self._capture(graph, work)
             _restore(graph.state, before)
+            with same_draws(self.device):
+                captured.replay()
+            state, results = ([tensor.clone() for tensor in part] for part in (graph.state, graph.outputs))
+            _restore(graph.state, before)
             captured.replay()
-            agrees = _agree(before, after, graph.state, NOISY_SHARE) and _agree(
-                [*map(torch.zeros_like, outputs)], outputs, graph.outputs, 0
+            agrees = _agree(zip(before, after, state, graph.state, strict=True), NOISY_SHARE)
+            agrees &= _agree(
+                zip(map(torch.zeros_like, outputs), outputs, results, graph.outputs, strict=True), 0
             )
             reason = None if agrees else "gives another result when it is replayed"
         except Exception as error:  # a user's code, PyTorch and the driver each raise their own
@@ -116,11 +126,14 @@ class Replayer:
         captured, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
         collecting = gc.isenabled()
         gc.disable()  # freeing an old graph would spoil the capture
+        # Freeing any graph frees its stream's cuBLAS workspace, so each must have one in its own pool.
+        torch._C._cuda_clearCublasWorkspaces()
         try:
             # Other threads wait for their own streams meanwhile, which the default mode forbids.
             with same_draws(self.device), torch.cuda.graph(captured, pool, stream, "thread_local"):
                 graph.outputs = work()
         finally:
+            torch._C._cuda_clearCublasWorkspaces()
             if collecting:
                 gc.enable()
         graph.captured = captured
@@ -142,17 +155,18 @@ def _restore(state: list[Tensor], values: list[Tensor]) -> None:
         tensor.copy_(value)
 
 
-def _agree(
-    before: Sequence[Tensor], expected: Sequence[Tensor], found: Sequence[Tensor], spared: float
-) -> bool:
-    """Whether whole numbers are equal, and the rest close but for a share, `spared`, of what changed."""
+def _agree(values: Iterable[tuple[Tensor, Tensor, Tensor, Tensor]], spared: float) -> bool:
+    """Each tensor before a call, after an eager one, and after each of two replays.
+
+    Whole numbers must be equal, and the rest close but for a share, `spared`, of those that changed.
+    """
     counts = []
-    for start, wanted, got in zip(before, expected, found, strict=True):
-        if wanted.is_floating_point():
-            start, wanted, got = (part.detach().float().nan_to_num(0, 0, 0) for part in (start, wanted, got))
-            change = (wanted - start).norm()
-            differs = (got - wanted).norm() > TOLERANCE * change + 1e-6 * wanted.norm()
+    for versions in values:
+        if versions[0].is_floating_point():
+            start, wanted, got, again = (part.detach().float().nan_to_num(0, 0, 0) for part in versions)
+            change, noise = (wanted - start).norm(), (got - again).norm()
+            differs = (got - wanted).norm() > TOLERANCE * change + 3 * noise + 1e-6 * wanted.norm()
             counts.append(differs.float() - spared * (change > 0))
         else:
-            counts.append((got != wanted).any() * float(len(expected)))
+            counts.append(torch.where((versions[1] != versions[2]).any(), torch.inf, 0.0))
     return not counts or torch.stack(counts).sum().item() <= 0

@@ -7,6 +7,7 @@ import csv
 import itertools
 import os
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -85,7 +86,7 @@ def run(images, tmp_path):
 
 @pytest.fixture(autouse=True)
 def used(monkeypatch):
-    """How many graphs were captured and replayed, those of the checks included."""
+    """How many graphs were captured and replayed, with the four replays of a graph's checks."""
     counts = Counter()
 
     def count(owner, name):
@@ -124,7 +125,7 @@ def test_every_method_federated_replays_one_graph_and_learns_what_a_cpu_does(run
     keys = [f"method={name}", network_for(name), "method.episodes.every=1"]
     keys += ["method.episodes.steps=1"]
     folder = run(*keys)
-    assert used == {"_capture": 1, "replay": 5}
+    assert used == {"_capture": 1, "replay": 7}
     # MixStyle draws from the device's own generator.
     assert_same(folder, run(*keys, "train.graph=false" if name == "mixstyle" else "device=cpu"))
     assert_predicts_alike(folder)
@@ -157,7 +158,7 @@ def test_every_method_pooled(run, name):
 def test_other_settings_replay_too(run, images, used, keys):
     keys = keys.format(images).split()
     folder = run(*keys)
-    assert used["replay"] > 2 * used["_capture"] > 0
+    assert used["replay"] > 4 * used["_capture"] > 0
     assert_same(folder, run(*keys, "device=cpu"))
     assert_predicts_alike(folder)
 
@@ -176,7 +177,7 @@ def test_segmentation(run, used, pooled):
 def test_dropout_draws_afresh_as_it_does_eagerly(run, used):
     model = "model._target_=devices.uncapturable.with_dropout"
     assert_same(run("method=fedavg", model), run("method=fedavg", "train.graph=false", model))
-    assert used == {"_capture": 1, "replay": 5}
+    assert used == {"_capture": 1, "replay": 7}
 
 
 def test_replays_draw_afresh_and_follow_a_new_seed(used):
@@ -190,7 +191,7 @@ def test_replays_draw_afresh_and_follow_a_new_seed(used):
 
     first = passes()
     assert len(first.unique(dim=0)) == 8
-    assert torch.equal(passes(), first) and used["replay"] == 13
+    assert torch.equal(passes(), first) and used["replay"] == 15
 
 
 @pytest.mark.parametrize(
@@ -218,13 +219,40 @@ def test_what_cannot_be_captured_runs_eagerly_and_says_why(run, caplog, name, re
         assert_same(folder, run(*keys, "train.graph=false"))
 
 
+def test_lanes_that_give_their_graphs_up_go_on(run):
+    keys = "method=fedavg", "method._target_=devices.uncapturable.Ramps", "rounds=1"
+    assert_same(run(*keys, "workers=2"), run(*keys, "workers=2", "train.graph=false"))
+
+
+def test_a_capture_that_fails_after_the_backward_pass_leaves_no_gradient(run, monkeypatch, caplog):
+    update, calls = Step._update, itertools.count(1)
+
+    def failing(step, rate):
+        if next(calls) == 5:  # the fourth step's capture
+            raise RuntimeError("not permitted")
+        update(step, rate)
+
+    monkeypatch.setattr(Step, "_update", failing)
+    assert_same(run("method=fedavg"), run("method=fedavg", "train.graph=false"))
+    assert "cannot be captured (RuntimeError: not permitted)" in caplog.text
+
+
+def test_another_thread_runs_eagerly(used):
+    replayer, x = graphs.Replayer("It", DEVICE), torch.ones(2).to(DEVICE)
+    for _ in range(5):
+        replayer.run(lambda x: [x + 1], x)
+    with ThreadPoolExecutor(1) as other:
+        assert other.submit(replayer.run, lambda x: [x + 1], 2 * x).result()[0].tolist() == [3, 3]
+    assert used["replay"] == 4
+
+
 def test_a_prediction_is_replayed(run, used):
     folder, pixels = (
         run("rounds=1", "train.graph=false"),
         np.random.default_rng(0).integers(0, 255, (8, 16, 16, 3)),
     )
     on_gpu, on_cpu = (bundle_of(folder, d).outputs(pixels.astype(np.uint8), 1) for d in ("auto", "cpu"))
-    assert used == {"_capture": 1, "replay": 5}
+    assert used == {"_capture": 1, "replay": 7}
     np.testing.assert_allclose(on_gpu.logits, on_cpu.logits, atol=1e-3)
     np.testing.assert_allclose(on_gpu.distances, on_cpu.distances, atol=1e-3)
 

@@ -198,6 +198,7 @@ def install():
     for types in (_foreach_utils._foreach_supported_types, optimizer._foreach_supported_types):
         types.append(Simulated)
     optimizer.Optimizer._accelerator_graph_capture_health_check = lambda self: None
+    torch._C._cuda_clearCublasWorkspaces = lambda: None
     torch.Tensor.pin_memory = torch.Tensor.clone
     vars(torch.cuda).update(
         Stream=Stream,
