@@ -59,7 +59,7 @@ def compose_groups(
                 composed = compose("fedwin_command", [f'{key}="{value}"' for key, value in chosen.items()])
             return cast(dict[str, Any], OmegaConf.to_container(composed))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
-            cause = " ".join(str(error).partition("Config search path")[0].split())
+            cause = " ".join(str(error).partition("\n\n")[0].split())
             raise UserError(f"Cannot compose the configuration: {cause:.600}") from error
         finally:
             GlobalHydra.instance().hydra = outer

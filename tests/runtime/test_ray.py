@@ -12,11 +12,25 @@ from runtime import faults
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
-from fedwin.runtime.ray.session import PRIVATE, environment, head_environment, on_loopback, ray_session
+from fedwin.runtime.ray.session import (
+    PRIVATE,
+    environment,
+    head_environment,
+    on_loopback,
+    patient_node,
+    ray_session,
+)
 
 needs_ray = pytest.mark.skipif(
     importlib.util.find_spec("ray") is None or sys.platform != "linux", reason="needs the ray extra and Linux"
 )
+
+STALLED_AGENTS = """
+import pathlib, sys, time
+if any(part.endswith(("dashboard/agent.py", "agent/main.py")) for part in sys.orig_argv[:3]):
+    pathlib.Path(__file__).with_name("stalled").touch()
+    time.sleep(60)
+"""
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -37,9 +51,9 @@ def cluster():
 
         cluster = Cluster(shutdown_at_exit=False)
         try:
-            with environment(variables):
-                cluster.add_node(num_cpus=1, **PRIVATE)
-                cluster.add_node(num_cpus=1, num_gpus=1, **PRIVATE)
+            for gpus in (0, 1):
+                with environment(variables), patient_node(300):
+                    cluster.add_node(num_cpus=1, num_gpus=gpus, **PRIVATE)
             yield cluster
         finally:
             cluster.shutdown()
@@ -55,6 +69,18 @@ def test_a_private_ray_saves_all_that_a_local_resume_needs(first_round, resume, 
     first_round(tmp_path / "run", "runtime=ray")
     assert {name: os.environ.get(name) for name in before} == before
     assert_same(resume(tmp_path / "run", "runtime=local"))
+
+
+@needs_ray
+def test_a_private_ray_starts_before_its_agents_do(tmp_path, monkeypatch):
+    """On a busy machine they take longer than the 15 s that Ray would wait."""
+    import ray
+
+    (tmp_path / "sitecustomize.py").write_text(STALLED_AGENTS)
+    monkeypatch.syspath_prepend(tmp_path)
+    with ray_session(None, 1, 300):
+        assert ray.cluster_resources()["CPU"] == 1
+        assert faults.eventually((tmp_path / "stalled").exists)
 
 
 @needs_ray

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from fedwin.errors import UserError
 
@@ -25,6 +26,12 @@ SWITCHES = {
 }
 # With these arguments Ray looks for no TPU, whose type it would ask Google's metadata server for.
 PRIVATE = {"include_dashboard": False, "resources": {"TPU": 0}}
+AGENT_PORTS = (
+    "metrics_agent_port",
+    "metrics_export_port",
+    "dashboard_agent_listen_port",
+    "runtime_env_agent_port",
+)
 HOMES = ("HOME", "USERPROFILE")
 
 
@@ -78,6 +85,36 @@ def head_environment() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
+def patient_node(timeout: float) -> Iterator[None]:
+    """A node that starts within the block waits `timeout` seconds for each of its processes.
+
+    A node gives its agents a fixed 15 s to say which ports they chose, too little on a busy machine.
+    With ports chosen here it need not wait. `ray.init` has no argument for them.
+    """
+    from ray._private.node import Node
+    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port  # type: ignore[attr-defined]
+
+    ordinary = Node.start_raylet
+
+    def start_raylet(node: Any, *arguments: Any, **keys: Any) -> None:
+        with ExitStack() as held:
+            for name in AGENT_PORTS:
+                free = held.enter_context(socket.create_server(("127.0.0.1", 0)))
+                setattr(node._ray_params, name, free.getsockname()[1])
+        port = node.dashboard_agent_listen_port  # the raylet learns this one from a file alone
+        persist_port(node.get_session_dir_path(), node.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
+        ordinary(node, *arguments, **keys)
+
+    seconds = max(int(timeout), 60)  # Ray's own is the least
+    limits = {"agent_register_timeout_ms": 1000 * seconds, "worker_register_timeout_seconds": seconds}
+    with (
+        environment({f"RAY_{name}": str(limit) for name, limit in limits.items()}),
+        mock.patch.object(Node, "start_raylet", start_raylet),
+    ):
+        yield
+
+
+@contextmanager
 def ray_session(address: str | None, cpus: int, timeout: float) -> Iterator[dict[str, str]]:
     """Connect to `address`, or start a private Ray with `cpus`, and give the variables for its actors.
 
@@ -93,7 +130,7 @@ def ray_session(address: str | None, cpus: int, timeout: float) -> Iterator[dict
         elif address is None:
             variables = stack.enter_context(head_environment())
             stack.callback(ray.shutdown)
-            with environment(variables):
+            with environment(variables), patient_node(timeout):
                 _init("Ray did not start", address="local", num_cpus=cpus, **PRIVATE)
             yield SWITCHES | dict.fromkeys(HOMES, str(Path.home()))
         else:
