@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from fedwin.store.bundle.predictor import Bundle
-    from fedwin.workflows.api import Run
+    from fedwin.workflows.api import FinishedRun
 
 __version__ = "0.1.0"
 
@@ -29,7 +29,7 @@ os.environ.update(
 sys.meta_path.append(MovedModules())
 
 
-def run(*arguments: str, **keys: Any) -> "Run":
+def run(*arguments: str, **keys: Any) -> "FinishedRun":
     """Do what `fedwin.simulate` does, and return the finished run.
 
     Keys come as text, as on the command line, or as keywords, with a dict for a group's keys:

@@ -70,3 +70,14 @@ def former_module(package: str) -> Callable[[str], Any]:
         return getattr(importlib.import_module(MODULES[package]), name)
 
     return forward
+
+
+def former_names(**names: Any) -> Callable[[str], Any]:
+    """The `__getattr__` of a module whose classes or functions were released under these names."""
+
+    def forward(name: str) -> Any:
+        if name not in names:
+            raise AttributeError(name)
+        return names[name]
+
+    return forward

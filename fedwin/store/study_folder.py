@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
+from fedwin.compat import former_names
 from fedwin.configs.study_schema import FORMAT, read_study
 from fedwin.errors import UserError
 from fedwin.files import safe_name, write_json
@@ -33,7 +34,9 @@ class Arm:
     settings: dict[str, dict[str, Any]]
 
 
-class Job(NamedTuple):
+class RunKey(NamedTuple):
+    """Which of a study's runs."""
+
     method: str
     setting: str  # "" without a sweep
     fold: str
@@ -55,11 +58,11 @@ class Design:
     sweep: dict[str, list[Any]]
     given: dict[str, Any]  # the user's own keys
 
-    def job(self, method: str, setting: str, fold: str, seed: int) -> Job:
+    def job(self, method: str, setting: str, fold: str, seed: int) -> RunKey:
         """The run that scores this fold's held-out sites."""
-        return Job(method, setting, ALL_SITES if self.arms[method].kind == DEEPALL else fold, seed)
+        return RunKey(method, setting, ALL_SITES if self.arms[method].kind == DEEPALL else fold, seed)
 
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[RunKey]:
         """Seed by seed and fold by fold, so that an interrupted study is balanced."""
         jobs = (
             self.job(method, setting, fold, seed)
@@ -103,11 +106,11 @@ class StudyFolder:
         with held:
             yield
 
-    def run(self, job: Job) -> RunFolder:
+    def run(self, job: RunKey) -> RunFolder:
         parts = (job.method, job.setting, job.fold, f"seed_{job.seed}")
         return RunFolder(self.path.joinpath("runs", *(safe_name(part) for part in parts if part)))
 
-    def error_file(self, job: Job) -> Path:
+    def error_file(self, job: RunKey) -> Path:
         """Why the run last failed. It lies beside the run's folder, which may not exist."""
         return self.run(job).path.with_suffix(".error.txt")
 
@@ -121,3 +124,6 @@ class StudyFolder:
 
     def store(self, design: Design) -> None:
         write_json(self.path / "study.json", {"format": FORMAT, **dataclasses.asdict(design)})
+
+
+__getattr__ = former_names(Job=RunKey)

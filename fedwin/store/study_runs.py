@@ -6,7 +6,7 @@ from typing import Any
 from fedwin.errors import UserError
 from fedwin.files import csv_text, write_atomically
 from fedwin.store.run_folder import RunFolder
-from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
 from fedwin.tasks.metrics import mean
 
 COLUMNS = ("method", "held_out", "seed", "metric", "score")
@@ -17,7 +17,7 @@ MORE_COLUMNS = ("train_mean", "validation_mean", "selected_round", "fold", "sett
 class Run:
     """A finished run, seen from one fold. DeepAll's serves every fold."""
 
-    job: Job
+    job: RunKey
     fold: str
     held_out: list[str]
     folder: RunFolder
@@ -110,7 +110,7 @@ def _choose(method: str, fold: str, runs: dict[str, list[Run]]) -> list[Candidat
     return [Candidate(method, fold, key, runs[key], scores[key], key == best) for key in runs]
 
 
-def _summary(folder: StudyFolder, design: Design, job: Job) -> dict[str, Any]:
+def _summary(folder: StudyFolder, design: Design, job: RunKey) -> dict[str, Any]:
     run = folder.run(job)
     for site, fingerprint in run.roster().fingerprints.items():
         if site in design.sites and fingerprint != design.sites[site]["fingerprint"]:

@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
+from fedwin.compat import former_names
 from fedwin.configs.compose import read_arguments
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run
@@ -19,7 +20,7 @@ from fedwin.workflows.run import run_simulation
 
 
 @dataclass(frozen=True)
-class Run:
+class FinishedRun:
     """A finished run. `summary` is its `summary.json`."""
 
     folder: Path
@@ -35,9 +36,9 @@ class Run:
         return pd.read_csv(self.folder / "metrics.csv", converters={"site": plain_cell, "view": str})
 
 
-def run(arguments: Sequence[str], keys: dict[str, Any]) -> Run:
+def run(arguments: Sequence[str], keys: dict[str, Any]) -> FinishedRun:
     folder = run_simulation(compose_keys(arguments, keys))
-    return Run(folder.path, folder.summary())
+    return FinishedRun(folder.path, folder.summary())
 
 
 def network(arguments: Sequence[str], keys: dict[str, Any], outputs: int) -> nn.Module:
@@ -55,3 +56,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+__getattr__ = former_names(Run=FinishedRun)

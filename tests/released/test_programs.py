@@ -114,3 +114,11 @@ def test_the_examples_run(released, monkeypatch):
         *SMALL, *(f"{kind}._target_={name}" for kind, name in targets.items()), "model.args.width=8"
     )
     assert fedwin.load(run.bundle, targets=targets).classes == ["healthy", "ill"]
+
+
+def test_renamed_classes_keep_their_released_names():
+    from fedwin.results.study.folder import Job, RunKey
+
+    from fedwin.workflows.api import FinishedRun, Run
+
+    assert (Job, Run) == (RunKey, FinishedRun)

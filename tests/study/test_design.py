@@ -7,11 +7,11 @@ from fedwin.configs.compose import compose, read_arguments
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig, compose_study
 from fedwin.errors import UserError
-from fedwin.store.study_folder import Job, StudyFolder
+from fedwin.store.study_folder import RunKey, StudyFolder
 from fedwin.study import main
 from fedwin.workflows.study.arms import arm_configs
 from fedwin.workflows.study.design import Planner, joined
-from fedwin.workflows.study.estimate import Estimate
+from fedwin.workflows.study.estimate import TimeLeft
 
 
 def study(*arguments):
@@ -155,8 +155,8 @@ def test_a_foreign_or_newer_folder_is_refused(data, tmp_path, capsys):
 
 
 def test_the_estimate_times_each_method_by_its_own_runs():
-    jobs, now = [Job(method, "", "a", seed) for seed in range(3) for method in ("quick", "slow")], [0]
-    estimate = Estimate(jobs, workers=2, clock=lambda: now[0])
+    jobs, now = [RunKey(method, "", "a", seed) for seed in range(3) for method in ("quick", "slow")], [0]
+    estimate = TimeLeft(jobs, workers=2, clock=lambda: now[0])
     estimate.advance(jobs[0], 0)
     estimate.advance(jobs[1], 0)
     assert estimate.remaining() is None

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import identical, weights_of
 
-from fedwin.store.study_folder import Job, StudyFolder
+from fedwin.store.study_folder import RunKey, StudyFolder
 from fedwin.study import main
 
 HERE = Path(__file__).parent
@@ -36,7 +36,7 @@ def test_a_study_grows_and_its_runs_are_ordinary(small, simulate, tmp_path, caps
     assert main([*small, "methods=[fedavg,fedwin]", "workers=2", f"out={folder.path}"]) == 0
     shown = capsys.readouterr()
     assert "AUC at unseen sites (synthetic data)" in shown.out and "First estimate" in shown.err
-    first = folder.run(Job("fedwin", "", "hospital_01", 0))
+    first = folder.run(RunKey("fedwin", "", "hospital_01", 0))
     alone = simulate(tmp_path / "run", "num_clients=2", "held_out=[hospital_01]")
     assert identical(weights_of(first), weights_of(alone))
     page = (folder.path / "report.html").read_text()
@@ -59,7 +59,7 @@ def test_a_study_grows_and_its_runs_are_ordinary(small, simulate, tmp_path, caps
         (m, s) for m in ("fedwin", "deepall") for s in "01"
     ]
     assert float(rows[0]["score"]) == alone.summary()["unseen_mean"]
-    deepall = folder.run(Job("deepall", "", "all", 0)).summary()["sites"]["hospital_01"]
+    deepall = folder.run(RunKey("deepall", "", "all", 0)).summary()["sites"]["hospital_01"]
     assert float(rows[2]["score"]) == deepall["score"]
     assert deepall["images"] + deepall["train_images"] == folder.design().sites["hospital_01"]["images"]
     assert "hospital_01/0000" in (folder.path / "report.html").read_text()
@@ -131,7 +131,7 @@ def test_a_multilabel_study(small, findings_data, tmp_path):
         result["setting"]
     ]
     folder = StudyFolder(tmp_path)
-    stated = folder.run(Job("fedavg", result["setting"], "from a", 0)).summary()["sites"]["b"]["metrics"]
+    stated = folder.run(RunKey("fedavg", result["setting"], "from a", 0)).summary()["sites"]["b"]["metrics"]
     found = {
         r["metric"]: float(r["value"]) for r in read(tmp_path / "tables/estimates.csv") if r["site"] == "b"
     }

@@ -13,7 +13,7 @@ from PIL import Image
 from fedwin.analysis.study import Analysis
 from fedwin.files import plain_cell
 from fedwin.reports.study_tables import study_tables
-from fedwin.store.study_folder import MANY_IMAGES, Job
+from fedwin.store.study_folder import MANY_IMAGES, RunKey
 from fedwin.store.study_runs import chosen_runs, finished_runs
 from fedwin.study import main
 
@@ -129,7 +129,7 @@ def test_odd_names_stay_text(invented_study, tmp_path):
 def test_a_sweep_chooses_on_validation_and_not_on_the_held_out_site(invented_study, tmp_path):
     settings = {"train.lr=1": (5, 0.6), "train.lr=2": (0, 0.7), "train.lr=3": (5, None)}
     folder = invented_study(tmp_path, {"fedavg": settings}, sweep={"train.lr": [1, 2, 3]})
-    summary = folder.run(Job("fedavg", "train.lr=1", "b", 0)).path / "summary.json"
+    summary = folder.run(RunKey("fedavg", "train.lr=1", "b", 0)).path / "summary.json"
     summary.write_text(summary.read_text().replace('"validation_mean": 0.6', '"validation_mean": 0.9'))
     chosen = {(run.fold, run.job.setting) for run in chosen_runs(finished_runs(folder, folder.design()))}
     assert chosen == {("a", "train.lr=2"), ("b", "train.lr=1")}
@@ -140,7 +140,7 @@ def test_a_sweep_chooses_on_validation_and_not_on_the_held_out_site(invented_stu
 def test_an_unfinished_study_reports_only_balanced_means(invented_study, tmp_path, capsys):
     folder = invented_study(tmp_path, {"fedavg": 1, "half": 2, "begun": 2})
     for job in (("half", "b", 1), ("begun", "b", 0), ("begun", "b", 1)):
-        shutil.rmtree(folder.run(Job(job[0], "", *job[1:])).path)
+        shutil.rmtree(folder.run(RunKey(job[0], "", *job[1:])).path)
     assert main([f"out={tmp_path}", "report_only=true"]) == 0
     rows = read(tmp_path / "tables/unseen_sites.csv")
     assert [(row["seeds"], bool(row["a"]), bool(row["mean"])) for row in rows] == [

@@ -4,7 +4,7 @@ import shutil
 
 from fedwin.analysis.study import Analysis
 from fedwin.reports.study_verdict import study_verdict
-from fedwin.store.study_folder import MANY_IMAGES, Job
+from fedwin.store.study_folder import MANY_IMAGES, RunKey
 from fedwin.store.study_runs import finished_runs
 from fedwin.study import main
 
@@ -43,12 +43,12 @@ def test_a_tie_is_not_a_win_for_fedwin(invented_study, tmp_path):
 
 def test_an_unfinished_study_says_how_little_it_rests_on(invented_study, tmp_path):
     folder = invented_study(tmp_path, {"fedwin": 3, "fedavg": 0})
-    shutil.rmtree(folder.run(Job("fedavg", "", "a", 1)).path)
+    shutil.rmtree(folder.run(RunKey("fedavg", "", "a", 1)).path)
     assert study_verdict(analyse(folder))[2:] == [
         "That rests on one seed, and another may change the order.",
         "Not every run has finished, so this may change.",
     ]
-    shutil.rmtree(folder.run(Job("fedwin", "", "a", 0)).path)
+    shutil.rmtree(folder.run(RunKey("fedwin", "", "a", 0)).path)
     assert "cannot be compared yet" in study_verdict(analyse(folder))[1]
-    shutil.rmtree(folder.run(Job("fedavg", "", "b", 0)).path)
+    shutil.rmtree(folder.run(RunKey("fedavg", "", "b", 0)).path)
     assert study_verdict(analyse(folder)) == []

@@ -13,10 +13,10 @@ from fedwin.reports.study_tables import study_tables, write_tables
 from fedwin.reports.table import Table
 from fedwin.runtime.local.placement import LANES, place
 from fedwin.runtime.simulation import on_lanes
-from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
 from fedwin.store.study_runs import Candidate, chosen_runs, finished_runs, write_results
 from fedwin.workflows.study.design import Planner, joined, narrowed
-from fedwin.workflows.study.estimate import Estimate, spoken
+from fedwin.workflows.study.estimate import TimeLeft, duration_text
 from fedwin.workflows.study.lanes import run_on_lanes
 from fedwin.workflows.study.pool import Progress, run_jobs
 
@@ -84,9 +84,9 @@ def _report(folder: StudyFolder, design: Design, config: StudyConfig, failures: 
     return Outcome(folder, tables, failures, analysis)
 
 
-def _run(folder: StudyFolder, planner: Planner, jobs: list[Job], devices: list[str]) -> list[str]:
+def _run(folder: StudyFolder, planner: Planner, jobs: list[RunKey], devices: list[str]) -> list[str]:
     design, failures = planner.design, []
-    total, estimate, announced = len(design.jobs()), Estimate(jobs, len(devices)), False
+    total, estimate, announced = len(design.jobs()), TimeLeft(jobs, len(devices)), False
     logger.info(
         f"Study folder: {folder.path}\n{total} runs{' on synthetic data' * design.synthetic}: "
         f"{total - len(jobs)} finished, {len(jobs)} to do, {len(devices)} at a time."
@@ -100,7 +100,7 @@ def _run(folder: StudyFolder, planner: Planner, jobs: list[Job], devices: list[s
             if isinstance(event, Progress):
                 estimate.advance(job, event.round / (event.rounds + 1))  # scoring costs about a round
                 if not announced and event.round >= min(3, event.rounds) and (left := estimate.remaining()):
-                    logger.info(f"First estimate: about {spoken(left)}.")
+                    logger.info(f"First estimate: about {duration_text(left)}.")
                     announced = True
                 continue
             estimate.end(job, finished=event.error is None)
@@ -115,6 +115,6 @@ def _run(folder: StudyFolder, planner: Planner, jobs: list[Job], devices: list[s
             left = estimate.remaining() if estimate.left else None
             logger.info(
                 f"[{total - len(estimate.left)}/{total}] {job}: {'failed' if event.error else 'done'}."
-                + (f" About {spoken(left)} left." if left else "")
+                + (f" About {duration_text(left)} left." if left else "")
             )
     return failures

@@ -17,7 +17,7 @@ from fedwin.data.synthetic.hospitals import hospital_names
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method
 from fedwin.runtime.simulation import check_runtime
-from fedwin.store.study_folder import DEEPALL, Design, Job, StudyFolder
+from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
 from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model, check_task
 from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
@@ -51,7 +51,7 @@ class Planner:
             given=_portable(study.given),
         )
 
-    def check(self, jobs: list[Job]) -> None:
+    def check(self, jobs: list[RunKey]) -> None:
         """Raise now what each of these runs would raise at its start."""
         classes = merge_classes([site.classes for site in self.sites.values()])
         fewest = len(self.sites) - max(map(len, self.design.folds.values()))
@@ -67,7 +67,7 @@ class Planner:
             for site in self.sites.values():
                 site.images(Preprocessing.of(config.data))
 
-    def run_config(self, folder: StudyFolder, job: Job) -> RunConfig:
+    def run_config(self, folder: StudyFolder, job: RunKey) -> RunConfig:
         config, run = self.configs[job.method][job.setting], folder.run(job)
         deepall = self.design.arms[job.method].kind == DEEPALL
         if self.design.synthetic:

@@ -5,25 +5,26 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedwin.store.study_folder import Job
+from fedwin.compat import former_names
+from fedwin.store.study_folder import RunKey
 
 
-class Estimate:
+class TimeLeft:
     """A method's finished runs time its others. Until one has finished, rounds in progress do."""
 
-    def __init__(self, jobs: list[Job], workers: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, jobs: list[RunKey], workers: int, clock: Callable[[], float] = time.monotonic) -> None:
         self.left, self.workers, self.clock = set(jobs), workers, clock
-        self.starts: dict[Job, tuple[float, float]] = {}  # when a run was first seen, and how far it was
-        self.done: dict[Job, float] = {}
-        self.seconds: dict[Job, float] = {}  # of a whole run, measured or extrapolated
+        self.starts: dict[RunKey, tuple[float, float]] = {}  # when a run was first seen, and how far it was
+        self.done: dict[RunKey, float] = {}
+        self.seconds: dict[RunKey, float] = {}  # of a whole run, measured or extrapolated
 
-    def advance(self, job: Job, fraction: float) -> None:
+    def advance(self, job: RunKey, fraction: float) -> None:
         since, start = self.starts.setdefault(job, (self.clock(), fraction))
         self.done[job] = fraction
         if fraction > start:
             self.seconds[job] = (self.clock() - since) / (fraction - start)
 
-    def end(self, job: Job, finished: bool) -> None:
+    def end(self, job: RunKey, finished: bool) -> None:
         if finished:
             self.advance(job, 1)
         else:
@@ -43,7 +44,10 @@ class Estimate:
         return max([sum(work) / self.workers, *work])
 
 
-def spoken(seconds: float) -> str:
+def duration_text(seconds: float) -> str:
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+__getattr__ = former_names(Estimate=TimeLeft, spoken=duration_text)

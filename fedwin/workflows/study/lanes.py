@@ -13,18 +13,18 @@ from fedwin.configs.schema import RunConfig
 from fedwin.devices.lanes import THREAD_NAME, Lane, open_lanes
 from fedwin.devices.memory import OutOfMemory, short_of_memory
 from fedwin.runtime.local.placement import memory_advice
-from fedwin.store.study_folder import Job
+from fedwin.store.study_folder import RunKey
 from fedwin.workflows.study.pool import Ended, Progress, attempt
 
 
 def run_on_lanes(
-    jobs: dict[Job, RunConfig], devices: list[str], folder: Path
-) -> Generator[tuple[Job, Progress | Ended], None, None]:
+    jobs: dict[RunKey, RunConfig], devices: list[str], folder: Path
+) -> Generator[tuple[RunKey, Progress | Ended], None, None]:
     """As `run_jobs`. A lack of memory ends the study, since the runs that remain would meet it too."""
-    events: queue.SimpleQueue[tuple[Job, Progress | Ended | BaseException]] = queue.SimpleQueue()
+    events: queue.SimpleQueue[tuple[RunKey, Progress | Ended | BaseException]] = queue.SimpleQueue()
     waiting, running, thread = deque(jobs), {}, threading.local()
 
-    def run(job: Job, device: str) -> None:
+    def run(job: RunKey, device: str) -> None:
         thread.job = job
         try:
             with short_of_memory(memory_advice(jobs[job], len(devices), folder, "run")):

@@ -15,7 +15,7 @@ from fedwin.runtime.local.launch import may_fork
 from fedwin.runtime.local.processes import ProcessWorker, local_workers
 from fedwin.runtime.local.warm_up import preload
 from fedwin.runtime.pool import WorkerLost
-from fedwin.store.study_folder import Job
+from fedwin.store.study_folder import RunKey
 from fedwin.workflows.run import run_simulation
 
 
@@ -32,15 +32,15 @@ class Ended:
 
 
 def run_jobs(
-    jobs: dict[Job, RunConfig], devices: list[str]
-) -> Generator[tuple[Job, Progress | Ended], None, None]:
+    jobs: dict[RunKey, RunConfig], devices: list[str]
+) -> Generator[tuple[RunKey, Progress | Ended], None, None]:
     """Do the jobs in order, with a worker for each entry of `devices`, and yield what happens."""
     if not jobs:
         return
     waiting = deque(jobs)
-    events: queue.SimpleQueue[tuple[ProcessWorker, Job, Progress | Future]] = queue.SimpleQueue()
+    events: queue.SimpleQueue[tuple[ProcessWorker, RunKey, Progress | Future]] = queue.SimpleQueue()
 
-    def begin(worker: ProcessWorker, job: Job) -> None:
+    def begin(worker: ProcessWorker, job: RunKey) -> None:
         config = dataclasses.replace(jobs[job], device=worker.device)
         future = worker.call(_in_worker, config, report=lambda step: events.put((worker, job, step)))
         future.add_done_callback(lambda done: events.put((worker, job, done)))
