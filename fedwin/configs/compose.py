@@ -66,6 +66,7 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
         folder = folder or str(Path(path).parent)
     _keep_both_forms_of_sites(values, file)
     chosen = {group: values.pop(group) for group in groups_of(schema) if isinstance(values.get(group), str)}
+    whole = is_whole(file)
     base = dataclasses.asdict(schema())  # type: ignore[call-overload]
     unknown = (k for k in [*values, *file.keys() - {"defaults", "out", "resume"}] if _hint(schema, k) is None)
     raise_problems("Invalid configuration", (unknown_key(str(key), flatten(base)) for key in unknown))
@@ -78,6 +79,8 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
     file = _escaped(file_beside(schema, file, chosen), (lambda _: False) if stored else means_a_key)
     keys = _escaped(nested({key: values[key] for key in values if not key.startswith("~")}), means_a_key)
     defaults = {group: GROUPS[group] for group in groups_of(schema)}
+    if whole and "method" in defaults:  # its method must not inherit the default one's arguments
+        defaults["method"] = None
     tree = merged(compose_groups(defaults, chosen, file, folder), keys)
     masks = isinstance(tree.get("data"), dict) and tree["data"].get("masks")
     if "model" in defaults and tree.get("task", masks and "segmentation") == "segmentation":

@@ -13,8 +13,11 @@ from fedwin.configs import added_keys
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
+from fedwin.configs.study_schema import StudyConfig, compose_study
 from fedwin.configs.typed import flatten
 from fedwin.store.run_folder import RunFolder
+from fedwin.store.study_folder import StudyFolder
+from fedwin.workflows.study.design import Planner
 
 pytestmark = pytest.mark.usefixtures("released")
 
@@ -112,3 +115,16 @@ def test_an_added_key_has_its_released_value_only_in_what_was_stored(monkeypatch
     assert compose(RunConfig, ["config=interrupted/config.yaml"]).train.graph is False
     Path("own.yaml").write_text("rounds: 2")
     assert Plan.of(compose(RunConfig, ["config=own.yaml"])).to_dict()["train"]["graph"] == "auto"
+
+
+def test_stored_settings_outlast_a_change_of_the_groups_defaults():
+    Path("later/method").mkdir(parents=True)
+    Path("later/method/fedwin.yaml").write_text("{name: fedwin, keep_last: 1, args: {new: 1}}")
+    Path("later/model").mkdir()
+    Path("later/model/small.yaml").write_text("# @package _global_\ntrain: {lr: 0.5}")
+    run = "study/runs/fedwin/d/seed_0"
+    stored = RunFolder(Path(run)).config()
+    assert compose(RunConfig, [f"config={run}/config.yaml", "config_dir=later"]) == stored
+    config = compose_study(StudyConfig, {"resume": "study", "config_dir": "later"})
+    resumed = Planner(config, StudyFolder(Path("study")).design()).configs["fedwin"][""]
+    assert (resumed.method, resumed.train) == (stored.method, stored.train)
