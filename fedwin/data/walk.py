@@ -42,7 +42,7 @@ _JUNK = frozenset({"__macosx", "dicomdir", "@eadir", "$recycle.bin", "system vol
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*")
 _MASK_FOLDER = re.compile(r"(.*[_ -])?masks|mask|attention[_ -]maps?|ground[_ -]?truths?", re.IGNORECASE)
 _WITH_MASKS = re.compile(
-    r".*([_ -](and|with|without|no)|[&+])[_ -]?[a-z]+", re.IGNORECASE
+    r"((.*[_ -])?(and|with|without|no)[_ -]|.*[&+] ?)[a-z]+", re.IGNORECASE
 )  # images_and_masks
 _MASK = re.compile(r".*[_ .-]mask([_ -]?\d+)?|mask([_ -].*|\d*)", re.IGNORECASE)
 _MASK_OF = re.compile(r"(.+)[_ .-](seg|segmentation|gt)([_ -]?\d+)?", re.IGNORECASE)
@@ -135,8 +135,10 @@ def walk(
             for path in walk(Path(entry.path), passed, (*above, real), with_masks=with_masks):
                 count += 1
                 yield path
-            if not count and len(above) < 2:  # it may be a site or a class
-                passed[NO_IMAGE, f"{folder.name}/{entry.name}" if above else entry.name] += 1
+            if not count and not above:  # it may be a site
+                passed[NO_IMAGE, entry.name] += 1
+            elif not count and len(above) == 1:  # or a class
+                passed[f"sub{NO_IMAGE}", f"{folder.name}/{entry.name}"] += 1
         elif suffix in _NOTE_SUFFIXES or entry.name.endswith("~"):
             continue
         elif suffix in RAW_AND_SLIDE_SUFFIXES:

@@ -58,6 +58,13 @@ def test_the_field_of_view_is_not_taken_for_the_annotation(tmp_path):
     assert "taken from mask, and none in 1st_manual" in said(tmp_path, **SEG)
 
 
+def test_grey_palettes_in_another_order(tmp_path):
+    dark, light = (85,) * 3, (170,) * 3
+    site(tmp_path, "north", coloured(square(0, 1, 2), BLACK, dark, light))
+    site(tmp_path, "south", coloured(square(0, 2, 1), BLACK, light, dark))
+    assert "85 is class 1 at north, and class 2 at south" in said(tmp_path, **SEG)
+
+
 def test_palettes_in_another_order(tmp_path):
     site(tmp_path, "north", coloured(square(0, 1), BLACK, RED), coloured(square(1, 0), RED, BLACK))
     assert areas(tmp_path) == [[100], [100]]
@@ -99,6 +106,7 @@ def test_white_with_two_meanings_is_named(tmp_path):
 def test_an_inverted_mask_is_named(tmp_path):
     found = said(site(tmp_path, "north", square(), square(), square(255, 0)), **SEG)
     assert f"may be inverted: {tmp_path / 'north/masks/2.png'}." in found
+    assert "north.mask_values={255:0,0:1}" in said(site(tmp_path, "north", *[square(255, 0)] * 3), **SEG)
 
 
 @pytest.mark.parametrize(("orientation", "width"), [(3, 32), (2, 32), (6, 32), (6, 64), (8, 64)])
@@ -144,6 +152,9 @@ def test_nnunet(tmp_path):
         images | {"labelsTr/c_001.png": square(0, 1), "labelsTr/c_002.png": square(0, 0, 1)},
     )
     assert areas(tmp_path) == [[100], [16]] and "imagesTs that have no mask: 1" in said(tmp_path, **SEG)
+    with pytest.raises(UserError, match="second channel"):
+        areas(save(tmp_path, {"north/imagesTr/c_001_0001.png": None}))
+    assert areas(tmp_path, exclude=["*_000[1-9].*"]) == [[100], [16]]
 
 
 def test_voc(tmp_path):

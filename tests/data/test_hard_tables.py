@@ -38,6 +38,13 @@ def test_another_grouping_stands_in_for_the_patient(tmp_path, heading):
 def test_an_unknown_grouping_is_named(tmp_path):
     manifest(tmp_path, "dx,polyp_id", "x,a", "x,a", "y,b")
     assert "rows share values of 'polyp_id'" in said(tmp_path)
+    manifest(tmp_path, "dx,patient,lesion_id", "x,p,a", "x,,b", "y,,b")
+    assert "rows share values of 'lesion_id'" in said(tmp_path)
+
+
+@pytest.mark.parametrize("names", [["P1", "P2"], ["Doe_A", "Lee_K", "Roe_B", "Smith_J"], ["00123", "00456"]])
+def test_folders_of_patients(tmp_path, names):
+    assert "look like patients" in said(class_folders(tmp_path, "a", names, 2))
 
 
 def test_a_site_that_is_a_part_of_the_body(tmp_path):
@@ -75,9 +82,9 @@ def test_a_site_or_class_that_vanishes_is_named(tmp_path):
         (tmp_path / name).write_text("not readable")
     opened = federation(tmp_path, skip_bad=True)
     assert list(opened.train) == ["north", "west_images_and_masks"]
-    assert "folders of masks: 1 (east_masks)" in said(tmp_path)
+    assert all(text in said(tmp_path) for text in ("folders of masks: 1 (east_masks)", "north/cyst"))
     notes = "\n".join(warn_of_data(opened))
-    assert all(text in notes for text in ("north/cyst, south", "the class rare vanishes", "left out: 1"))
+    assert all(text in notes for text in ("image: 1 (south)", "the class rare vanishes", "left out: 1"))
     write_manifest(tmp_path, "path,site,label", "north/benign/0.png,a,x", "gone.png,a,cyst")
     assert "a: the class cyst vanishes" in said(tmp_path)
 
@@ -182,6 +189,7 @@ def test_findings_in_one_cell(tmp_path):
 
 def test_a_column_for_each_class(tmp_path):
     assert column(manifest(tmp_path, "MEL,NV,UNK", "1.0,0.0,0", "0,1,0"), "label") == ["MEL", "NV"]
+    assert "row 5: exactly one" in said(manifest(tmp_path, "MEL,NV", "1e0,0", "0,1", "0,1", "?,0"))
     manifest(tmp_path, "MEL,NV,male", "1,0,1", "0,1,1", "1,1,0")
     assert column(tmp_path, "label", columns={"label": "MEL+NV"}, skip_bad=True) == ["MEL", "NV"]
     assert "row 4: exactly one of MEL, NV" in said(tmp_path, columns={"label": "MEL+NV"})

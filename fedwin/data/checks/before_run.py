@@ -19,7 +19,7 @@ def warn_of_data(federation: Federation) -> list[str]:
     warnings = [*quick_problems(federation), *decoded_notes(real), *decoded_problems(real)]
     notes = [f"{site.name}: {left_out(site)}." for site in sites if site.skipped]
     notes += vanished_classes(federation)
-    notes += [f"Reading {note}" for note in federation.notes if NO_IMAGE in note]
+    notes += [f"Reading {note}" for note in federation.notes if note.startswith(f"passed over {NO_IMAGE}")]
     others = len(warnings) - len(notes)
     for kind, groups in copies_by_kind(federation).items():
         warnings.append(f"{kind}: {some((' = '.join(paths[:3]) for paths in groups), 3)}.")

@@ -10,7 +10,7 @@ from fedwin.data.site import Site
 from fedwin.data.site_keys import site_key
 
 MASK_LIKE = "files that look like masks, and are read as images"
-_MOST_SITES_SHARE = 0.8  # where more of a site's images have few values, that is what its images are like
+_MOST_SITES_SHARE = 0.95  # where more of a site's images have few values, that is what its images are like
 
 _NOTES = {
     traits.VOID: "255 beside class numbers is taken for void, and counts as background. If it is a class, "

@@ -14,7 +14,7 @@ from fedwin.data.site import Site
 FEW_IMAGES = 10
 
 _PERSON = r"(patient|pat|pt|subject|subj|sub|case|participant)[_ -]?\d+"
-_ID = re.compile(rf"{_PERSON}|[a-z]{{0,6}}[_ -]?\d{{3,}}", re.IGNORECASE)
+_ID = re.compile(rf"{_PERSON}|(p|id)[_ -]?\d+|[a-z]{{0,6}}[_ -]?\d{{3,}}", re.IGNORECASE)
 _ID_IN_PATH = re.compile(rf"(?<![a-z]){_PERSON}", re.IGNORECASE)
 _NUMBERED_CLASSES = ("market1501", "cifar", "medmnist")
 
@@ -40,6 +40,7 @@ def table_problems(federation: Federation) -> list[str]:
     found = [*federation.doubts, *vanished_classes(federation), *_similar_sites([*sites])]
     for name, site in sites.items():
         found += [f"{name}: {text}" for text in (*site.listing.doubts, *_within(site), *_patients(site))]
+    found += _patients_as_classes(sites)
     if not any(site.has_masks for site in sites.values()):
         found += _classes(federation)
     return [*found, *_shared(sites, "patient"), *_shared(sites, "path")]
@@ -81,13 +82,21 @@ def _within(site: Site) -> Iterator[str]:
         yield f"{some(unknown)} is read as a class. If it means no label, map it to null in data.label_map."
     if unseen := [finding for finding in site.findings if not {0, 1} <= set(table[finding])]:
         yield f"{some(unseen)} is never present or never absent, so its AUC is undefined."
-    counts = Counter(table["label"])
-    named = site.data.layout not in _NUMBERED_CLASSES and len(counts) > 1
-    if named and (all(map(_ID.fullmatch, counts)) or (len(counts) > 7 and median(counts.values()) < 4)):
-        yield (
-            f"the classes {some(site.classes, 3)} look like patients. List each image's label and patient "
-            "in a manifest, or take them from the files' names with data.pattern."
-        )
+
+
+def _patients_as_classes(sites: dict[str, Site]) -> Iterator[str]:
+    """By their names, or because they are many and tiny. Four will do where no other site has them."""
+    holders = Counter(name_key(label) for site in sites.values() for label in set(site.table["label"]))
+    for name, site in sites.items():
+        counts = Counter(site.table["label"])
+        if site.data.layout in _NUMBERED_CLASSES or len(counts) < 2:
+            continue
+        many = len(counts) >= (8 if any(holders[name_key(label)] > 1 for label in counts) else 4)
+        if all(map(_ID.fullmatch, counts)) or (many and median(counts.values()) < 5):
+            yield (
+                f"{name}: the classes {some(site.classes, 3)} look like patients. List each image's label "
+                "and patient in a manifest, or take them from the files' names with data.pattern."
+            )
 
 
 def _patients(site: Site) -> Iterator[str]:

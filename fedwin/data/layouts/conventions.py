@@ -10,6 +10,12 @@ def by_convention(
     images: list[Path], masks: list[Path]
 ) -> tuple[list[Path], list[Path], dict[Path, str], list[str]]:
     """The images and masks to pair, the splits of some images, and notes on the files that are left out."""
+    for image in images:
+        if image.parent.name == "imagesTr" and image.stem.endswith("_0001"):
+            raise UserError(
+                f"{image} is a second channel, and nnU-Net's channels are not joined. Save each case as one "
+                "picture, or keep the first channel with data.exclude=[*_000[1-9].*]."
+            )
     folders = {mask.parent for mask in masks}
     names, notes, splits = {folder.name for folder in folders}, [], {}
     others = {name for name in names if name.startswith("Segmentation")} - {"SegmentationClass"}

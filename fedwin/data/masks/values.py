@@ -12,7 +12,7 @@ from fedwin.data import traits
 from fedwin.data.images.pixels import Opened, turned
 from fedwin.data.listing import SEPARATOR, some
 from fedwin.data.masks.meaning import MIDDLE, VOID, Survey, edge_of, indices_mislead, infer
-from fedwin.data.masks.stored import COLOUR, Stored, packed, read_stored, spelt
+from fedwin.data.masks.stored import Stored, packed, read_stored, spelt
 from fedwin.data.site_keys import site_entries, site_key
 from fedwin.errors import UserError
 
@@ -58,7 +58,7 @@ class MaskReader:
         found = unique.tolist()
         if unknown := [value for value in found if value not in meaning]:
             raise UserError(
-                f"The mask {path} holds the unknown values {self._remedy(unknown, found, meaning)}"
+                f"The mask {path} holds the unknown values {self._remedy(unknown, values, meaning)}"
             )
         classes = np.array([meaning[value] for value in found], np.uint8)
         if self._highest is not None and classes.max() > self._highest:
@@ -88,7 +88,7 @@ class MaskReader:
             np.asarray(turned(Image.fromarray(mask.values), image.orientation)) if as_stored else mask.values
         )
 
-    def _remedy(self, unknown: list[int], found: list[int], meaning: dict[int, int]) -> str:
+    def _remedy(self, unknown: list[int], values: np.ndarray, meaning: dict[int, int]) -> str:
         if self._given:
             cause = ", which data.mask_values lacks"
         elif self._by_colour:
@@ -99,6 +99,8 @@ class MaskReader:
             remedy = "Name its classes' values with data.mask_values" if self._snap else ""
             remedy = remedy or "If it was scaled smoothly, data.snap_masks=true takes the nearest level"
             return f"{_listed(unknown)}{cause}. {remedy}."
+        outside = int(np.median(edge_of(values)))
+        found = sorted(np.unique(values).tolist(), key=lambda value: (value != outside, abs(value - outside)))
         numbers = found if max(found) < MOST_MASK_CLASSES else range(len(found))
         example = ",".join(f"{spelt(value)}:{number}" for value, number in zip(found, numbers, strict=True))
         soft = not self._snap and any(MOST_MASK_CLASSES <= value < 255 for value in unknown)
@@ -139,8 +141,7 @@ def _readings(found: list[int], mask: Stored, meaning: dict[int, int]) -> Iterat
         elif value in MIDDLE and max(meaning.values()) == 1:
             yield traits.SOFT_EDGE
         else:
-            colour = mask.colours.get(value, value)
-            yield f"{traits.MEANS}{spelt(colour if colour >= COLOUR else value)} {meaning[value]}"
+            yield f"{traits.MEANS}{spelt(mask.colours.get(value, value))} {meaning[value]}"
 
 
 def _given_values(entries: Mapping[Any, Any]) -> dict[int, int]:

@@ -6,9 +6,10 @@ A guess is noted. Where there is more than one, none is made.
 import re
 
 import numpy as np
+import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.labels import JOINERS, LIST_MARKS, name_key, split_named
+from fedwin.data.labels import JOINERS, LIST_MARKS, name_key, patient_named, split_named
 from fedwin.data.listing import some
 from fedwin.data.tables.cells import Cells
 from fedwin.data.tables.headings import heading_key, role_of
@@ -25,7 +26,8 @@ _PART = re.compile(r".*(fold|split)\d*|(is)?(train|test|val|valid)(ing|ation)?(s
 _BODY = re.compile(
     r"\b(torso|trunk|head|neck|face|scalp|ear|back|chest|abdomen|extremity|limb|arm|forearm|hand|leg|thigh|foot"
     r"|palms?|soles?|acral|oral|genital|skin|breast|lung|liver|colon|rectum|stomach|kidney|brain|prostate|knee"
-    r"|hip|shoulder|spine|pelvis|left|right)\b"
+    r"|hip|shoulder|spine|pelvis|left|right"
+    r"|cheek|nose|lip|forehead|shin|calf|ankle|wrist|finger|toe|buttock|groin|flank|tongue)\b"
 )
 _FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "": 0}
 
@@ -83,20 +85,25 @@ def settle_site(cells: Cells) -> None:
 
 
 def settle_patient(cells: Cells) -> None:
-    """With no patients, images of one lesion, slide or visit must still stay together."""
-    groups = [
-        name
-        for name, column in cells.extras.items()
-        if (_GROUP.fullmatch(heading_key(name)) or re.search(r"(\b|_)(id|ID|Id)$", name))
-        and role_of(heading_key(name)) != "site"
-        and 1 < len({*column} - {""}) < sum(map(bool, column))
-    ]
-    if len(known := [name for name in groups if _GROUP.fullmatch(heading_key(name))]) == 1:
+    """Where no patient is given, images of one lesion, slide or visit must still stay together."""
+    patients = cells.columns.get("patient") or [""] * len(cells.numbers)
+    unknown = {text for text in set(patients) if not patient_named(text)}
+    groups = []
+    for name, column in cells.extras.items():
+        key = heading_key(name)
+        is_id = _GROUP.fullmatch(key) or re.search(r"(\b|_)(id|ID|Id)$", name)
+        if role_of(key) != "site" and (is_id or _GROUP.fullmatch(f"{key}id") or key == "group"):
+            values = [
+                text for text, patient in zip(column, patients, strict=True) if text and patient in unknown
+            ]
+            groups += [name] * (len({*column} - {""}) > (1 if is_id else 2) and len({*values}) < len(values))
+    known = [name for name in groups if _GROUP.fullmatch(heading_key(name))]
+    if len(known) == 1 and unknown >= {*patients}:
         cells.use("patient", known[0])
     elif groups:
         cells.doubts.append(
-            f"no column gives the patient, and rows share values of {some(map(repr, groups))}. If such rows "
-            "must stay on one side of a split, set data.columns.patient=HEADING."
+            f"with no patient given, rows share values of {some(map(repr, groups))}. If such rows must stay "
+            "on one side of a split, set data.columns.patient=HEADING."
         )
 
 
@@ -104,9 +111,11 @@ def settle_split(cells: Cells) -> None:
     shares = {}
     for name, column in cells.extras.items():
         sides = [split_named(text) for text in set(column)] if len(set(column)) < 20 else []
-        shares[name] = (len({*sides} - {"", None}), None not in sides)
-    whole = [name for name, (sides, clean) in shares.items() if sides > 1 and clean]
-    likely = [name for name, (sides, _) in shares.items() if sides > 1 or _PART.fullmatch(heading_key(name))]
+        shares[name] = ({*sides} - {"", None}, None not in sides)
+    whole = [name for name, (sides, clean) in shares.items() if len(sides) > 1 and clean]
+    likely = [
+        name for name, (sides, _) in shares.items() if "train" in sides or _PART.fullmatch(heading_key(name))
+    ]
     if len(whole) == 1:
         cells.use("split", whole[0])
     elif likely:
@@ -117,12 +126,12 @@ def settle_split(cells: Cells) -> None:
 
 
 def settle_classes(cells: Cells) -> None:
-    """Columns of 0 and 1, among which nearly every row has a single 1, are the classes."""
+    """Columns of 0 and 1, among which most rows have a single 1, are the classes. Other rows are bad."""
+    flags = {name: _flags(column) for name, column in cells.extras.items() if any(column)}
     names = [
-        n for n, column in cells.extras.items() if any(column) and {*map(name_key, {*column})} <= {*_FLAGS}
+        name for name, own in flags.items() if (own < 0).sum() < 0.3 * sum(map(bool, cells.columns[name]))
     ]
-    ones = sum((_flags(cells.columns[name]) for name in names), np.zeros(len(cells.numbers), int))
-    if len(names) > 1 and (ones == 1).mean() >= 0.9:
+    if len(names) > 1 and (np.sum([flags[name] == 1 for name in names], axis=0) == 1).mean() > 0.7:
         label_from(cells, names)
         cells.notes.append(f"the classes are the columns {some(names, 20)} (data.columns.label chooses).")
 
@@ -144,7 +153,13 @@ def label_from(cells: Cells, classes: list[str]) -> None:
 
 
 def _flags(column: list[str]) -> np.ndarray:
-    return np.array([_FLAGS.get(name_key(text), -1) for text in column], int)
+    """1, 0, or -1 for anything else."""
+    texts = list(set(column))
+    numbers = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce")
+    flags = {
+        t: int(n) if n in (0, 1) else _FLAGS.get(name_key(t), -1) for t, n in zip(texts, numbers, strict=True)
+    }
+    return np.array([flags[text] for text in column], int)
 
 
 def findings_from_label(cells: Cells, data: DataConfig) -> set[str]:

@@ -91,7 +91,7 @@ def _settle_columns(
         contents.settle_site(cells)
     if "path" in is_open:
         contents.settle_path(cells, Locator(root, set(cells.columns.get("site", []))))
-    if "patient" in is_open and not any(map(patient_named, set(cells.columns.get("patient", [])))):
+    if "patient" in is_open:
         contents.settle_patient(cells)
     if "split" in is_open and "split" not in cells.headings:
         contents.settle_split(cells)
