@@ -211,12 +211,8 @@ def _notes(summary: dict[str, Any], site: Site, bundle: Bundle, config: Evaluate
 
 
 def _data_notes(site: Site, bundle: Bundle) -> Iterator[str]:
-    training = bundle.description.training
-    if (
-        bundle.task.positive_class
-        and bundle.plan.data.positive_class is None
-        and not (training and training.synthetic)
-    ):
+    training, given = bundle.description.training, bundle.description.architecture["data"]["positive_class"]
+    if bundle.task.positive_class and given is None and not (training and training.synthetic):
         yield f"The positive class, {bundle.task.positive_class}, was a guess when the model was trained."
     yield from site.listing.doubts
     yield from decoded_notes([site])

@@ -136,6 +136,7 @@ def test_a_run_reports_copies_patients_and_its_guess(sources, tmp_path, capsys):
     assert main(["evaluate", "bundle=run/model", *sources[2:], "out=eval"]) == 0
     assert "AUC by patient" in capsys.readouterr().out
     summary = json.loads((tmp_path / "eval/summary.json").read_text())
+    assert "The positive class, tumour, was a guess" in summary["data_notes"][0]
     assert summary["patient_score"] == pytest.approx(sites["south"]["patient_score"])
 
 
