@@ -83,9 +83,10 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
         defaults["method"] = None
     tree = merged(compose_groups(defaults, chosen, file, folder), keys)
     masks = isinstance(tree.get("data"), dict) and tree["data"].get("masks")
-    if "model" in defaults and tree.get("task", masks and "segmentation") == "segmentation":
+    if "task" in base and tree.get("task", masks and "segmentation") == "segmentation":
         base = merged(base, {"task": "segmentation", "data": {"image_size": MASK_SIZE}})
-        tree = merged(compose_groups(defaults | {"model": "unet"}, chosen, file, folder), keys)
+        if "model" in defaults:
+            tree = merged(compose_groups(defaults | {"model": "unet"}, chosen, file, folder), keys)
     for key in (key[1:] for key in values if key.startswith("~")):
         if key not in flatten(tree):
             raise UserError(f"~{key}: no group or file sets that key, so there is nothing to remove.")

@@ -7,6 +7,9 @@ from data.trees import BUNDLED_DICOM, class_folders, pixels, put, write_manifest
 from PIL import Image
 
 from fedwin.__main__ import main
+from fedwin.check import CheckConfig
+from fedwin.configs.compose import compose
+from fedwin.configs.schema import RunConfig
 
 
 @pytest.fixture
@@ -91,3 +94,8 @@ def test_a_mistake_is_one_message(argument, capsys):
     assert main(["check", argument]) == 1
     output = capsys.readouterr()
     assert not output.out and argument in output.err.replace("'", "") and len(output.err.splitlines()) == 1
+
+
+def test_masks_are_checked_at_the_size_that_a_run_would_use():
+    sizes = {compose(schema, ["task=segmentation"]).data.image_size for schema in (CheckConfig, RunConfig)}
+    assert sizes == {128}
