@@ -1,6 +1,7 @@
 """The error that a user can put right."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 MOST_PROBLEMS_SHOWN = 50
 
@@ -10,6 +11,15 @@ class UserError(ValueError):
 
     Commands print it without a traceback.
     """
+
+
+@contextmanager
+def os_errors(failure: str, remedy: str = "") -> Iterator[None]:
+    """Raise the block's `OSError` as a `UserError`: "<failure>: <the system's cause>. <remedy>"."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"{failure}: {error.strerror}. {remedy}".rstrip()) from error
 
 
 def raise_problems(heading: str, problems: Iterable[str]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedwin.errors import UserError
+from fedwin.errors import UserError, os_errors
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -24,6 +24,11 @@ def read_small(path: Path, most: int = 2**24) -> bytes:
     if len(content) > most:
         raise OSError(errno.EFBIG, f"it is over {most // 2**20} MB, too long for a file of settings")
     return content
+
+
+def read_file(path: Path) -> bytes:
+    with os_errors(f"Cannot read {path}"):
+        return read_small(path)
 
 
 def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None = None) -> None:
@@ -49,6 +54,16 @@ def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None 
 
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+def load_json(content: bytes | str, supported: int, path: Path) -> dict[str, Any]:
+    """A stored JSON file's keys, once its format number is checked."""
+    try:
+        values = json.loads(content)
+    except ValueError as error:
+        raise UserError(f"{path} is damaged: it is not JSON.") from error
+    check_format(values.get("format") if isinstance(values, dict) else None, supported, path)
+    return values
 
 
 def check_format(found: object, supported: int, path: Path | str) -> None:

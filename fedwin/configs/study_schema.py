@@ -1,7 +1,6 @@
 """The keys of a study: those of a run, and those that say which runs to do. See docs/study.md."""
 
 import copy
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,8 +16,8 @@ from fedwin.configs.typed import (
     Whole,
     flatten,
 )
-from fedwin.errors import UserError
-from fedwin.files import check_format, read_small
+from fedwin.errors import UserError, os_errors
+from fedwin.files import load_json, read_small
 
 FORMAT = 1
 
@@ -96,13 +95,9 @@ def compose_study(schema: type[StudyConfig], values: dict[str, Any]) -> StudyCon
 def read_study(folder: Path) -> dict[str, Any]:
     """The content of a study's `study.json`."""
     path = folder / "study.json"
-    try:
-        values = json.loads(read_small(path).decode(errors="surrogateescape"))
-    except OSError as error:
-        raise UserError(f"{folder} holds no study: {path}: {error.strerror}.") from error
-    except ValueError as error:
-        raise UserError(f"{path} is damaged: it is not JSON.") from error
-    check_format(values.pop("format", None) if isinstance(values, dict) else None, FORMAT, path)
+    with os_errors(f"{folder} holds no study: {path}"):
+        values = load_json(read_small(path).decode(errors="surrogateescape"), FORMAT, path)
+    del values["format"]
     return values
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedwin.data import Site, match_classes
-from fedwin.errors import UserError
+from fedwin.errors import UserError, os_errors
 from fedwin.files import csv_text, plain_cell, safe_name
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Classification, Segmentation, Task
@@ -99,10 +99,8 @@ def scores_path(folder: RunFolder, site: str) -> Path:
 
 def read_image_scores(path: Path, task: Task, min_images: int = 1) -> AnyScores:
     """Undo `image_scores_text`. A finding or structure with fewer than `min_images` images is left out."""
-    try:
+    with os_errors(f"Cannot read {path}"):
         text = path.read_bytes().decode(errors="surrogateescape")
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     return parse_image_scores(text, task, min_images, path)
 
 

@@ -3,8 +3,7 @@
 import dataclasses
 import json
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -16,10 +15,18 @@ from fedwin.configs.added_keys import with_added_keys
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, parse
 from fedwin.configs.yaml_files import read_yaml, to_yaml
-from fedwin.errors import UserError
-from fedwin.files import check_format, read_small, safe_name, write_atomically, write_json
+from fedwin.errors import UserError, os_errors
+from fedwin.files import load_json, read_file, safe_name, write_atomically, write_json
 
 FORMAT = 1
+
+
+def hold(folder: Path, if_held: str) -> AbstractContextManager[object]:
+    """Keep a second process out for as long as this one lives. That one is told `if_held`."""
+    try:
+        return FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout as error:
+        raise UserError(if_held) from error
 
 
 @dataclass(frozen=True)
@@ -60,20 +67,10 @@ class RunFolder:
         keys = {key: getattr(config, key) for key in field_types(RunConfig) if key not in ("out", "resume")}
         write_atomically(self.path / "config.yaml", to_yaml(RunConfig(**keys)))
 
-    @contextmanager
-    def lock(self) -> Iterator[None]:
-        """Keep a second process out for as long as this one lives."""
-        try:
+    def lock(self) -> AbstractContextManager[object]:
+        with os_errors(f"Cannot write to {self.path}"):
             self.path.mkdir(parents=True, exist_ok=True)
-            held = FileLock(self.path / ".lock").acquire(blocking=False)
-        except Timeout as error:
-            raise UserError(
-                f"Another process is working in {self.path}. Let it finish, or stop it."
-            ) from error
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        with held:
-            yield
+            return hold(self.path, f"Another process is working in {self.path}. Let it finish, or stop it.")
 
     @property
     def started(self) -> bool:
@@ -95,11 +92,8 @@ class RunFolder:
     def record_receipt(self, entry: dict[str, Any]) -> None:
         """Add a line to `received.jsonl`, the server's side of the sites' audit logs."""
         path = self.path / "received.jsonl"
-        try:
-            with path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"format": FORMAT, **entry}) + "\n")
-        except OSError as error:
-            raise UserError(f"Cannot write {path}: {error.strerror}.") from error
+        with os_errors(f"Cannot write {path}"), path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"format": FORMAT, **entry}) + "\n")
 
     def site(self, name: str) -> Path:
         """Where a simulated site keeps its private files."""
@@ -120,15 +114,7 @@ class RunFolder:
         return self._read("summary.json")
 
     def _read(self, name: str) -> dict[str, Any]:
-        path = self.path / name
-        try:
-            values = json.loads(read_small(path))
-        except OSError as error:
-            raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-        except ValueError as error:
-            raise UserError(f"{path} is damaged: it is not JSON.") from error
-        check_format(values.get("format"), FORMAT, path)
-        return values
+        return load_json(read_file(self.path / name), FORMAT, self.path / name)
 
     def _require_unused(self) -> None:
         if self.started:

@@ -6,8 +6,7 @@ runs/<method>/[<swept setting>/]<fold>/seed_<n>/     an ordinary run folder
 
 import dataclasses
 import secrets
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -17,7 +16,7 @@ from filelock import FileLock
 
 from fedwin.compat import former_names
 from fedwin.configs.study_schema import FORMAT, read_study
-from fedwin.errors import UserError
+from fedwin.errors import UserError, os_errors
 from fedwin.files import safe_name, write_json
 from fedwin.store.run_folder import RunFolder
 
@@ -93,18 +92,13 @@ class StudyFolder:
     def started(self) -> bool:
         return (self.path / "study.json").is_file()
 
-    def lock(self) -> AbstractContextManager[None]:
+    def lock(self) -> AbstractContextManager[object]:
         return RunFolder(self.path).lock()
 
-    @contextmanager
-    def reporting(self) -> Iterator[None]:
+    def reporting(self) -> AbstractContextManager[object]:
         """Take turns at the results and tables: `report_only` may write them while the study runs."""
-        try:
-            held = FileLock(self.path / ".report.lock").acquire()
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}.") from error
-        with held:
-            yield
+        with os_errors(f"Cannot write to {self.path}"):
+            return FileLock(self.path / ".report.lock").acquire()
 
     def run(self, job: RunKey) -> RunFolder:
         parts = (job.method, job.setting, job.fold, f"seed_{job.seed}")

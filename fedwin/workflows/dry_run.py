@@ -24,9 +24,9 @@ from fedwin.federation.bank import Bank
 from fedwin.federation.protocol import Request, Update, decode, encode, pack, pack_terms
 from fedwin.federation.rounds import RuleState
 from fedwin.federation.tensors import Tensors
+from fedwin.files import read_file
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.runtime.grpc.flower import local_message
-from fedwin.runtime.grpc.kits.folder import read_file
 from fedwin.workflows.node import open_node
 
 

@@ -3,18 +3,17 @@
 import logging
 from typing import NoReturn
 
-from filelock import FileLock, Timeout
-
 from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.deployment_schema import NodeConfig
 from fedwin.data import Federation, Preprocessing, open_site, warn_of_data
-from fedwin.errors import UserError
+from fedwin.errors import os_errors
+from fedwin.files import read_file
 from fedwin.models.running import pick_device
-from fedwin.runtime.grpc.kits.folder import read_file
 from fedwin.runtime.grpc.kits.site import SiteKit
 from fedwin.runtime.grpc.resident import run_node
+from fedwin.store.run_folder import hold
 
 logger = logging.getLogger(__name__)
 
@@ -31,14 +30,8 @@ def open_node(config: NodeConfig) -> tuple[SiteKit, Setup, Policy]:
 
 def serve_site(config: NodeConfig) -> NoReturn:
     kit, setup, _ = open_node(config)
-    try:
-        held = FileLock(kit.folder / ".lock").acquire(blocking=False)
-    except Timeout as error:
-        raise UserError(f"Another node is running with the kit {kit.folder}. Stop it first.") from error
-    except OSError as error:
-        raise UserError(
-            f"Cannot write to {kit.folder}, where the node keeps its state and logs: {error.strerror}."
-        ) from error
+    with os_errors(f"Cannot write to {kit.folder}, where the node keeps its state and logs"):
+        held = hold(kit.folder, f"Another node is running with the kit {kit.folder}. Stop it first.")
     with held:
         run_node(kit, setup, config.address or kit.address, config.proxy, config.heartbeat)
 

@@ -7,10 +7,10 @@ from pathlib import Path
 from fedwin.clients.policy import POLICY, Policy
 from fedwin.configs.provision_schema import ProvisionConfig
 from fedwin.errors import UserError, raise_problems
-from fedwin.files import safe_name, write_atomically
+from fedwin.files import read_file, safe_name, write_atomically
 from fedwin.runtime.grpc.kits import certificates, server, site
 from fedwin.runtime.grpc.kits.certificates import PublicKey
-from fedwin.runtime.grpc.kits.folder import AUTHORITY, describe_kit, read_file, write_secret
+from fedwin.runtime.grpc.kits.folder import AUTHORITY, describe_kit, write_secret
 from fedwin.runtime.grpc.kits.server import Registration, Registry, ServerKit
 
 AUTHORITY_KEY = "authority/ca.key"  # needed only to renew the server's certificate

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedwin.configs.predict_schema import BundleKeys, RunningKeys
-from fedwin.errors import UserError
+from fedwin.errors import UserError, os_errors
 from fedwin.store.bundle.predictor import Bundle
 
 
@@ -31,14 +31,12 @@ def output_path(out: str, bundle: Bundle) -> Path:
 def new_folder(out: str, bundle: Bundle) -> Iterator[Path]:
     """A folder to fill. Its files move to `out` once they are all there, in order of name."""
     path = output_path(out, bundle)
-    try:
+    with os_errors(f"Cannot write to {out}"):
         is_new = not path.exists()
         if not is_new and (not path.is_dir() or any(entry.suffix != ".partial" for entry in path.iterdir())):
             raise UserError(f"out={out} is not an empty folder, and nothing is overwritten. Name a new one.")
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         partial = Path(tempfile.mkdtemp(".partial", ".", path))
-    except OSError as error:
-        raise UserError(f"Cannot write to {out}: {error.strerror}.") from error
     try:
         yield partial
         if any(entry.suffix != ".partial" for entry in path.iterdir()):

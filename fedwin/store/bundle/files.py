@@ -12,7 +12,7 @@ from torch import Tensor
 from fedwin import __version__
 from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
-from fedwin.errors import UserError
+from fedwin.errors import UserError, os_errors
 from fedwin.federation.tensors import Tensors
 from fedwin.files import write_atomically, write_json
 from fedwin.methods import build_method
@@ -76,10 +76,8 @@ def training_record(number: int, facts: dict[str, Any], entries: dict[str, Any])
 
 def read_weights(folder: Path, description: BundleMetadata) -> bytes:
     path = folder / WEIGHTS
-    try:
+    with os_errors(f"Cannot read {path}", f"{REMEDY}."):
         content = path.read_bytes()
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. {REMEDY}.") from error
     if hashlib.sha256(content).hexdigest() != description.weights_sha256:
         raise UserError(f"{path} is damaged: its hash is not the one in {DESCRIPTION}. {REMEDY}.")
     return content

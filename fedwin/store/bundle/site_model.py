@@ -7,7 +7,7 @@ from pathlib import Path
 import safetensors.torch
 
 from fedwin.data import match_classes
-from fedwin.errors import UserError
+from fedwin.errors import UserError, os_errors
 from fedwin.federation import tensors
 from fedwin.federation.tensors import Tensors
 from fedwin.files import safe_name
@@ -41,13 +41,12 @@ def run_of(content: bytes) -> str | None:
 def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> SiteModel:
     """The state in the hospital's folder `place`, if it belongs with the `shared` weights."""
     path = Path(place) / SITE_MODEL if Path(place).is_dir() else Path(place)
-    try:
+    with os_errors(
+        f"site_state={place}: cannot read {path}",
+        "Give a training hospital's own folder, such as RUN/sites/<name>; a hospital that did not train "
+        "needs none.",
+    ):
         content = path.read_bytes()
-    except OSError as error:
-        raise UserError(
-            f"site_state={place}: cannot read {path}: {error.strerror}. Give a training hospital's own "
-            "folder, such as RUN/sites/<name>; a hospital that did not train needs none."
-        ) from error
     header, own = tensors.load(content, FORMAT, path)
     if header.get("shared_sha256") != _hash(shared):
         raise UserError(

@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedwin.errors import UserError
-from fedwin.runtime.grpc.kits.folder import ip_of, read_file, read_secret
+from fedwin.files import read_file
+from fedwin.runtime.grpc.kits.folder import ip_of, read_secret
 
 PrivateKey = ec.EllipticCurvePrivateKey
 PublicKey = ec.EllipticCurvePublicKey
@@ -64,10 +65,9 @@ def parse_public_key(text: bytes, source: Path) -> PublicKey:
 
 
 def read_certificate(path: Path) -> x509.Certificate:
+    content = read_file(path)
     try:
-        return x509.load_pem_x509_certificate(read_file(path))
-    except UserError:
-        raise
+        return x509.load_pem_x509_certificate(content)
     except ValueError as error:
         raise UserError(f"{path} is damaged: it is not a certificate.") from error
 

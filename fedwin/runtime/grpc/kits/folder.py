@@ -1,13 +1,12 @@
 """What the server's kit and a site's have in common: `kit.json`, and files that only their owner reads."""
 
 import ipaddress
-import json
 import os
 from pathlib import Path
 from typing import Any
 
-from fedwin.errors import UserError
-from fedwin.files import check_format, read_small, write_json
+from fedwin.errors import UserError, os_errors
+from fedwin.files import load_json, read_file, write_json
 
 FORMAT = 1
 DESCRIPTION, AUTHORITY = "kit.json", "ca.crt"
@@ -30,19 +29,7 @@ def read_description(folder: Path, kind: str, **types: type) -> dict[str, Any]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(read_file(path))
-    except json.JSONDecodeError as error:
-        raise UserError(f"{path} is damaged: it is not JSON.") from error
-    check_format(values.get("format") if isinstance(values, dict) else None, FORMAT, path)
-    return values
-
-
-def read_file(path: Path) -> bytes:
-    try:
-        return read_small(path)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    return load_json(read_file(path), FORMAT, path)
 
 
 def read_secret(path: Path) -> bytes:
@@ -54,12 +41,10 @@ def read_secret(path: Path) -> bytes:
 
 def write_secret(path: Path, content: bytes) -> None:
     """A new file that is its owner's alone from the start."""
-    try:
+    with os_errors(f"Cannot write {path}"):
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
             file.write(content)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.") from error
 
 
 def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

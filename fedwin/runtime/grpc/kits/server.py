@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedwin.errors import UserError
-from fedwin.files import write_json
+from fedwin.files import read_file, write_json
 from fedwin.runtime.grpc.kits import certificates
-from fedwin.runtime.grpc.kits.folder import FORMAT, address_of, ip_of, read_description, read_file, read_json
+from fedwin.runtime.grpc.kits.folder import FORMAT, address_of, ip_of, read_description, read_json
 
 CERTIFICATE, KEY, REGISTRY = "server.crt", "server.key", "sites.json"
 

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedwin.errors import UserError
+from fedwin.files import read_file
 from fedwin.runtime.grpc.kits import certificates
-from fedwin.runtime.grpc.kits.folder import AUTHORITY, address_of, read_description, read_file
+from fedwin.runtime.grpc.kits.folder import AUTHORITY, address_of, read_description
 
 KEY, PUBLIC_KEY = "site.key", "site.pub"
 
