@@ -33,7 +33,24 @@ class Executor(Protocol):
         """The replies that are ready. It may wait briefly for one."""
 
 
-class SimulationGrid(Grid):
+class BaseGrid(Grid):
+    """The methods that are the same however messages travel."""
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
+        return send(self, messages, timeout)
+
+
+class SimulationGrid(BaseGrid):
     def __init__(self, setups: list[Setup], executor: Executor) -> None:
         self._executor = executor
         self._setups = dict(enumerate(setups, SERVER_ID + 1))
@@ -51,16 +68,6 @@ class SimulationGrid(Grid):
     @property
     def run(self) -> Run:
         return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         return list(self._setups)
@@ -82,9 +89,6 @@ class SimulationGrid(Grid):
         if any(reply.has_error() and reply.error.code == Failure.MEMORY for reply in replies):
             raise OutOfMemory("at a site.")  # to go on without it would let the machine decide the result
         return [reply for reply in replies if reply.metadata.reply_to_message_id in wanted]
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        return send(self, messages, timeout)
 
 
 def run_server(folder: RunFolder, setups: list[Setup], executor: Executor) -> None:

@@ -127,11 +127,13 @@ class SuperLinkState:
     """A SuperLink's nodes, messages and objects, in memory, with one run that is under way."""
 
     def __init__(self) -> None:
-        self._stores = ObjectStoreFactory()
-        self._states = LinkStateFactory(FLWR_IN_MEMORY_DB_NAME, NoOpFederationManager(), self._stores)
-        state = self._states.state()
+        stores = ObjectStoreFactory()
+        states = LinkStateFactory(FLWR_IN_MEMORY_DB_NAME, NoOpFederationManager(), stores)
+        self.factories = states, stores
+        self.interceptors = [RpcErrorTranslationServerInterceptor(), NodeAuthServerInterceptor(states)]
+        state = states.state()
         assert isinstance(state, InMemoryLinkState)
-        self._state, self.objects = state, self._stores.store()
+        self._state, self.objects = state, stores.store()
         run_id = state.create_run(
             None, None, None, {}, NOOP_FEDERATION_ID, None, NOOP_FLWR_AID, TaskType.SERVER_APP
         )
@@ -140,14 +142,6 @@ class SuperLinkState:
         task.status.status = Status.RUNNING
         TaskIdentity.run_id, TaskIdentity.node_id = run_id, SUPERLINK_NODE_ID
         TaskIdentity.task_id = task.task_id
-
-    @property
-    def factories(self) -> tuple[LinkStateFactory, ObjectStoreFactory]:
-        return self._states, self._stores
-
-    @property
-    def interceptors(self) -> list[grpc.ServerInterceptor]:
-        return [RpcErrorTranslationServerInterceptor(), NodeAuthServerInterceptor(self._states)]
 
     def register(self, name: str, public_key: bytes) -> int:
         self._state.node_public_key_to_node_id.pop(public_key, None)  # a revoked key may be restored

@@ -10,15 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import grpc
-from flwr.app import Error, Message, RecordDict
-from flwr.serverapp import Grid
+from flwr.app import Error, Message
 
 from fedwin.errors import UserError
 from fedwin.federation.protocol import Failure
+from fedwin.runtime.grid import BaseGrid
 from fedwin.runtime.grpc import flower
 from fedwin.runtime.grpc.fleet_server import GuardedFleet, OpenRequest
 from fedwin.runtime.grpc.kits.server import Registry, ServerKit
-from fedwin.strategies.exchange import send
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +25,7 @@ MOST_CALLS = 512  # at once; a waiting node holds one
 SPARE_BYTES = 8 * 2**20  # by which a reply may outgrow its request: a header and a summary
 
 
-class SuperLinkGrid(Grid):
+class SuperLinkGrid(BaseGrid):
     def __init__(self) -> None:
         self._state = flower.SuperLinkState()
         self.fleet = GuardedFleet(self._state)
@@ -50,16 +49,6 @@ class SuperLinkGrid(Grid):
     @property
     def run(self) -> flower.Run:
         return self._state.run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         return [node.node_id for node in self.get_nodes()]
@@ -96,9 +85,6 @@ class SuperLinkGrid(Grid):
         with fleet.changed:
             closed = [self._close(node) for node in fleet.changed.wait_for(settled, 0.25)]
         return [_reply(held, contents) for held, contents in closed]
-
-    def send_and_receive(self, messages: Iterable[Message], *, timeout: float | None = None) -> list[Message]:
-        return send(self, messages, timeout)
 
     def _close(self, node: int) -> tuple[OpenRequest, dict[str, bytes]]:
         """A request, and whatever has arrived of its reply."""
