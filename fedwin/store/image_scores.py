@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from fedwin.data import Site, match_classes
 from fedwin.errors import UserError, os_errors
 from fedwin.files import csv_text, plain_cell, safe_name
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Classification, Segmentation, Task
+from fedwin.tasks.metrics import patient_numbers
 
 
 def scores_name(client: str, site: str) -> str:
@@ -35,10 +35,7 @@ class _Images:
         raise NotImplementedError
 
     def patients(self) -> np.ndarray:
-        """Each image's patient, numbered from 0. An image of no known patient stands alone."""
-        names = self.columns.get("patient", [""] * len(self))
-        keys = [name.casefold() or row for row, name in enumerate(names)]
-        return pd.factorize(np.array(keys, dtype=object))[0]
+        return patient_numbers(self.columns.get("patient", [""] * len(self)))
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from torch.nn import functional
 from fedwin.data import Site
 from fedwin.data.tensors import Device
 from fedwin.models.running import joined
+from fedwin.nn import symmetric_kl
 from fedwin.tasks import metrics
 from fedwin.tasks.decision import MARGINS, Decision, Tuning
 
@@ -107,9 +108,9 @@ class Task(ABC):
         """The loss of (logits, targets), given a site's prior or each image's."""
         return lambda logits, targets: functional.cross_entropy(logits + prior, targets)
 
-    @abstractmethod
     def consistency(self, logits: Tensor, other: Tensor) -> Tensor:
         """How far two views of the same images disagree."""
+        return symmetric_kl(logits.float(), other.float())
 
     @abstractmethod
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray: ...

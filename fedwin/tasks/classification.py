@@ -7,7 +7,6 @@ from torch import Tensor
 
 from fedwin.data import Site, default_positive, match_classes
 from fedwin.errors import UserError
-from fedwin.nn import symmetric_kl
 from fedwin.tasks import metrics
 from fedwin.tasks.base import Scores, Task, threshold_curve
 from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning
@@ -38,9 +37,6 @@ class Classification(Task):
         """The site's log class prior. It explains its mix of classes, so the shared weights need not."""
         counts = torch.bincount(torch.from_numpy(targets), minlength=len(self.classes)) + 0.5
         return (counts / counts.sum()).log() if balance else super().prior(targets, balance)
-
-    def consistency(self, logits: Tensor, other: Tensor) -> Tensor:
-        return symmetric_kl(logits.float(), other.float())
 
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray:
         return softmax(decision.calibrated(logits, self.classes), axis=1)
@@ -78,20 +74,7 @@ class Classification(Task):
     def measure(
         self, probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray
     ) -> dict[str, float | None]:
-        """Every metric. Sensitivity and specificity exist for two classes only."""
-        values: dict[str, float | None] = {
-            "accuracy": float((predicted == targets).mean()),
-            "balanced_accuracy": metrics.balanced_accuracy(targets, predicted),
-            "calibration_error": metrics.calibration_error(targets, probabilities),
-        }
-        if self.positive is None:
-            return {"auc": metrics.mean_auc(targets, probabilities), **values}
-        return {
-            "auc": metrics.auc(targets == self.positive, probabilities[:, self.positive]),
-            **values,
-            "sensitivity": metrics.recall(targets, predicted, self.positive),
-            "specificity": metrics.recall(targets, predicted, 1 - self.positive),
-        }
+        return metrics.measure(probabilities, predicted, targets, self.positive)
 
     def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning:
         loss = [self.mean_loss(logits / temperature, targets) for temperature in TEMPERATURES]

@@ -1,9 +1,10 @@
 """Metrics. One that the images leave undefined is None."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
+import pandas as pd
 
 CALIBRATION_BINS = 10
 
@@ -40,6 +41,12 @@ def largest(name: str) -> float:
     return math.inf if name.partition("/")[0] == "hd95" else 1.0
 
 
+def patient_numbers(names: Iterable[str]) -> np.ndarray:
+    """Each image's patient, numbered from 0. An image of no known patient stands alone."""
+    keys = [name.casefold() or row for row, name in enumerate(names)]
+    return pd.factorize(np.array(keys, dtype=object))[0]
+
+
 def auc(is_positive: np.ndarray, scores: np.ndarray) -> float | None:
     from sklearn.metrics import roc_auc_score
 
@@ -67,6 +74,25 @@ def calibration_error(targets: np.ndarray, probabilities: np.ndarray) -> float:
     gaps = (probabilities.argmax(axis=1) == targets) - confidence
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
     return float(np.abs(np.bincount(bins, weights=gaps)).sum() / len(targets))
+
+
+def measure(
+    probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray, positive: int | None
+) -> dict[str, float | None]:
+    """Every metric, for one class an image. Sensitivity and specificity need a `positive` class, of two."""
+    values = {
+        "accuracy": float((predicted == targets).mean()) if len(targets) else None,
+        "balanced_accuracy": balanced_accuracy(targets, predicted),
+        "calibration_error": calibration_error(targets, probabilities) if len(targets) else None,
+    }
+    if positive is None:
+        return {"auc": mean_auc(targets, probabilities), **values}
+    return {
+        "auc": auc(targets == positive, probabilities[:, positive]),
+        **values,
+        "sensitivity": recall(targets, predicted, positive),
+        "specificity": recall(targets, predicted, 1 - positive),
+    }
 
 
 def dice(truth: np.ndarray, found: np.ndarray) -> float | None:

@@ -96,15 +96,7 @@ class Multilabel(Task):
         for index, rows, truth in _labelled(targets):
             chance, called = probabilities[rows, index], predicted[rows, index]
             both = np.stack([1 - chance, chance], axis=1)
-            found = {
-                "auc": metrics.auc(truth, chance),
-                "accuracy": float((called == truth).mean()) if len(rows) else None,
-                "balanced_accuracy": metrics.balanced_accuracy(truth, called),
-                "calibration_error": metrics.calibration_error(truth, both) if len(rows) else None,
-                "sensitivity": metrics.recall(truth, called, True),
-                "specificity": metrics.recall(truth, called, False),
-            }
-            for metric, value in found.items():
+            for metric, value in metrics.measure(both, called, truth, positive=1).items():
                 values.setdefault(metric, {})[f"{metric}/{self.classes[index]}"] = value
         means = {metric: metrics.mean(list(each.values())) for metric, each in values.items()}
         return means | {name: value for each in values.values() for name, value in each.items()}

@@ -13,6 +13,7 @@ from sklearn.model_selection import StratifiedGroupKFold
 from fedwin.errors import UserError
 from fedwin.tasks.base import Task
 from fedwin.tasks.decision import Decision
+from fedwin.tasks.metrics import patient_numbers
 from fedwin.tasks.multilabel import UNKNOWN, Multilabel
 from fedwin.tasks.segmentation import Segmentation
 
@@ -40,7 +41,7 @@ def check(task: Task, targets: np.ndarray, patients: Sequence[str], sensitivity:
             raise UserError(
                 f"sensitivity= needs two classes or findings, and this bundle has {len(task.classes)}."
             )
-    if (count := len(set(_groups(patients)))) < FOLDS:
+    if (count := len(set(patient_numbers(patients)))) < FOLDS:
         raise UserError(f"refit=true needs images of at least {FOLDS} patients, and there are {count}.")
 
 
@@ -97,14 +98,8 @@ def _folds(
         counts = (_common(targets) == 1).sum(axis=0)
         targets = targets[:, np.where(counts > 0, counts, len(targets)).argmin()] == 1
     return StratifiedGroupKFold(FOLDS, shuffle=True, random_state=seed).split(
-        targets, targets, _groups(patients)
+        targets, targets, patient_numbers(patients)
     )
-
-
-def _groups(patients: Sequence[str]) -> list[int]:
-    """An image of no known patient stands alone."""
-    numbers: dict[str | int, int] = {}
-    return [numbers.setdefault(name.casefold() or row, len(numbers)) for row, name in enumerate(patients)]
 
 
 def _common(targets: np.ndarray) -> np.ndarray:

@@ -11,7 +11,6 @@ from torch.nn import functional
 from fedwin.data import Preprocessing, Site
 from fedwin.data.synthetic.hospitals import MASK_CLASSES, STRUCTURES
 from fedwin.errors import UserError
-from fedwin.nn import symmetric_kl
 from fedwin.tasks import metrics
 from fedwin.tasks.base import SEPARATOR, Scores, Task
 from fedwin.tasks.decision import Decision, Tuning
@@ -51,9 +50,6 @@ class Segmentation(Task):
     def loss_with(self, prior: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
         """Cross-entropy. To balance, the soft Dice loss is added, in which a small class counts in full."""
         return _with_dice if balance else functional.cross_entropy
-
-    def consistency(self, logits: Tensor, other: Tensor) -> Tensor:
-        return symmetric_kl(logits.float(), other.float())
 
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray:
         return softmax(logits, axis=1)

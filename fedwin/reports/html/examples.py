@@ -14,7 +14,7 @@ from fedwin.reports.html.figures import thumbnail
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.image_scores import AnyScores, ImageScores, MaskScores
 from fedwin.store.run_folder import RunFolder
-from fedwin.tasks import Segmentation
+from fedwin.tasks import Segmentation, metrics
 
 SYNTHETIC_OVERLAYS = 4  # drawn eyes are no one's, so they are shown unasked
 _FOUND, _MISSED, _FALSE = "#00d49a", "#ffe14d", "#ff3d81"  # parts.html names these colours
@@ -67,7 +67,7 @@ def site_examples(
     examples, truths = [], site.masks(preprocessing)
     for (path, name), row, mask in zip(worst, chosen, logits.argmax(axis=1), strict=True):
         truth, found = (np.isin(one, bundle.task.structures[name]) for one in (truths[row], mask))
-        dice = 2 * (truth & found).sum() / max(truth.sum() + found.sum(), 1)
+        dice = metrics.dice(truth, found) or 0
         examples.append(Example(_overlay(images[row], truth, found), path, name, f"{dice:.2f}", overlay=True))
     return examples
 
