@@ -6,7 +6,6 @@ from datetime import UTC, date, datetime
 
 import torch
 
-from fedwin import plugins
 from fedwin.clients.instruction import Instruction
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.policy import Policy
@@ -16,9 +15,10 @@ from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Request, Rule
 from fedwin.methods import build_method, built_in
-from fedwin.models import build_network
+from fedwin.models import build_network, from_timm
 
 LONGEST_MODEL_KEYS = 2000  # characters: a long list could describe any number of layers
+_from_timm = functools.lru_cache(maxsize=8)(from_timm)  # it is asked for every message
 
 
 class Refusal(UserError):
@@ -109,13 +109,6 @@ def _check_training(kind: str, ins: Instruction, policy: Policy, ledger: Ledger)
         raise Refusal(
             "min_train_images", f"the site would train on {images} images, under {policy.min_train_images}."
         )
-
-
-@functools.lru_cache(maxsize=8)
-def _from_timm(name: str) -> bool:
-    import timm
-
-    return name not in plugins.installed("model") and name in timm.list_models()
 
 
 @functools.lru_cache(maxsize=8)

@@ -9,11 +9,7 @@ from dataclasses import dataclass, field
 from datetime import date
 from typing import Any, Literal
 
-from fedwin.configs.typed import (
-    Count,
-    Keys,
-    parse,
-)
+from fedwin.configs.typed import Count, Keys, parse
 from fedwin.configs.yaml_files import load_yaml
 from fedwin.errors import UserError
 from fedwin.files import check_format

@@ -1,10 +1,9 @@
 """A client's images, split and encoded. They stay loaded from one request to the next."""
 
 import dataclasses
-import functools
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -28,24 +27,18 @@ class Source:
     images: np.ndarray
     train: np.ndarray
     validation: np.ndarray
+    _targets: dict[tuple[str, ...], np.ndarray] = field(default_factory=dict, init=False)
+    _rows: dict[tuple[int, torch.device], DeviceRows] = field(default_factory=dict, init=False)
 
     @property
     def name(self) -> str:
         return self.site.name
-
-    @functools.cached_property
-    def _targets(self) -> dict[tuple[str, ...], np.ndarray]:
-        return {}
 
     def targets(self, task: Task) -> np.ndarray:
         key = (type(task).__name__, *task.classes)
         if key not in self._targets:
             self._targets[key] = task.targets(self.site)
         return self._targets[key]
-
-    @functools.cached_property
-    def _rows(self) -> dict[tuple[int, torch.device], DeviceRows]:
-        return {}
 
     def on(self, device: torch.device, array: np.ndarray) -> DeviceRows:
         """`images` or `targets`, as `device` reads them in every round."""

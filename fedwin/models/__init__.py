@@ -22,7 +22,7 @@ def build_network(settings: ModelConfig, outputs: int) -> nn.Module:
         factory = plugins.by_target("model._target_", settings._target_)
     elif settings.name in _OWN:
         factory = _OWN[settings.name]
-    elif settings.name not in plugins.installed("model") and _in_timm(settings.name):
+    elif from_timm(settings.name):
         if settings.args:  # timm's arguments include paths and downloads, and settings may come from afar
             raise UserError(f"model.args: {settings.name} takes no arguments.")
         import timm
@@ -36,7 +36,10 @@ def build_network(settings: ModelConfig, outputs: int) -> nn.Module:
     return network
 
 
-def _in_timm(name: str) -> bool:
+def from_timm(name: str) -> bool:
+    """Whether timm builds the model of this name. An installed plug-in outranks it."""
+    if name in plugins.installed("model"):
+        return False
     import timm
 
     return name in timm.list_models()

@@ -143,8 +143,6 @@ def _answered(reply: Message | None) -> Message:
     code, rule = reply.error.code, reply.error.reason
     if code == Failure.REFUSED and rule in get_args(Rule):
         raise ProtocolError(f"{_FAILURES[Failure.REFUSED]} ({rule})")
-    raise (
-        ProtocolError(_FAILURES[Failure(code)])
-        if code in _FAILURES
-        else ConnectionLost("its connection was lost")
-    )
+    if code in _FAILURES:
+        raise ProtocolError(_FAILURES[Failure(code)])
+    raise ConnectionLost("its connection was lost")

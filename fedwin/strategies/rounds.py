@@ -132,12 +132,8 @@ def first_state(
         for warning in guessed_positive(classes, config.data.positive_class):
             logger.warning(warning)
     method = build_method(config.method)
-    start = Snapshot(
-        round=0,
-        weights=shared_weights(
-            build_model(Plan.of(config, classes), method, start=weights or config.model), method
-        ),
-    )
+    model = build_model(Plan.of(config, classes), method, start=weights or config.model)
+    start = Snapshot(round=0, weights=shared_weights(model, method))
     return ServerState(classes, {name: facts.model_dump() for name, facts in sites.items()}, start, start)
 
 

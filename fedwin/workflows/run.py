@@ -99,19 +99,15 @@ def check_task(config: RunConfig, sites: Iterable[Site]) -> None:
 def with_absolute_paths(config: C) -> C:
     """So that a resume, or a worker, finds the same files from any folder."""
 
-    def absolute(keys: dict[str, Any]) -> dict[str, Any]:
-        paths = {key: keys.get(key) for key in ("path", "image_root", "cache")}
-        return {key: str(Path(path).expanduser().absolute()) for key, path in paths.items() if path}
+    def absolute(owner: dict[str, Any], *keys: str) -> dict[str, Any]:
+        return {key: str(Path(owner[key]).expanduser().absolute()) for key in keys if owner.get(key)}
 
-    sites = {name: keys | absolute(keys) for name, keys in config.data.site_keys.items()}
-    model = config.model
+    data, model, places = config.data, config.model, ("path", "image_root", "cache")
+    sites = {name: keys | absolute(keys, *places) for name, keys in data.site_keys.items()}
+    data = dataclasses.replace(data, **absolute(vars(data), *places), sites=sites or data.sites)
     if model.weights_file:
-        model = dataclasses.replace(
-            model, pretrained=str(Path(str(model.pretrained)).expanduser().absolute())
-        )
-    data = dataclasses.replace(config.data, **absolute(vars(config.data)), sites=sites or config.data.sites)
-    evaluate_on = config.evaluate_on and str(Path(config.evaluate_on).expanduser().absolute())
-    return dataclasses.replace(config, data=data, model=model, evaluate_on=evaluate_on)
+        model = dataclasses.replace(model, **absolute(vars(model), "pretrained"))
+    return dataclasses.replace(config, data=data, model=model, **absolute(vars(config), "evaluate_on"))
 
 
 def _evaluate(config: RunConfig, folder: RunFolder) -> None:

@@ -135,11 +135,9 @@ class Bundle:
     def unfamiliar(self, outputs: Outputs) -> np.ndarray | None:
         """Which images lie beyond the cut-off, if the bundle can tell."""
         cut_off = self.decision.unfamiliar_above
-        return (
-            None
-            if outputs.distances is None or cut_off is None
-            else outputs.distances.astype(float) > cut_off
-        )
+        if outputs.distances is None or cut_off is None:
+            return None
+        return outputs.distances.astype(float) > cut_off
 
     def interpret(self, outputs: Outputs, placements: Sequence[Placement] = ()) -> Iterator[Prediction]:
         """`placements` take masks back to their images' sizes."""
