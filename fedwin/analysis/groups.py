@@ -61,8 +61,8 @@ class Groups:
                 for value, number, place in zip(values, numbers, places, strict=True)
             }
         else:
-            kept = dict(Counter(self.group_of[value] for value in values).most_common(MOST_GROUPS - 1))
-            self.names = in_order(kept)
-            self.group_of = {value: name if name in kept else OTHERS for value, name in self.group_of.items()}
+            top = dict(Counter(self.group_of[value] for value in values).most_common(MOST_GROUPS - 1))
+            self.names = in_order(top)
+            self.group_of = {value: name if name in top else OTHERS for value, name in self.group_of.items()}
         if OTHERS in self.group_of.values():
             self.names.append(OTHERS)

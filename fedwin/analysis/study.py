@@ -109,7 +109,7 @@ class Analysis:
     def _parts(self, metric: str, places: list[Place] | None) -> list[list[Place]]:
         defined = {place for _, place in self._draws.get(metric, {})}
         parts = self.columns().values() if places is None else [places]
-        return [kept for part in parts if (kept := [place for place in part if place in defined])]
+        return [found for part in parts if (found := [place for place in part if place in defined])]
 
     def _resample(self) -> None:
         """Site by site and group by group, because runs on the same images share their resamples."""

@@ -39,16 +39,16 @@ def print_run(summary: dict[str, Any], folder: Path) -> None:
 
 def print_study(scores: results.Table, verdict: list[str], folder: Path) -> None:
     """Without the columns of single sites and of seeds, which would not fit."""
-    kept = [index for index, column in enumerate(scores.columns) if column.style not in ("sd", "count")][:3]
+    shown = [index for index, column in enumerate(scores.columns) if column.style not in ("sd", "count")][:3]
     table = Table(box=box.SIMPLE_HEAD)
-    for index in kept:
+    for index in shown:
         table.add_column(Text(scores.columns[index].heading), overflow="fold")
     console.print(f"\n{scores.heading}")
     for section, rows in scores.sections():
         if section:
             table.add_section()
         for row in rows:
-            cells = [row[index] for index in kept]
+            cells = [row[index] for index in shown]
             texts = [Text(column.text(cell), "bold" if column.sign(cell) else "") for column, cell in cells]
             table.add_row(texts[0] + Text(" *" * bool(section)), *texts[1:])
     console.print(table)

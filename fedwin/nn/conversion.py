@@ -11,7 +11,7 @@ from fedwin.errors import UserError
 from fedwin.nn.base import BatchNorm, Norm2d
 from fedwin.nn.conditioned import DomainConditionedNorm2d
 from fedwin.nn.dsbn import DomainBatchNorm2d, DomainValues
-from fedwin.nn.stages import DEFAULT_IMAGE_SIZE, ImageSize, Placement, blank_images, place_layers
+from fedwin.nn.stages import DEFAULT_IMAGE_SIZE, ImageSize, NormPosition, blank_images, place_layers
 from fedwin.nn.two_view import FedWinNorm2d
 from fedwin.nn.window import WindowNorm2d
 
@@ -50,19 +50,19 @@ def convert(
         layer_options: passed to each new layer, such as `window=`, `conditioning=` or `domains=`.
     """
     factory, default_keep = _factory(kind, layer_options)
-    placements = place_layers(model, image_size)
-    if not placements:
+    positions = place_layers(model, image_size)
+    if not positions:
         raise UserError("This model has no BatchNorm2d on a feature map, so there is nothing to convert.")
-    chosen = _choose(placements, stages, default_keep if keep_last is None else keep_last)
+    chosen = _choose(positions, stages, default_keep if keep_last is None else keep_last)
     like = blank_images(model, 1)
     replacements: dict[nn.Module, nn.Module] = {}
     too_small: dict[str, tuple[int, int]] = {}
-    for name, placement in placements.items():
+    for name, position in positions.items():
         bn = cast(BatchNorm, model.get_submodule(name))
-        if placement.stage not in chosen or (layer := factory(bn, placement.stage)) is bn:
+        if position.stage not in chosen or (layer := factory(bn, position.stage)) is bn:
             continue
-        if placement.needs and any(isinstance(part, Norm2d) and part.per_image for part in layer.modules()):
-            too_small[name] = placement.needs
+        if position.needs and any(isinstance(part, Norm2d) and part.per_image for part in layer.modules()):
+            too_small[name] = position.needs
         replacements[bn] = _inherit(layer, bn, like)
     if too_small:
         height, width = max(too_small.values())
@@ -89,8 +89,8 @@ def _factory(kind: str | Factory, options: dict[str, Any]) -> tuple[Factory, int
     return lambda bn, _: layer(bn.num_features, **{"eps": bn.eps, **options}), keep_last
 
 
-def _choose(placements: dict[str, Placement], stages: Iterable[int] | None, keep_last: int) -> set[int]:
-    count = 1 + max(placement.stage for placement in placements.values())
+def _choose(positions: dict[str, NormPosition], stages: Iterable[int] | None, keep_last: int) -> set[int]:
+    count = 1 + max(position.stage for position in positions.values())
     if stages is None:
         if not 0 <= keep_last < count:
             raise UserError(

@@ -16,11 +16,14 @@ LARGEST_PROBE = 256  # a map that is still 1 x 1 beyond this size comes after gl
 
 
 @dataclass(frozen=True)
-class Placement:
+class NormPosition:
     """Where a batch norm sits. If its map is 1 x 1, `needs` is an image size at which it is not."""
 
     stage: int
     needs: tuple[int, int] | None
+
+
+Placement = NormPosition  # its name in the first release
 
 
 def blank_images(model: nn.Module, image_size: ImageSize) -> Tensor:
@@ -49,7 +52,7 @@ def _map_areas(model: nn.Module, images: Tensor) -> dict[str, int]:
     return areas
 
 
-def place_layers(model: nn.Module, image_size: ImageSize) -> dict[str, Placement]:
+def place_layers(model: nn.Module, image_size: ImageSize) -> dict[str, NormPosition]:
     """Probe the model, and again with larger images while any map is 1 x 1."""
     images = blank_images(model, image_size)
     size = (images.shape[2], images.shape[3])
@@ -70,7 +73,9 @@ def place_layers(model: nn.Module, image_size: ImageSize) -> dict[str, Placement
             areas = larger
     resolutions = sorted(set(areas.values()) - {1}, reverse=True)
     return {
-        name: Placement(resolutions.index(area), needs.get(name)) for name, area in areas.items() if area > 1
+        name: NormPosition(resolutions.index(area), needs.get(name))
+        for name, area in areas.items()
+        if area > 1
     }
 
 
@@ -79,4 +84,4 @@ def find_stages(model: nn.Module, image_size: ImageSize = DEFAULT_IMAGE_SIZE) ->
 
     Those after global pooling, and those that eval mode never runs, are in no stage.
     """
-    return {name: placement.stage for name, placement in place_layers(model, image_size).items()}
+    return {name: position.stage for name, position in place_layers(model, image_size).items()}

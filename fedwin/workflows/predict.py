@@ -18,7 +18,7 @@ from fedwin.data import Preprocessing, instance_uid
 from fedwin.data.checks.decoded import MASK_LIKE, is_odd
 from fedwin.data.images.pixels import looks_like_mask
 from fedwin.data.images.preprocessing import Placement
-from fedwin.data.images.reader import open_image
+from fedwin.data.images.reader import UnreadableImage, open_image
 from fedwin.data.listing import Passed, passed_over, some
 from fedwin.data.walk import walk
 from fedwin.errors import UserError
@@ -97,8 +97,8 @@ def _decoded(paths: list[str], preprocessing: Preprocessing, size: int) -> Itera
     def attempt(path: str) -> Decoded:
         try:
             image = open_image(path, preprocessing)
-        except UserError as error:
-            return str(error).removeprefix(f"{path} cannot be read: ").removesuffix(".")
+        except UnreadableImage as error:
+            return error.cause
         like_masks.extend([path] * looks_like_mask(image.picture))
         return preprocessing.apply(image.picture, image.aspect)
 

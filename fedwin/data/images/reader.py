@@ -25,6 +25,15 @@ _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "WEBP", "GIF", "JPEG2000")
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 
+class UnreadableImage(UserError):
+    def __init__(self, name: str, cause: str) -> None:
+        super().__init__(name, cause)  # both, so that it can be pickled
+        self.name, self.cause = name, cause
+
+    def __str__(self) -> str:
+        return f"{self.name} cannot be read: {self.cause}."
+
+
 def read_image(source: ImageSource, preprocessing: Preprocessing) -> np.ndarray:
     """A file, picture or array as the model's input, uint8 [S, S, 3]."""
     return read_placed(source, preprocessing)[0]
@@ -46,8 +55,8 @@ def open_image(source: ImageSource, preprocessing: Preprocessing) -> Opened:
         ) from error
 
 
-def unreadable(name: str, source: ImageSource, error: Exception) -> UserError:
-    return UserError(f"{name} cannot be read: {_cause(error, source)}.")
+def unreadable(name: str, source: ImageSource, error: Exception) -> UnreadableImage:
+    return UnreadableImage(name, _cause(error, source))
 
 
 def open_picture(path: str | os.PathLike[str]) -> ImageFile.ImageFile:

@@ -82,12 +82,12 @@ def _facts(
         yield "Positive class", _literal(description.positive_class)
     for kind in ("method", "model"):
         yield "Method" if kind == "method" else "Network", _literal(description.architecture[kind]["name"])
-    kept = f", of which round {description.training.round} was kept" if description.training else ""
-    yield "Rounds", f"{plan.rounds}{kept}"
+    selected = f", of which round {description.training.round} was kept" if description.training else ""
+    yield "Rounds", f"{plan.rounds}{selected}"
     yield "Needs", "one image" if single_image else "many images of one hospital at once, on which it adapts"
     if has_bank:
-        apart = "each training hospital's own row, scale and shift"
-        yield "Bank", "the training hospitals' statistics, pooled" if plan.method.bank == "pooled" else apart
+        rows = "each training hospital's own row, scale and shift"
+        yield "Bank", "the training hospitals' statistics, pooled" if plan.method.bank == "pooled" else rows
     yield (
         "Made with",
         ", ".join(_literal(f"{name} {number}") for name, number in description.versions.items()),
