@@ -4,15 +4,14 @@ import dataclasses
 import functools
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
 from flwr.app import Context
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.configs.typed import parse
+from fedwin.configs.typed import nested, parse
 from fedwin.errors import UserError
 
-_STOCK_KEYS = ("name", "folder", "data", "device", "threads")
+_STOCK_KEYS = ("name", "folder", "data", "device", "threads")  # any others are for the node's other apps
 
 
 @dataclass
@@ -43,11 +42,7 @@ class Setup:
         """From `node_config`, which on a stock SuperNode holds dotted keys: name, folder, data.path, ..."""
         if "setup" in context.node_config:
             return _parse(str(context.node_config["setup"]))
-        tree: dict[str, Any] = {}
-        for key, value in context.node_config.items():
-            *groups, last = key.split(".")
-            if (groups or [last])[0] in _STOCK_KEYS:  # any others are for the node's other apps
-                functools.reduce(lambda group, name: group.setdefault(name, {}), groups, tree)[last] = value
+        tree = {key: value for key, value in nested(context.node_config).items() if key in _STOCK_KEYS}
         if not {"name", "folder"} <= tree.keys():
             raise UserError("--node-config needs the site's name and its folder, which holds policy.yaml.")
         return _parse(json.dumps(tree))
