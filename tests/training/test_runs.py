@@ -15,6 +15,7 @@ from fedwin import simulate as command
 from fedwin.clients.training import draw_batches
 from fedwin.configs.schema import TrainConfig
 from fedwin.errors import UserError
+from fedwin.store.run_folder import RunFolder
 from fedwin.tasks.metrics import balanced_accuracy
 
 
@@ -52,6 +53,13 @@ def test_an_existing_folder_is_never_overwritten(tiny, simulate, tmp_path, capsy
     with pytest.raises(UserError, match="already holds a run"):
         simulate(tmp_path / "run", "seed=1")
     assert json.loads((tmp_path / "run" / "summary.json").read_text()) == before
+
+
+@pytest.mark.parametrize(("text", "cause"), [("{", "it is not JSON"), ("[]", "it has no format number")])
+def test_a_damaged_summary_is_named(tmp_path, text, cause):
+    (tmp_path / "summary.json").write_text(text)
+    with pytest.raises(UserError, match=f"summary.json is damaged: {cause}"):
+        RunFolder(tmp_path).summary()
 
 
 def test_one_hospital_is_plain_win_and_says_so(simulate, tmp_path):
