@@ -11,6 +11,7 @@ from fedwin.configs.typed import merged, nested, without
 
 AS_RELEASED: dict[str, Any] = {
     "train.graph": "auto",
+    **dict.fromkeys(("data.guess_columns", "data.join_copies"), False),
     **dict.fromkeys(("data.window", "data.bit_depth", "data.pattern"), None),
     **dict.fromkeys(("data.mask_folder", "data.mask_orientation"), None),
 }

@@ -167,6 +167,8 @@ class DataConfig(Keys):
     mask_values: dict[Any, Any] = field(default_factory=dict)  # {value: class} or {site: {value: class}}
     snap_masks: bool = False  # move a mask's values to the nearest known one, as is done for JPEG
     skip_bad: bool = False
+    guess_columns: bool = True  # from their cells, where the headings leave a role open
+    join_copies: bool = True  # keep the copies of a picture on one side of a split
     cache: str | None = None  # unset, $FEDWIN_CACHE or the user's cache folder
     decode_threads: Annotated[Whole, Field(ge=0, le=256)] = 0  # 0: one a core, up to 8
 

@@ -29,7 +29,7 @@ def _kin(table: pd.DataFrame, copies: list[list[int]]) -> np.ndarray:
 
 def _copies(site: Site) -> list[list[int]]:
     """As rows of its listing."""
-    return [[row for _, row in group] for group in copies_among([site])]
+    return [[row for _, row in group] for group in copies_among([site])] if site.data.join_copies else []
 
 
 def _shuffled(rows: Iterable[int], kin: np.ndarray, seed: int) -> list[list[int]]:

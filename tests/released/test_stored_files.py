@@ -15,6 +15,7 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig, compose_study
 from fedwin.configs.typed import flatten
+from fedwin.data import open_site, split_site
 from fedwin.store.run_folder import RunFolder
 from fedwin.store.study_folder import StudyFolder
 from fedwin.workflows.study.design import Planner
@@ -64,6 +65,23 @@ def test_an_interrupted_run_trains_only_its_last_two_rounds():
     tables = (pd.read_csv(path) for path in ("expected/resumed-metrics.csv", "interrupted/metrics.csv"))
     both = pd.merge(*tables, on=["round", "site", "view", "metric"], how="left")
     np.testing.assert_allclose(both["value_y"], both["value_x"], atol=0.1)
+
+
+def test_a_stored_run_reads_and_splits_its_images_as_it_did():
+    """Now a repeated `lesion_id` is the patient, and copies stay together. Either would change its data."""
+    files = sorted(Path("data/a").rglob("*.png"))
+    for file in files[1::2]:
+        file.write_bytes(files[0].read_bytes())
+    rows = [(file, "a", file.parent.name, number // 2) for number, file in enumerate(files)]
+    pd.DataFrame(rows, columns=["path", "site", "label", "lesion_id"]).to_csv("rows.csv", index=False)
+    for keys, as_released in ((["config=interrupted/config.yaml"], True), ([], False)):
+        listed, found = (
+            open_site(compose(RunConfig, [*keys, f"data.path={path}"]).data, "a")
+            for path in ("rows.csv", "data/a")
+        )
+        assert (set(listed.table["patient"]) == {""}) is as_released
+        copies = {0, *range(1, len(files), 2)}
+        assert all(copies & {*side} for side in split_site(found, val_fraction=0.4, seed=0)) is as_released
 
 
 def test_a_study_reports_the_same_results():

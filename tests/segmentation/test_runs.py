@@ -63,6 +63,7 @@ def test_every_method_segments_the_synthetic_disc_and_cup(simulate, tmp_path, na
     keys = (
         "task=segmentation",
         "model.args.widths=[8,8,8,8,8]",
+        *["train.optimizer=sgd"] * (name == "scaffold"),
         "rounds=1",
         "num_clients=2",
         "train.batch_size=16",

@@ -87,13 +87,14 @@ def _settle_columns(
 ) -> None:
     """Fill the roles that neither a key nor a heading gives."""
     is_open = {"path", "site", "label", "patient", "split"} - {*data.columns} - fields_of(data.pattern)
-    if "site" in is_open and "site" in cells.headings:
+    guessed = is_open if data.guess_columns else set()
+    if "site" in guessed and "site" in cells.headings:
         contents.settle_site(cells)
-    if "path" in is_open:
+    if "path" in guessed:
         contents.settle_path(cells, Locator(root, set(cells.columns.get("site", []))))
-    if "patient" in is_open:
+    if "patient" in guessed:
         contents.settle_patient(cells)
-    if "split" in is_open and "split" not in cells.headings:
+    if "split" in guessed and "split" not in cells.headings:
         contents.settle_split(cells)
     mapped = {name_key(str(label)) for label in data.label_map}
     for name in [*cells.headings, *found.classes, *(name for name in data.findings if name in cells.columns)]:
@@ -107,7 +108,7 @@ def _settle_columns(
                 f"{origin} has no columns {some(map(repr, data.findings))}, which data.findings names, and "
                 f"{cells.headings['label']!r} holds only {some(sorted(named), 20)}. {listed(header)}"
             )
-    elif "label" in is_open and not (data.findings or data.masks or {"label", "mask"} & {*cells.headings}):
+    elif "label" in guessed and not (data.findings or data.masks or {"label", "mask"} & {*cells.headings}):
         contents.settle_classes(cells)
 
 
