@@ -6,6 +6,8 @@ import torch
 
 import fedwin  # noqa: F401  (switches off Flower's and Ray's calls home)
 
+pytest_plugins = ["invented_studies"]
+
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
 torch.set_num_threads(1)

@@ -16,7 +16,7 @@ from fedwin.store.bundle.predictor import save_bundle
 from fedwin.tasks import Decision
 from fedwin.tasks.retrieval import Described, match_ranks, retrieval_metrics
 
-TARGET = "model._target_=papers.known_model.by_brightness"
+TARGET = "model._target_=workflows.known_model.by_brightness"
 
 
 @pytest.fixture
