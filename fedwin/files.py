@@ -52,6 +52,13 @@ def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None 
         raise UserError(f"Cannot write {path}: {error.strerror}. What was there before is intact.") from error
 
 
+def append_line(path: Path, line: bytes) -> None:
+    """A last line that a crash cut short is ended first, so that it spoils no other."""
+    with path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        file.write(b"\n" * (file.read(1) not in (b"", b"\n")) + line)
+
+
 def write_json(path: Path, value: Any) -> None:
     write_atomically(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
 

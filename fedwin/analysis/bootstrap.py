@@ -103,7 +103,7 @@ def _one_class_each(
     metrics = {
         "auc": _mean(np.stack([weights.auc(targets == k, probabilities[:, k]) for k in against_rest])),
         "accuracy": _ratio(hits.sum(axis=0), total),
-        "balanced_accuracy": _mean(recalls),
+        "balanced_accuracy": _mean(recalls) if len(np.unique(targets)) > 1 else np.full_like(total, np.nan),
     }
     if positive is not None:
         metrics |= {"sensitivity": recalls[positive], "specificity": recalls[1 - positive]}

@@ -1,5 +1,6 @@
 """A site's audit log: a line of JSON for every message that leaves, written before it does."""
 
+import contextlib
 import json
 from datetime import UTC, datetime
 from typing import Any
@@ -32,7 +33,12 @@ def record_error(store: Store, kind: str, request: Request | None, error: Error)
 
 
 def read_audit(store: Store) -> list[dict[str, Any]]:
-    return [json.loads(line) for line in (store.read(AUDIT) or b"").splitlines()]
+    """A line that a crash cut short is passed over. Its message never left."""
+    entries = []
+    for line in (store.read(AUDIT) or b"").splitlines():
+        with contextlib.suppress(ValueError):
+            entries.append(json.loads(line))
+    return entries
 
 
 def timestamp() -> str:

@@ -133,7 +133,7 @@ def _both_views(ins: Instruction, out: _Outputs, decision: Decision | None) -> S
         outputs, targets = task.scorable(outputs, out.source.targets(task)[out.rows], least)
         if len(targets) < least:
             return Scores(images=len(targets), reason="too few images")
-        return task.score(outputs, targets, decision)
+        return task.disclosed(task.score(outputs, targets, decision), targets, least)
 
     return SiteEvaluation(unseen=scores(out.unseen), site=None if out.site is None else scores(out.site))
 

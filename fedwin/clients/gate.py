@@ -18,6 +18,7 @@ from fedwin.clients.admission import Refusal, admit, role_of
 from fedwin.clients.allocator import keep_freed_memory
 from fedwin.clients.instruction import Instruction
 from fedwin.clients.ledger import Ledger
+from fedwin.clients.own_data import check_class_names, check_unchanged
 from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Opener, open_sources
@@ -65,6 +66,10 @@ def answer(
         except (ProtocolError, UserError) as error:
             raise Refusal("settings", str(error)) from error
         admit(kind, ins, policy, ledger)
+        if kind == protocol.DESCRIBE:
+            check_class_names(ins)
+        elif not request.unseen:
+            check_unchanged(ins)
         sizes = f"train.batch_size={ins.plan.train.batch_size} and data.image_size={ins.plan.data.image_size}"
         with short_of_memory(f"with the server's {sizes}. Free some, or use device=cpu."):
             reply = _released(ins, handler(ins))

@@ -1,6 +1,7 @@
 """A client's images, split and encoded. They stay loaded from one request to the next."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -33,6 +34,10 @@ class Source:
     @property
     def name(self) -> str:
         return self.site.name
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        return self.site.fingerprint()
 
     def targets(self, task: Task) -> np.ndarray:
         key = (type(task).__name__, *task.classes)

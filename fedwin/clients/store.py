@@ -6,7 +6,7 @@ from typing import Protocol, cast
 from flwr.app import ConfigRecord, Context
 
 from fedwin.clients.setup import Setup
-from fedwin.files import write_atomically
+from fedwin.files import append_line, write_atomically
 
 STATE_KEY = "files"
 
@@ -38,8 +38,7 @@ class FolderStore:
         write_atomically(self.root / name, content)
 
     def append(self, name: str, content: bytes) -> None:
-        with (self.root / name).open("ab") as file:
-            file.write(content)
+        append_line(self.root / name, content)
 
     def delete(self, name: str) -> None:
         (self.root / name).unlink(missing_ok=True)
@@ -59,7 +58,8 @@ class ContextStore:
         self.files[name] = content
 
     def append(self, name: str, content: bytes) -> None:
-        self.files[name] = (self.read(name) or b"") + content
+        earlier = self.read(name) or b""
+        self.files[name] = earlier + b"\n" * (earlier[-1:] not in (b"", b"\n")) + content
 
     def delete(self, name: str) -> None:
         self.files.pop(name, None)

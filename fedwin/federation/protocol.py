@@ -34,10 +34,11 @@ MOST_CLASSES = 10_000
 MOST_TERMS = 16
 Count = Annotated[int, Field(ge=0, le=10**9)]
 
-# Why a site refuses: a key of its policy, or settings that no policy allows. The set is closed, so
-# that no free text leaves a hospital.
+# Why a site refuses: a key of its policy, or settings or data that no policy allows. The set is closed,
+# so that no free text leaves a hospital.
 Rule = Literal[
     "settings",
+    "changed_data",
     "roles",
     "per_site_bank",
     "consents",

@@ -1,6 +1,7 @@
 """Files of named tensors with a JSON header, in the safetensors format. Nothing is pickled."""
 
 import json
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +14,33 @@ from fedwin.files import check_format
 
 Tensors = dict[str, Tensor]
 
+_CHECKSUM_KEY, _BLANK = rb"{\"crc32\": \"", b"00000000"  # as it stands in safetensors' own JSON
+
 
 class DamagedFile(UserError):
     """Its bytes are not those that were written."""
 
 
 def dump(header: dict[str, Any], tensors: Tensors) -> bytes:
-    return safetensors.torch.save(tensors, {"fedwin": json.dumps(header, allow_nan=False)})
+    """The header holds a CRC-32 of the whole file, taken with zeros in its own place."""
+    text = json.dumps({"crc32": _BLANK.decode(), **header}, allow_nan=False)
+    content = safetensors.torch.save(tensors, {"fedwin": text})
+    start = content.index(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
+    return b"".join(
+        [content[:start], b"%08x" % zlib.crc32(content), memoryview(content)[start + len(_BLANK) :]]
+    )
 
 
 def load(content: bytes, supported: int, source: Path | str) -> tuple[dict[str, Any], Tensors]:
-    """The header, less its format number, and the tensors."""
+    """The header, less its format number, and the tensors. The first release's files have no checksum."""
     try:
         tensors = safetensors.torch.load(content)
         length = int.from_bytes(content[:8], "little")
         header = json.loads(json.loads(content[8 : 8 + length])["__metadata__"]["fedwin"])
+        if (checksum := header.pop("crc32", None)) is not None:
+            blanked = content.replace(_CHECKSUM_KEY + checksum.encode(), _CHECKSUM_KEY + _BLANK, 1)
+            if zlib.crc32(blanked) != int(checksum, 16):
+                raise ValueError("the checksum differs")
     except (SafetensorError, ValueError, KeyError) as error:
         raise DamagedFile(f"{source} is damaged or cut short.") from error
     check_format(header.pop("format", None), supported, source)

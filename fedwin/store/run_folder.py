@@ -16,7 +16,7 @@ from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, parse
 from fedwin.configs.yaml_files import read_yaml, to_yaml
 from fedwin.errors import UserError, os_errors
-from fedwin.files import load_json, read_file, safe_name, write_atomically, write_json
+from fedwin.files import append_line, load_json, read_file, safe_name, write_atomically, write_json
 
 FORMAT = 1
 
@@ -92,8 +92,8 @@ class RunFolder:
     def record_receipt(self, entry: dict[str, Any]) -> None:
         """Add a line to `received.jsonl`, the server's side of the sites' audit logs."""
         path = self.path / "received.jsonl"
-        with os_errors(f"Cannot write {path}"), path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"format": FORMAT, **entry}) + "\n")
+        with os_errors(f"Cannot write {path}"):
+            append_line(path, json.dumps({"format": FORMAT, **entry}).encode() + b"\n")
 
     def site(self, name: str) -> Path:
         """Where a simulated site keeps its private files."""

@@ -49,6 +49,10 @@ class Replies(Generic[H]):
     rejected: dict[str, str]
     lost: set[str]  # those of the rejected whose connection is to blame
 
+    def without(self, reasons: dict[str, str]) -> "Replies[H]":
+        accepted = {client: packet for client, packet in self.accepted.items() if client not in reasons}
+        return Replies(accepted, dict(sorted((self.rejected | reasons).items())), self.lost)
+
 
 class Exchange:
     """A reply is known by the message that it answers and its nonce, never by the sender that it claims."""

@@ -1,6 +1,7 @@
 """The Flower strategy: it asks the sites, checks their replies, and hands them to the method's rule."""
 
 import logging
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -22,6 +23,7 @@ from fedwin.methods import build_method, build_model
 from fedwin.store.checkpoint import Measurement, ServerState, Snapshot
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.exchange import Exchange, Replies
+from fedwin.strategies.plausibility import DIVERGED_LOSS, doubtful_counts, outsized_updates
 from fedwin.strategies.replies import evaluation_problem, summaries_problem, terms_problem
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import mean
@@ -111,6 +113,8 @@ class FedWinStrategy(Strategy):
 
     def aggregate_calibrate(self, replies: Iterable[Message]) -> None:
         updates = self._updates(0, replies, {}, {})
+        for doubt in doubtful_counts(self.state.sites) if self.config.weighting == "images" else ():
+            self.note(doubt)
         summaries = {
             site: summary for update in updates.values() for site, summary in update.statistics.items()
         }
@@ -133,6 +137,7 @@ class FedWinStrategy(Strategy):
         self._record(
             Measurement(server_round, client, "", "train_loss", loss) for client, loss in losses.items()
         )
+        self._note_divergence(server_round, losses)
         own = {client: update.header.validation_loss for client, update in updates.items()}
         self._own_losses = {client: loss for client, loss in own.items() if loss is not None}
 
@@ -176,18 +181,33 @@ class FedWinStrategy(Strategy):
             score = None  # too few sites answered for this round to compete with the others
         latest, best = replace(state, score=score), self.state.best
         competes = best.round >= first_candidate(self.config) and best.score is not None
-        if not competes or (score is not None and score >= (best.score or 0)):
+        if not competes or (score is not None and self._at_least_as_good(server_round, best.round)):
             best = replace(latest, tensors={})  # no round goes on from it
         self.state = replace(self.state, latest=latest, best=best)
         return _metrics(score=score)
 
-    def evaluations(self, when: str, replies: Iterable[Message]) -> dict[str, SiteEvaluation]:
+    def _at_least_as_good(self, number: int, other: int) -> bool:
+        """At the sites that scored both rounds: a weak site's absence must not decide."""
+        rows = [row for row in self.state.history if (row.view, row.metric) == ("unseen", self.metric)]
+        own, theirs = (
+            {row.site: row.value for row in rows if row.round == wanted and row.value is not None}
+            for wanted in (number, other)
+        )
+        both = own.keys() & theirs.keys()
+        return math.fsum(own[site] - theirs[site] for site in both) >= -1e-12
+
+    def evaluations(
+        self, when: str, replies: Iterable[Message], *, final: bool = False
+    ) -> dict[str, SiteEvaluation]:
+        """If they are `final`, the training sites among them must make a quorum."""
         layers = layer_widths(self.model)
         found = self.exchange.sort(
             replies,
             Evaluation,
             lambda client, packet: evaluation_problem(packet.header, self.sites_of(client), layers),
         )
+        if final:
+            self._require_quorum(when, found, "\nresume= goes on from here.")
         self._note_rejected(when, found)
         return {
             name: site for packet in found.accepted.values() for name, site in packet.header.sites.items()
@@ -228,17 +248,38 @@ class FedWinStrategy(Strategy):
             return problem
 
         found = self.exchange.sort(replies, Update, check)
-        self._hold_frozen = set(found.accepted)
-        if len(found.accepted) < self.config.min_sites:
-            reasons = "".join(f"\n  - {client}: {reason}" for client, reason in found.rejected.items())
-            advice = "\nTraining diverged: lower train.lr." if diverged else ""
-            lost = len(found.lost)
-            raise (SitesLost if len(found.accepted) + lost >= self.config.min_sites else UserError)(
-                f"Round {number} has {len(found.accepted)} usable replies, and needs "
-                f"min_sites={self.config.min_sites}.{reasons}{advice}"
+        if weights:
+            sent = {client: packet.weights for client, packet in found.accepted.items()}
+            parameters = dict(self.model.named_parameters()).keys() & weights.keys()
+            found = found.without(
+                outsized_updates(sent, weights, sorted(parameters), self._round(number).images)
             )
+        self._hold_frozen = set(found.accepted)
+        self._require_quorum(
+            f"Round {number}", found, "\nTraining diverged: lower train.lr." * bool(diverged)
+        )
         self._note_rejected(f"Round {number}", found)
         return found.accepted
+
+    def _require_quorum(self, when: str, found: Replies[H], advice: str) -> None:
+        usable, needed = len(found.accepted.keys() & self.roster.clients), self.config.min_sites
+        if usable < needed:
+            reasons = "".join(f"\n  - {client}: {reason}" for client, reason in found.rejected.items())
+            raise (SitesLost if usable + len(found.lost) >= needed else UserError)(
+                f"{when} has {usable} usable replies, and needs min_sites={needed}.{reasons}{advice}"
+            )
+
+    def _note_divergence(self, number: int, losses: dict[str, float | None]) -> None:
+        """Once, at its first round."""
+        earlier = (
+            row.value or 0 for row in self.state.history if row.metric == "train_loss" and row.round < number
+        )
+        worst = max(losses, key=lambda client: losses[client] or 0)
+        if (losses[worst] or 0) > DIVERGED_LOSS >= max(earlier, default=0):
+            self.note(
+                f"In round {number} the loss at {worst} is {losses[worst]:.3g}: "
+                "training has diverged. Lower train.lr."
+            )
 
     def _note_rejected(self, when: str, found: Replies[H]) -> None:
         for client, reason in found.rejected.items():

@@ -127,6 +127,11 @@ def first_state(
 ) -> ServerState:
     """Agree on the classes, and make the first weights: from `weights`, if the user has the network's."""
     sites = {name: facts for report in reports.values() for name, facts in report.sites.items()}
+    if 0 < len(synthetic := sorted(name for name in sites if sites[name].synthetic)) < len(sites):
+        raise UserError(
+            f"The run cannot start: {', '.join(synthetic)} would train on synthetic images, and the others "
+            "on real ones. Give every node its data.path."
+        )
     classes = merge_classes([sites[name].classes for name in sorted(sites)])
     if not (config.data.masks or any(facts.synthetic for facts in sites.values())):
         for warning in guessed_positive(classes, config.data.positive_class):
@@ -149,7 +154,7 @@ def release_model(
     arrays = strategy.packed(best)
     attendance.gather(grid, roster.clients, strategy.config.min_sites, patient=True)
     requests = strategy.requests(grid, protocol.TUNE, best.round, best, arrays)
-    tuned = strategy.evaluations("Choosing the threshold", send(grid, requests, deadline))
+    tuned = strategy.evaluations("Choosing the threshold", send(grid, requests, deadline), final=True)
     decision = decide([site.tuning for site in tuned.values() if site.tuning], strategy.plan.classes)
     model = (strategy.plan, best.weights, strategy.method.banks(best).without(None), decision)
     save_bundle(bundle, *model)
@@ -159,7 +164,7 @@ def release_model(
     requests = strategy.requests(
         grid, protocol.SCORE, best.round, best, arrays, clients=[*roster.clients, *unseen], decision=decision
     )
-    scored = strategy.evaluations("Scoring", send(grid, requests, deadline))
+    scored = strategy.evaluations("Scoring", send(grid, requests, deadline), final=True)
     sites = {}
     for name, facts in strategy.state.sites.items():
         site = scored.get(name, SiteEvaluation())

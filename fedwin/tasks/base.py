@@ -76,6 +76,10 @@ class Task(ABC):
         """`targets`, without any part whose own metrics would rest on fewer than `min_images` images."""
         return targets
 
+    def disclosed(self, scores: Scores, targets: np.ndarray, min_images: int) -> Scores:
+        """`scores`, without any metric of a class that has fewer than `min_images` images."""
+        return scores
+
     def collect(self, batches: Iterable[Tensor], targets: np.ndarray, thorough: bool = True) -> np.ndarray:
         """What scoring needs of batches of logits, a row an image: for every metric, if `thorough`."""
         return joined(batches) if len(targets) else np.zeros((0, len(self.classes)), np.float32)
@@ -136,6 +140,14 @@ class Task(ABC):
 
     @abstractmethod
     def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning: ...
+
+
+def withheld_metrics(truth: np.ndarray, min_images: int) -> list[str]:
+    """Of two classes: a small one's recall, and the metrics from which that would follow."""
+    counts = {"sensitivity": int(truth.sum()), "specificity": int((~truth).sum())}
+    small = [name for name, count in counts.items() if 0 < count < min_images]
+    follows = len(small) == 1 or (bool(small) and min(counts.values()) < FEWEST_OF_A_CLASS)
+    return small + ["accuracy", "balanced_accuracy"] * follows
 
 
 def threshold_curve(truth: np.ndarray, margins: np.ndarray) -> list[float]:

@@ -1,5 +1,7 @@
 """One class an image."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy.special import log_softmax, softmax
@@ -8,7 +10,7 @@ from torch import Tensor
 from fedwin.data import Site, default_positive, match_classes
 from fedwin.errors import UserError
 from fedwin.tasks import metrics
-from fedwin.tasks.base import Scores, Task, threshold_curve
+from fedwin.tasks.base import Scores, Task, threshold_curve, withheld_metrics
 from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning
 
 
@@ -69,6 +71,14 @@ class Classification(Task):
             reason="one class only" if score is None else None,
             loss=self.mean_loss(logits, targets),
             metrics=self.measure(probabilities, predicted, targets) if decision else {},
+        )
+
+    def disclosed(self, scores: Scores, targets: np.ndarray, min_images: int) -> Scores:
+        if self.positive is None or not scores.metrics:
+            return scores
+        return replace(
+            scores,
+            metrics=scores.metrics | dict.fromkeys(withheld_metrics(targets == self.positive, min_images)),
         )
 
     def measure(

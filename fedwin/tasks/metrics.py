@@ -64,8 +64,9 @@ def recall(targets: np.ndarray, predicted: np.ndarray, index: int) -> float | No
 
 
 def balanced_accuracy(targets: np.ndarray, predicted: np.ndarray) -> float | None:
-    """The mean recall of the classes present."""
-    return mean([recall(targets, predicted, index) for index in np.unique(targets)])
+    """The mean recall of the classes present, if there are two or more."""
+    present = np.unique(targets)
+    return mean([recall(targets, predicted, index) for index in present]) if len(present) > 1 else None
 
 
 def calibration_error(targets: np.ndarray, probabilities: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """Any number of findings an image, as on a chest X-ray."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from torch.nn import functional
 
 from fedwin.data import Site
 from fedwin.tasks import metrics
-from fedwin.tasks.base import SEPARATOR, Scores, Task, threshold_curve
+from fedwin.tasks.base import SEPARATOR, Scores, Task, threshold_curve, withheld_metrics
 from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning
 
 UNKNOWN = -1
@@ -87,6 +88,16 @@ class Multilabel(Task):
             if decision
             else {},
         )
+
+    def disclosed(self, scores: Scores, targets: np.ndarray, min_images: int) -> Scores:
+        """A mean over findings goes with any of its parts, which would follow from it and the rest."""
+        withheld = {
+            name: None
+            for index, _, truth in _labelled(targets)
+            for metric in withheld_metrics(truth, min_images)
+            for name in (metric, f"{metric}/{self.classes[index]}")
+        }
+        return replace(scores, metrics=scores.metrics | withheld) if scores.metrics else scores
 
     def measure(
         self, probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray

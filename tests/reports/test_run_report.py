@@ -89,7 +89,10 @@ def test_a_pooled_multilabel_run_and_one_of_its_sites(simulate, findings_data, t
     assert {"By finding", "ROC curves", "Confusion matrices"} <= set(headings(run))
     task, scores = Multilabel(run.summary()["classes"]), scores_path(run, "b")
     found = {name: one.value for name, one in site_intervals(scores, task, min_images=10).items()}
-    assert found == pytest.approx(run.summary()["sites"]["b"]["metrics"])
+    stated = run.summary()["sites"]["b"]["metrics"]
+    withheld = {name for name in stated if stated[name] is None and found[name] is not None}
+    assert withheld == {"sensitivity", "specificity", "sensitivity/mass", "specificity/mass"}
+    assert found | dict.fromkeys(withheld) == pytest.approx(stated)
 
     write_site_report(
         tmp_path / "report.html",

@@ -85,7 +85,10 @@ def _estimates(site: str, entry: dict[str, Any], scores: AnyScores | None, task:
     if entry.get("patient_score") is not None:
         stated[BY_PATIENT] = entry["patient_score"]
         found |= patient_estimate(scores, task.metric, site) if scores else {}
-    return {name: dataclasses.replace(found.get(name, Estimate()), value=stated[name]) for name in stated}
+    own = {name: found.get(name, Estimate()) for name in stated}  # with what the site withheld
+    return own | {
+        name: dataclasses.replace(own[name], value=stated[name]) for name in own if stated[name] is not None
+    }
 
 
 def _roc(scores: dict[str, AnyScores], positive: str | None) -> str | None:

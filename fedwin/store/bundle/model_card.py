@@ -123,6 +123,8 @@ def _scores(training: Training | None, metric: str) -> Iterator[str]:
         "A training hospital is scored on its validation images, with its own statistics left out of any "
         "bank; its site state stays with it. An unseen hospital is scored on all its images."
     )
+    if absent := [_literal(name) for name, site in training.sites.items() if not site.images]:
+        yield f"No image was scored at {', '.join(absent)}: it did not answer, or had no score to send."
     if all(site.role == "train" for site in training.sites.values()):
         yield "**No hospital was held out, so nothing here measures the model at a new one.**"
 

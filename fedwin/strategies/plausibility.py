@@ -1,0 +1,50 @@
+"""What is well-formed, and yet would harm the model if it were believed."""
+
+import math
+from collections.abc import Collection, Iterator
+from statistics import median
+from typing import Any
+
+import torch
+
+from fedwin.federation.tensors import Tensors
+
+OUTLIER = 20  # times the other sites' median
+DIVERGED_LOSS = 100.0  # guessing among 10,000 classes gives a cross-entropy of 9.2
+LARGEST_SHARE = 0.99
+
+
+def outsized_updates(
+    updates: dict[str, Tensors], start: Tensors, parameters: Collection[str], images: dict[str, int]
+) -> dict[str, str]:
+    """Why to reject each client whose update is larger than the weights, and far larger than the others'.
+
+    A site with more images takes more steps, and may move that much further.
+    """
+    sizes = {
+        client: _norm(weights[name] - start[name] for name in parameters if name in weights)
+        for client, weights in updates.items()
+    }
+    whole, reasons = _norm(start[name] for name in parameters), {}
+    for client, size in sizes.items():
+        if size > whole and (others := sizes.keys() - {client}):
+            usual = median(sizes[other] * max(images[client] / max(images[other], 1), 1) for other in others)
+            if size > OUTLIER * usual:
+                reasons[client] = f"its update's norm is {size:.3g}, against {whole:.3g} for the whole model"
+    return reasons
+
+
+def _norm(tensors: Iterator[torch.Tensor]) -> float:
+    return math.hypot(*(torch.linalg.vector_norm(tensor.float()).item() for tensor in tensors))
+
+
+def doubtful_counts(sites: dict[str, dict[str, Any]]) -> Iterator[str]:
+    """The server cannot check a count, and by default a count is a share of the average."""
+    total = sum(facts["train_images"] for facts in sites.values())
+    for name, facts in sites.items():
+        if len(sites) > 1 and facts["train_images"] > LARGEST_SHARE * total:
+            yield (
+                f"{name} reports {facts['train_images']:,} training images and "
+                f"{facts['validation_images']:,} to validate on, which is over {LARGEST_SHARE:.0%} of the "
+                "average. If that count is wrong, or the others should matter, use weighting=equal."
+            )

@@ -1,0 +1,119 @@
+"""What a site keeps to itself, and what it notices of its own files."""
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import write_sites
+
+from fedwin.clients import audit
+from fedwin.clients.admission import Refusal
+from fedwin.clients.own_data import check_unchanged
+from fedwin.clients.setup import Setup
+from fedwin.clients.sources import load_source
+from fedwin.clients.store import FolderStore
+from fedwin.configs.data_schema import DataConfig
+from fedwin.data import open_site
+from fedwin.errors import UserError
+from fedwin.federation import tensors
+from fedwin.tasks import Classification, Decision, Multilabel
+
+TWO = {"ill": 12, "well": 12}
+
+
+def run_on(simulate, folder, sites, *keys):
+    root = folder / "data" if (folder / "data").exists() else write_sites(folder / "data", sites)
+    return simulate(
+        folder / f"run{len(keys)}",
+        f"data.path={root}",
+        "num_clients=null",
+        "method=fedavg",
+        "rounds=1",
+        *keys,
+    )
+
+
+def test_patients_folders_do_not_leave_as_classes(simulate, tmp_path):
+    sites = {"a": TWO, "b": {f"MRN{number:04}": 2 for number in range(20)}}
+    with pytest.raises(UserError, match=r"(?s)b: its policy refuses.*20 classes.*rare_classes"):
+        run_on(simulate, tmp_path, sites)
+    assert "MRN" not in (tmp_path / "run0/sites/b/audit.jsonl").read_text()
+    assert (
+        "MRN0007"
+        in run_on(simulate, tmp_path, sites, "policies.b.consents=[rare_classes]").summary()["classes"]
+    )
+
+
+def test_one_patients_result_does_not_leave(simulate, tmp_path):
+    sites = {"a": TWO, "b": TWO, "c": {"ill": 1, "well": 19}}
+    found = run_on(simulate, tmp_path, sites, "held_out=[c]", "data.positive_class=ill").summary()["sites"][
+        "c"
+    ]
+    assert {name for name, value in found["metrics"].items() if value is None} == {
+        "sensitivity",
+        "accuracy",
+        "balanced_accuracy",
+    }
+
+
+@pytest.mark.parametrize(
+    ("positives", "negatives", "withheld"),
+    [
+        (10, 10, ""),
+        (10, 9, "specificity accuracy balanced_accuracy"),
+        (5, 5, "sensitivity specificity"),
+        (2, 8, "sensitivity specificity accuracy balanced_accuracy"),
+    ],
+)
+def test_a_findings_metrics_count_its_own_images(positives, negatives, withheld):
+    task, targets = Multilabel(["f"]), np.repeat([[1], [0]], [positives, negatives], axis=0)
+    scores = task.disclosed(task.score(targets - 0.5, targets, Decision()), targets, 10)
+    missing = {name for name, value in scores.metrics.items() if value is None}
+    assert missing == {f"{name}{part}" for name in withheld.split() for part in ("", "/f")}
+
+
+def test_one_of_several_classes_gives_no_score():
+    scores = Classification(["a", "b", "c"]).score(np.eye(3)[[1] * 12], np.ones(12, int), Decision())
+    assert (scores.score, scores.reason, scores.metrics["accuracy"]) == (None, "one class only", 1)
+
+
+def test_a_node_refuses_to_go_on_with_other_images(tmp_path):
+    store = FolderStore(tmp_path / "kit")
+
+    def ask(folder, run):
+        data = replace(DataConfig(), path=str(tmp_path / folder))
+        sources = [load_source(open_site(data, "a"), data, 0)]
+        check_unchanged(
+            SimpleNamespace(sources=sources, setup=Setup(), store=store, request=SimpleNamespace(run=run))
+        )
+
+    write_sites(tmp_path, {"first": TWO, "other": {"ill": 12, "well": 13}})
+    ask("first", "1")
+    (tmp_path / "first").rename(tmp_path / "moved")
+    ask("moved", "1")
+    ask("other", "2")
+    with pytest.raises(Refusal, match="changed_data"):
+        ask("other", "1")
+
+
+def test_any_flipped_bit_of_a_stored_tensor_or_value_is_found():
+    content = tensors.dump({"format": 1, "round": 7}, {"w": torch.arange(4.0)})
+    assert tensors.load(content, 1, "file")[0] == {"round": 7}
+    for place in (content.index(b"7}"), *range(len(content) - 16, len(content))):
+        damaged = bytearray(content)
+        damaged[place] ^= 1
+        with pytest.raises(UserError, match="file is damaged"):
+            tensors.load(bytes(damaged), 1, "file")
+
+
+def test_a_torn_line_spoils_no_later_record(tmp_path):
+    store = FolderStore(tmp_path)
+    store.write(audit.AUDIT, b'{"kind":"train"}\n{"kind":"tr')
+    for _ in range(2):
+        audit.record_error(store, "evaluate", None, SimpleNamespace(code=100, reason=""))
+    lines = store.read(audit.AUDIT).splitlines()
+    assert lines[1] == b'{"kind":"tr' and len(lines) == 4 and json.loads(lines[2])["kind"] == "evaluate"
+    assert [entry["kind"] for entry in audit.read_audit(store)] == ["train", "evaluate", "evaluate"]
