@@ -29,13 +29,19 @@ from fedwin.workflows.study import Outcome, run_study
 
 DEVELOPMENT = ("wbc", "glaucoma", "office")
 HELD_BACK = ("skin", "pacs")
-ABLATIONS = {
+RECIPE_0_1 = "train.optimizer=sgd data.augment.twice=false"  # the defaults of release 0.1.0
+VARIANTS = {
     "no_window": "method.window.enabled=false",
     "no_consistency": "objective=win",
-    "no_dsbn": "method=win_win",
+    "no_dsbn": "method=win_win method.keep_last=2",  # and so no DCN: WIN in FedWIN's stages
     "no_standardisation": "method.dcn.standardise=false",
     "no_rescaling": "method.dcn.rescale=false",
     "no_episodes": "method.episodes.every=0",
+    "one_draw": "data.augment.twice=false",
+    "no_muon": "train.optimizer=sgd",
+    "fedwin_0_1": f"{RECIPE_0_1} method.early_win=true method.dcn.start_weight=0.2 method.episodes.every=5 "
+    "method.episodes.steps=30 method.episodes.lr=0.001 method.episodes.shift=fixed",
+    "fedavg_0_1": f"{RECIPE_0_1} method=fedavg",
 }
 
 
@@ -85,7 +91,7 @@ def study_keys(options: argparse.Namespace, name: str) -> list[str]:
         return [*keys, "report_only=true", *options.keys]
     keys += [f"data.path={options.data / name}", f"methods=[{','.join(options.methods)}]"]
     keys += [f"seeds=[{','.join(options.seeds)}]"]
-    keys += [f"variants.{method}={ABLATIONS[method]}" for method in options.methods if method in ABLATIONS]
+    keys += [f"variants.{method}={VARIANTS[method]}" for method in options.methods if method in VARIANTS]
     return [*keys, *options.keys]
 
 
@@ -98,7 +104,7 @@ def read_options(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("--data", type=Path, default=Path("../shared/data"), help="a folder for each set")
     parser.add_argument("--out", type=Path, default=Path("runs/accuracy"))
     parser.add_argument("--sets", nargs="+", default=[*DEVELOPMENT, *HELD_BACK])
-    parser.add_argument("--methods", nargs="+", default=["fedwin", "fedavg"], help=", ".join(ABLATIONS))
+    parser.add_argument("--methods", nargs="+", default=["fedwin", "fedavg"], help=", ".join(VARIANTS))
     parser.add_argument("--against", default="fedavg", help="the method that margins are taken from")
     parser.add_argument("--seeds", nargs="+", default=["0", "1", "2"])
     parser.add_argument("--report-only", action="store_true", help="train nothing")

@@ -127,7 +127,8 @@ def against_flower(bench: Bench) -> Iterator[Row]:
     """Wall time, from start to exit, of `fedwin.simulate num_clients=7 method=fedavg` and of the same job
     in `benchmarks.flower_app`. They take turns, and the ratio is the median over turns.
     """
-    keys = ["num_clients=7", "method=fedavg", *([f"rounds={bench.rounds}"] if bench.rounds else [])]
+    keys = ["num_clients=7", "method=fedavg", "train.optimizer=sgd", "data.augment.twice=false"]
+    keys += [f"rounds={bench.rounds}"] if bench.rounds else []
     bench.draw(*keys)
     scores = bench.folder / "flower.json"
 

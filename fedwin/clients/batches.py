@@ -11,7 +11,7 @@ from fedwin.clients.sources import Source
 from fedwin.clients.step import Batch
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import TrainConfig
-from fedwin.data.tensors import CHOSEN, draw_changes, rand_augmented
+from fedwin.data.tensors import CHOSEN, draw_changes, rand_augmented, with_second_draw
 from fedwin.devices.rows import DeviceRows
 from fedwin.tasks import Task
 
@@ -29,7 +29,10 @@ def round_batches(
 ) -> Iterator[Batch]:
     """A batch for each of `steps`, in round `number`."""
     sizes = [sum(len(rows) for _, rows in parts) for parts in steps]
-    changes = draw_changes(sum(sizes), plan.data.augment, torch.Generator().manual_seed(seed))
+    generator = torch.Generator().manual_seed(seed)
+    changes = draw_changes(sum(sizes), plan.data.augment, generator)
+    if plan.data.augment.twice:
+        changes = with_second_draw(changes, plan.data.augment, generator, plan.data.masks)
     chosen = changes[:, CHOSEN].split(sizes)
     rates = [
         rate_factor(plan.train, (number - 1 + step / len(steps)) / plan.rounds) for step in range(len(steps))

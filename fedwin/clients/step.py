@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fedwin.clients.muon import Muon
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import TrainConfig
-from fedwin.data.tensors import apply_changes, move_masks
+from fedwin.data.tensors import apply_changes, apply_second_draw, move_masks
 from fedwin.devices import has_bf16, is_gpu
 from fedwin.devices.graphs import Replayer
 from fedwin.methods import Method
@@ -17,6 +18,8 @@ from fedwin.nn import autoencoder_parameters
 from fedwin.tasks import Criterion, Task
 
 PRECISIONS = {"float32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Muon's steps have a fixed length, so it takes these multiples of `train.lr` and `train.weight_decay`.
+MUON_RATE, MUON_DECAY = 0.6, 100
 
 
 class Batch(NamedTuple):
@@ -65,7 +68,10 @@ class Step:
         images = apply_changes(pixels, changes, augment)
         if self.plan.data.masks:
             targets = move_masks(targets, changes, augment)
-        criterion = Criterion(self.task.loss_with(prior, keys.balance), self.task.consistency, targets)
+        second = apply_second_draw(pixels, changes, augment) if augment.twice else None
+        criterion = Criterion(
+            self.task.loss_with(prior, keys.balance), self.task.consistency, targets, second
+        )
         with torch.autocast(
             self.device.type, self.precision, self.precision is not None, cache_enabled=False
         ):
@@ -102,7 +108,8 @@ def _optimisers(
 ) -> list[tuple[torch.optim.Optimizer, float]]:
     """Each with its full learning rate. Fused ones take the current rate from a tensor."""
     autoencoders = autoencoder_parameters(model)
-    separate = set(autoencoders)
+    filters = _filters(model) if keys.optimizer == "muon" else []
+    separate = {*autoencoders, *filters}
     rest = [parameter for parameter in model.parameters() if parameter not in separate]
 
     def adam(
@@ -115,18 +122,29 @@ def _optimisers(
         return optimiser
 
     main: torch.optim.Optimizer
-    if keys.optimizer == "sgd":
+    if keys.optimizer != "adamw":
         nesterov = keys.nesterov and keys.momentum > 0
+        groups = [{"params": rest}]  # which, unlike a list, may be empty
         main = torch.optim.SGD(
-            rest, 0, keys.momentum, weight_decay=keys.weight_decay, nesterov=nesterov, fused=True
+            groups, 0, keys.momentum, weight_decay=keys.weight_decay, nesterov=nesterov, fused=True
         )
         for parameter in rest if keys.momentum else ():  # a fused step cannot start some and continue others
             main.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
     else:
         main = adam(rest, (keys.momentum, keys.beta2), keys.weight_decay)
     optimisers = [(main, keys.lr)]
+    if filters:
+        muon = Muon(filters, keys.momentum, keys.nesterov, MUON_DECAY * keys.weight_decay)
+        optimisers.append((muon, MUON_RATE * keys.lr))
     if autoencoders:
         optimisers.append((adam(autoencoders, (0.9, 0.999), 0), keys.autoencoder_lr))
     for optimiser, _ in optimisers:
         optimiser.param_groups[0]["lr"] = torch.zeros((), dtype=torch.float32, device=device)
     return optimisers
+
+
+def _filters(model: nn.Module) -> list[nn.Parameter]:
+    """The weights of the convolutions."""
+    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
+    weights = {layer.weight for layer in layers}
+    return [parameter for parameter in model.parameters() if parameter in weights]

@@ -10,6 +10,9 @@ from typing import Any
 from fedwin.configs.typed import merged, nested, without
 
 AS_RELEASED: dict[str, Any] = {
+    "data.augment.twice": False,
+    "data.augment.second_gamma": 0.3,  # idle without `twice`
+    "method.episodes.shift": "fixed",
     "train.graph": "auto",
     **dict.fromkeys(("data.guess_columns", "data.join_copies"), False),
     **dict.fromkeys(("data.window", "data.bit_depth", "data.pattern"), None),

@@ -131,6 +131,8 @@ class AugmentConfig:
     grey: Share = 0.0  # probability
     blur: Share = 0.0  # probability
     rand_augment: Share = 0.0  # probability
+    twice: bool = True  # each step sees a second draw of every image, and the two predictions must agree
+    second_gamma: Share = 0.3  # as `gamma`, for each channel of the second draw
 
 
 @dataclass

@@ -88,6 +88,7 @@ class EpisodesConfig:
     images: Count = 32
     lr: Positive = 0.001
     widen: Annotated[Number, Field(ge=0, le=5)] = 1.0
+    shift: Literal["fixed", "spread"] = "fixed"
 
 
 @dataclass
@@ -137,7 +138,7 @@ def _method_file(option: str) -> dict[str, Any]:
 class TrainConfig:
     epochs: Count = 1
     batch_size: Count = 16
-    optimizer: Literal["sgd", "adamw"] = "sgd"
+    optimizer: Literal["muon", "sgd", "adamw"] = "muon"
     lr: Positive = 0.05
     momentum: Annotated[Number, Field(ge=0, le=0.999)] = 0.9
     nesterov: bool = True

@@ -25,6 +25,7 @@ _LARGEST_ASPECT = 4 / 3
 _DRAWS = 18  # for each image
 # The columns of `draw_changes`.
 GEOMETRY, MATRIX, OFFSET, EXPONENT, BLURRED, CHOSEN = slice(0, 6), slice(6, 15), slice(15, 24), 24, 25, 26
+SECOND, CHANNEL_EXPONENTS = slice(27, 54), slice(54, 57)  # those that `with_second_draw` adds
 
 Device = torch.device | str
 
@@ -100,8 +101,33 @@ def draw_changes(count: int, config: AugmentConfig, generator: torch.Generator) 
     return torch.column_stack([*(matrix.flatten(1) for matrix in matrices), exponent, *switches])
 
 
+def with_second_draw(
+    changes: Tensor, config: AugmentConfig, generator: torch.Generator, same_geometry: bool
+) -> Tensor:
+    """`changes`, and beside each row those of the image's second draw. A mask needs the `same_geometry`."""
+    second = draw_changes(len(changes), config, generator)
+    if same_geometry:
+        second[:, GEOMETRY] = changes[:, GEOMETRY]
+    exponents = torch.exp(config.second_gamma * (2 * torch.rand(len(changes), 3, generator=generator) - 1))
+    return torch.column_stack([changes, second, exponents])
+
+
 def apply_changes(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
     """`to_tensor` with all of `changes` but RandAugment, on their device and without the host."""
+    return _normalised(_changed(pixels, changes, config))
+
+
+def apply_second_draw(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
+    """As `apply_changes`, for the columns that `with_second_draw` added."""
+    changed = _changed(pixels, changes[:, SECOND], config)
+    if config.second_gamma:
+        exponents = changes[:, CHANNEL_EXPONENTS].repeat(1, changed.shape[2])
+        changed.flatten(2).div_(255).pow_(exponents[:, None]).mul_(255)
+    return _normalised(changed)
+
+
+def _changed(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
+    """float32 [N, S, S, 3], from 0 to 255."""
     count, height, width, _ = pixels.shape
     planes = _moved(_floats(pixels).permute(0, 3, 1, 2), changes, config, "bilinear")
     if config.blur:
@@ -112,7 +138,7 @@ def apply_changes(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Ten
     pixels = torch.baddbmm(shift, flat.transpose(1, 2), matrix.transpose(1, 2)).clamp_(0, 255)
     if config.gamma:
         pixels.div_(255).pow_(changes[:, EXPONENT, None, None]).mul_(255)
-    return _normalised(pixels.view(count, height, width, 3))
+    return pixels.view(count, height, width, 3)
 
 
 def move_masks(masks: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:

@@ -14,7 +14,7 @@ from fedwin.federation.aggregators import Combination, Terms
 from fedwin.federation.bank import Bank
 from fedwin.federation.roles import Roles
 from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
-from fedwin.nn import Window, convert, nt_xent, record_features, summarise
+from fedwin.nn import Window, convert, nt_xent, record_features, summarise, win_win_loss
 from fedwin.nn.base import BatchNorm
 from fedwin.tasks import Criterion
 
@@ -89,7 +89,10 @@ class Method(ReleasedHooks):
         """Called in training when the model has been turned to another site's DSBN and bank."""
 
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
-        return criterion(model(images))
+        if criterion.second is None:
+            return criterion(model(images))
+        first, second = model(torch.cat([images, criterion.second])).chunk(2)
+        return win_win_loss(second, first, criterion, divergence=criterion.consistency)
 
     def contribute(self, model: nn.Module, site: SiteRound) -> Extras:
         """What the site sends and remembers after training, besides its weights."""

@@ -22,7 +22,8 @@ class FedProx(Method):
 
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
         assert self._anchor is not None
-        return criterion(model(images)) + self.mu / 2 * (_flat(model) - self._anchor).square().sum()
+        drift = (_flat(model) - self._anchor).square().sum()
+        return super().loss(model, images, criterion) + self.mu / 2 * drift
 
 
 def _flat(model: nn.Module) -> Tensor:

@@ -41,6 +41,8 @@ from fedwin.tasks import Criterion
 
 LATE_STAGES = 3  # with `method.early_win`, the stages before these get WIN alone
 SAFE_CONTRIBUTORS = 3
+REACH = 3.5  # of an episode's shift, in spreads: where sites do not differ, the best constant w is then 0.8
+LARGEST_LOG_SHIFT = 10.0  # a channel that is dead in some images has a spread that would overflow a variance
 
 
 class BankRule(Method):
@@ -144,7 +146,7 @@ class FedWin(BankRule):
 
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
         with self.disagreement(model, criterion) as divergence:
-            site, unseen, regression = forward_views(model, images)
+            site, unseen, regression = forward_views(model, images, criterion.second)
         loss = (criterion(site) + criterion(unseen)) / 2 + self.settings.dcn.regression * regression
         if self.settings.objective == "win_win":
             target = site.detach() if self.detach_site else site
@@ -166,12 +168,13 @@ def run_episodes(model: nn.Module, summaries: Tensors, keys: MethodConfig, seed:
     bank = Bank(summaries, keys.bank)
     standardisers = nn.ModuleList(layer.unseen.standardiser for layer in conditioned_layers(model).values())
     optimiser = torch.optim.Adam(standardisers.parameters(), keys.episodes.lr, fused=True)
+    spread = moment_spread(summaries) if keys.episodes.shift == "spread" else None
     total = 0.0
     for _ in range(keys.episodes.steps):
         target = bank.sites[int(torch.randint(len(bank.sites), (), generator=generator))]
         source = bank.without(target)
         assert source is not None
-        loss = episode_loss(model, summaries[target], source, keys, generator)
+        loss = episode_loss(model, summaries[target], source, keys, generator, spread)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
@@ -179,21 +182,38 @@ def run_episodes(model: nn.Module, summaries: Tensors, keys: MethodConfig, seed:
     return total / keys.episodes.steps
 
 
+def moment_spread(summaries: Tensors) -> Tensor:
+    """The deviation of per-image means and log-variances, between and within sites together: [2, C]."""
+    sites = torch.stack([summaries[name] for name in sorted(summaries)]).double()
+    return (sites[:, [0, 2]].var(0) + sites[:, [1, 3]].square().mean(0)).sqrt().float()
+
+
 def episode_loss(
-    model: nn.Module, summary: Tensor, source: Tensor, keys: MethodConfig, generator: torch.Generator
+    model: nn.Module,
+    summary: Tensor,
+    source: Tensor,
+    keys: MethodConfig,
+    generator: torch.Generator,
+    spread: Tensor | None = None,
 ) -> Tensor:
     """The error of the statistics inferred for images drawn from `summary`, given the bank `source`.
 
     The training sites differ less than an unseen one may, so each image moves, with its target, by a
-    random shift of strength `episodes.widen`.
+    random shift of strength `episodes.widen`: in units of `spread` if given, or else of a fixed size.
     """
     count, channels = keys.episodes.images, summary.shape[1]
     normal = torch.randn(2, count, channels, generator=generator)
     mean, var = summary[0] + summary[1] * normal[0], (summary[2] + summary[3] * normal[1]).exp()
     target_mean, target_var = summary_row(summary[:4])
-    shift = draw_shift(count, channels, keys.episodes.widen, generator)
-    mean, var = widen(mean, var, shift, target_var)
-    target_mean, target_var = widen(target_mean, target_var, shift)
+    if spread is None:
+        shift, unit_var = draw_shift(count, channels, keys.episodes.widen, generator), target_var
+    else:
+        reach = REACH * keys.episodes.widen * torch.rand(count, 1, generator=generator)
+        shift = reach * spread[:, None] * torch.randn(2, count, channels, generator=generator)
+        shift[1].clamp_(-LARGEST_LOG_SHIFT, LARGEST_LOG_SHIFT)
+        unit_var = torch.ones(channels)
+    mean, var = widen(mean, var, shift, unit_var)
+    target_mean, target_var = widen(target_mean, target_var, shift, unit_var)
 
     widths = list(layer_widths(model).values())
     columns = (part.split(widths, dim=-1) for part in (mean, var, source[:, 0], source[:, 1]))

@@ -14,7 +14,7 @@ class WinWin(Win):
         """The WIN paper's Eq. 9 and 10."""
         keys = self.settings
         with self.disagreement(model, criterion) as divergence:
-            mixed = model(images)
+            mixed = model(images if criterion.second is None else criterion.second)
             set_mixing(model, False)
             try:
                 plain = model(images)

@@ -46,6 +46,7 @@ class Criterion:
     task: Callable[[Tensor, Tensor], Tensor]
     consistency: Callable[[Tensor, Tensor], Tensor]
     targets: Tensor
+    second: Tensor | None = None  # with `data.augment.twice`, the batch's images under a second draw
 
     def __call__(self, logits: Tensor) -> Tensor:
         return self.task(logits.float(), self.targets)

@@ -47,7 +47,7 @@ def test_no_dsbn_tensor_is_in_a_message_or_the_bundle(recorded):
     folder, seen = recorded
     private = list(private_tensors(folder))
     names = {name for name, _ in private}
-    assert len(names) == 4 * 3  # a stage of two layers and a shortcut
+    assert len(names) == 4 * 6  # the stem, two stages of two layers, and a shortcut
     assert sum("shortcut" in name for name in names) == 4
 
     sent = [*everything_sent(seen), *weights_of(folder).items()]

@@ -4,12 +4,21 @@ import dataclasses
 import pytest
 import torch
 
+from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
+from fedwin.configs.schema import RunConfig
 from fedwin.data import Preprocessing, open_federation, to_tensor
 from fedwin.federation.bank import Bank, by_layer, layer_widths, load_bank
 from fedwin.methods import build_method, build_model
-from fedwin.methods.fedwin import run_episodes
-from fedwin.nn import record_conditioning, set_view, standardisation_error, summary_row
+from fedwin.methods.fedwin import moment_spread, run_episodes
+from fedwin.nn import (
+    Conditioning,
+    FedWinNorm2d,
+    record_conditioning,
+    set_view,
+    standardisation_error,
+    summary_row,
+)
 from fedwin.store.checkpoint import load_checkpoint
 
 SITES = 5
@@ -17,8 +26,13 @@ SITES = 5
 
 @pytest.fixture(scope="module")
 def trained(simulate, tmp_path_factory):
-    """A model trained with no episodes, and its sites' summaries."""
-    folder = simulate(tmp_path_factory.mktemp("run"), f"num_clients={SITES}", "method.episodes.every=0")
+    """A model trained with no episodes, from a poor w, and its sites' summaries."""
+    folder = simulate(
+        tmp_path_factory.mktemp("run"),
+        f"num_clients={SITES}",
+        "method.episodes.every=0",
+        "method.dcn.start_weight=0.2",
+    )
     config, state = folder.config(), load_checkpoint(folder.path)
     model = build_model(Plan.of(config, state.classes), build_method(config.method))
     model.load_state_dict(state.latest.weights, strict=False)
@@ -73,3 +87,24 @@ def test_episodes_change_the_standardisers_and_nothing_else(trained):
 def test_episodes_run_every_so_many_rounds(simulate, tmp_path):
     history = load_checkpoint(simulate(tmp_path, "rounds=5").path).history
     assert [row.round for row in history if row.metric == "episode_loss"] == [2, 4]
+
+
+def test_the_spread_joins_that_between_sites_and_that_within():
+    summaries = {"a": torch.tensor([[0.0], [1], [5], [2]]), "b": torch.tensor([[4.0], [1], [5], [2]])}
+    assert moment_spread(summaries).tolist() == [[3], [2]]
+
+
+@pytest.mark.parametrize("start", [0.2, 0.8])
+def test_w_comes_from_the_summaries_and_not_from_its_start(start):
+    """The first two channels differ between sites far more than within them, and the others not at all."""
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(FedWinNorm2d(4, conditioning=Conditioning(start_weight=start)))
+    within, apart = torch.full((4,), 0.1), torch.tensor([0.5, 0.5, 0, 0])
+    summaries = {str(k): torch.stack([k * apart, within, k * apart, within]) for k in (-1, 0, 1)}
+    config = compose(RunConfig)
+    for number in range(config.rounds // config.method.episodes.every):
+        run_episodes(model, summaries, config.method, seed=number)
+    moments = torch.tensor([[0.5, 0.5, 0.1, 0.1]]), torch.ones(1, 4)
+    standardiser = model[0].unseen.standardiser
+    weight = standardiser.weigh(standardiser.distance(*moments, torch.zeros(1, 4), torch.ones(1, 4)))[0, 0]
+    assert weight[:2].min() > 0.85 and weight[2:].min() > 0.55 and weight[2:].max() < weight[:2].min() - 0.05

@@ -47,7 +47,9 @@ def test_a_method_trains_and_its_bundle_gives_the_runs_score(simulate, tmp_path,
 
 
 def test_where_fedwin_puts_each_layer_in_resnet18():
-    _, model = built("model=resnet18", "data.image_size=64")
+    layers = conditioned_layers(built("model=resnet18", "data.image_size=64")[1])
+    assert {name.split(".")[0] for name in layers} == {"bn1", "layer1", "layer2"}
+    _, model = built("model=resnet18", "data.image_size=64", "method.early_win=true")
     for kind, parts in (
         (WindowNorm2d, "bn1 layer1"),
         (FedWinNorm2d, "layer2"),
@@ -57,7 +59,7 @@ def test_where_fedwin_puts_each_layer_in_resnet18():
     for keys in (["method.early_win=false", "method.keep_last=1"], ["method=dcn"]):
         assert len(conditioned_layers(built("model=resnet18", "data.image_size=64", *keys)[1])) == 15
     with pytest.raises(UserError, match="leaves none for DSBN"):
-        built("method.keep_last=3")
+        built("method.keep_last=3", "method.early_win=true")
 
 
 def test_network_is_the_one_that_the_command_starts_from(simulate, tiny, tmp_path, monkeypatch):

@@ -1,4 +1,10 @@
 name: fedwin
 keep_last: 2
+early_win: false
 dcn:
-  start_weight: 0.2
+  start_weight: 0.8
+episodes:
+  every: 2
+  steps: 20
+  lr: 0.005
+  shift: spread

@@ -1,3 +1,7 @@
-name: scaffold
-args:
-  lr: 1.0
+# @package _global_
+method:
+  name: scaffold
+  args:
+    lr: 1.0
+train:
+  optimizer: sgd

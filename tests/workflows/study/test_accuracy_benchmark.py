@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from benchmarks.accuracy import ABLATIONS, main
+from benchmarks.accuracy import VARIANTS, main
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
 from fedwin.workflows.run import run_simulation
@@ -73,6 +73,6 @@ def test_a_missing_set_is_named_before_any_training(tmp_path, capsys):
     assert "lacks skin" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ABLATIONS)
-def test_each_ablation_changes_the_default(name):
-    assert compose(RunConfig, ABLATIONS[name].split()) != compose(RunConfig)
+@pytest.mark.parametrize("name", VARIANTS)
+def test_each_variant_changes_the_default(name):
+    assert compose(RunConfig, VARIANTS[name].split()) != compose(RunConfig)

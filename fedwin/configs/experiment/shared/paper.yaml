@@ -13,6 +13,7 @@ data:
     saturation: 0
     hue: 0
     channel_gain: 0
+    twice: false
 train:
   epochs: 1
   optimizer: sgd

@@ -1,0 +1,69 @@
+"""`data.augment.twice`."""
+
+from dataclasses import fields, replace
+
+import pytest
+import torch
+
+import fedwin
+from fedwin.configs.compose import compose
+from fedwin.configs.data_schema import AugmentConfig
+from fedwin.configs.groups import group_options
+from fedwin.configs.schema import RunConfig
+from fedwin.data.tensors import MEAN, STD, apply_changes, apply_second_draw, draw_changes, with_second_draw
+from fedwin.methods import build_method
+from fedwin.nn import forward_views, use_reference
+from fedwin.tasks import Criterion
+
+OFF = AugmentConfig(**{field.name: field.name == "crop" for field in fields(AugmentConfig)})
+PIXELS = torch.randint(30, 220, (16, 8, 8, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+
+def both_draws(same_geometry=False, **keys):
+    """Each from 0 to 1, channels last."""
+    config, generator = replace(OFF, **keys), torch.Generator().manual_seed(0)
+    changes = with_second_draw(draw_changes(len(PIXELS), config, generator), config, generator, same_geometry)
+    draws = (apply(PIXELS, changes, config) for apply in (apply_changes, apply_second_draw))
+    return [draw.permute(0, 2, 3, 1) * torch.tensor(STD) + torch.tensor(MEAN) for draw in draws]
+
+
+def test_only_the_second_draw_has_an_exponent_for_each_channel():
+    first, second = both_draws(second_gamma=0.3)
+    assert torch.allclose(first, PIXELS / 255, atol=1e-5)
+    logs = (second.log() / first.log()).log().flatten(1, 2)
+    assert logs.std(1).max() < 1e-4 and logs[:, 0].std(1).mean() > 0.1
+    assert 0.25 < logs.abs().max() <= 0.3001
+
+
+def test_the_second_draw_moves_as_the_first_only_where_a_mask_needs_it():
+    assert torch.equal(*both_draws(True, crop=0.5, rotation=30))
+    assert not any(map(torch.equal, *both_draws(False, crop=0.5, rotation=30)))
+
+
+@pytest.mark.parametrize("name", group_options("method"))
+def test_every_method_learns_from_both_draws(name):
+    keys = [f"method={name}", "data.image_size=32", "model.args.widths=[8,8,8,8]"]
+    method, model = build_method(compose(RunConfig, keys).method), fedwin.network(*keys).train()
+    if name == "scaffold":
+        method._correction = {"head.bias": torch.zeros(())}
+    method.start_round(model)
+    first, second = (torch.randn(2, 3, 32, 32, requires_grad=True) for _ in range(2))
+    criterion = Criterion(lambda logits, _: logits.square().sum(), lambda *_: 0, torch.zeros(2), second)
+    with use_reference():
+        method.loss(model, first, criterion).backward()
+    assert first.grad.any() and second.grad.any()
+
+
+def test_a_method_of_one_view_adds_the_draws_disagreement_to_their_mean_loss():
+    method = build_method(compose(RunConfig, ["method=fedavg"]).method)
+    second = torch.tensor([5.0])
+    criterion = Criterion(lambda x, _: x.sum(), lambda a, b: (a - b).square().sum(), torch.zeros(1), second)
+    assert method.loss(torch.nn.Identity(), torch.tensor([1.0]), criterion) == 3 + 16
+
+
+def test_the_unseen_view_gets_the_second_draw():
+    model, (first, second) = fedwin.network().eval(), torch.randn(2, 2, 3, 48, 48)
+    with torch.no_grad(), use_reference():
+        site, unseen, _ = forward_views(model, first, second)
+        assert torch.allclose(site, forward_views(model, first)[0], atol=1e-5)
+        assert torch.allclose(unseen, forward_views(model, second)[1], atol=1e-5)
