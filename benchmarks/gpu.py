@@ -37,7 +37,8 @@ UNMOVED = ["data.augment.crop=1", "data.augment.rotation=0", "data.augment.flip=
 
 
 def prepared(method: str, images: int, size: int, device: torch.device) -> tuple[Learner, Batch]:
-    config = compose(RunConfig, ["model=resnet18", f"method={method}", f"data.image_size={size}", *UNMOVED])
+    keys = ["model=resnet18", f"method={method}", f"data.image_size={size}", *UNMOVED]
+    config = compose(RunConfig, [*keys, "data.augment.twice=false"])  # which would double batch norm's step
     learner = Learner(Plan.of(config, [*map(str, range(CLASSES))]), 1, device)
     parts = (
         torch.randint(256, (images, size, size, 3), dtype=torch.uint8),

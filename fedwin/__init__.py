@@ -26,7 +26,7 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     ORT_DISABLE_TELEMETRY="1",
 )
-sys.meta_path.append(MovedModules())
+sys.meta_path.insert(0, MovedModules())
 
 
 def run(*arguments: str, **keys: Any) -> "FinishedRun":

@@ -47,10 +47,14 @@ _EMPTIED = ("fedwin.results", "fedwin.results.study")
 
 
 class MovedModules(MetaPathFinder, Loader):
-    """Imports an old path as the very module that took its place. It is asked after Python's own finders."""
+    """Imports an old path as the very module that took its place.
+
+    It is asked first: in an updated clone, an old folder's `__pycache__` would pass for a package.
+    """
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name in MODULES or name in _EMPTIED else None
+        gone = name in _EMPTIED or (name in MODULES and not MODULES[name].startswith(f"{name}."))
+        return ModuleSpec(name, self, is_package=True) if gone else None
 
     def exec_module(self, module: ModuleType) -> None:
         if new := MODULES.get(module.__name__):

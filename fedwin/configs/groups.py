@@ -1,6 +1,8 @@
 """Hydra's part: the groups of settings, a user's own folder of them, and defaults lists."""
 
+import copy
 import dataclasses
+import functools
 import threading
 from pathlib import Path
 from typing import Any, cast
@@ -37,6 +39,22 @@ def compose_groups(
     defaults: dict[str, str | None], chosen: dict[str, str], primary: dict[str, Any], folder: str | None
 ) -> dict[str, Any]:
     """The file `primary` over its groups, unresolved. It may change the `defaults`, but not the `chosen`."""
+    if primary or folder:
+        return _compose(defaults, chosen, primary, folder)
+    return copy.deepcopy(_built_in(tuple(defaults.items()), tuple(chosen.items())))
+
+
+@functools.cache
+def _built_in(
+    defaults: tuple[tuple[str, str | None], ...], chosen: tuple[tuple[str, str], ...]
+) -> dict[str, Any]:
+    """Hydra takes a fifth of a second, and a study asks for the same groups again and again."""
+    return _compose(dict(defaults), dict(chosen), {}, None)
+
+
+def _compose(
+    defaults: dict[str, str | None], chosen: dict[str, str], primary: dict[str, Any], folder: str | None
+) -> dict[str, Any]:
     root = Path(folder or BUILT_IN).expanduser().resolve()
     if not root.is_dir():
         raise UserError(f"config_dir={folder} is not a folder.")

@@ -48,7 +48,7 @@ KEYS = [
     "train.precision=float32",
     "select=last",
 ]
-KEYS += ["min_images=2", "held_out=[c]"]
+KEYS += ["min_images=2", "held_out=[c]", "train.optimizer=sgd", "data.augment.twice=false"]
 PLAIN = "model._target_=examples.own_model.plain_net"
 RESIDUAL = "model.args.widths=[8,8,8]"
 FINDINGS = "task=multilabel data.findings=[Spot,Stripes] data.path={}/findings.csv"
@@ -147,7 +147,8 @@ def test_every_method_pooled(run, name):
     "keys",
     [
         "method=dcn pooled=true bank=per_site train.epochs=2",
-        "method=fedavg pooled=true train.optimizer=adamw",
+        "train.optimizer=muon data.augment.twice=true",
+        "method=fedavg pooled=true train.optimizer=adamw data.augment.twice=true",
         "bank=per_site method.dcn.bank_noise=1 method.window.region=block method.consistency_on=features",
         "method=win method.window.region=pixel data.augment.blur=0.5 data.augment.gamma=0.2",
         "method=fedavg data.augment.rand_augment=0.5",
@@ -167,7 +168,7 @@ def test_other_settings_replay_too(run, images, used, keys):
 def test_segmentation(run, used, pooled):
     keys = ["task=segmentation", "data.path=null", "held_out=[]", "num_clients=2", "data.synthetic.unseen=1"]
     keys += ["data.synthetic.min_images=10", "data.synthetic.max_images=10", f"pooled={pooled}"]
-    keys += [RESIDUAL, "method.stages=[2]", "method.early_win=false"]
+    keys += ["model.args.widths=[8,8]", "method.stages=[1]", "method.early_win=false"]
     folder = run(*keys, "data.val_fraction=0.2")
     assert used["_capture"]
     assert_same(folder, run(*keys, "device=cpu"))
