@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from fedwin.configs.added_keys import with_added_keys
 from fedwin.configs.arguments import ALIASES, read_arguments
 from fedwin.configs.data_schema import DataConfig
-from fedwin.configs.groups import GROUPS, compose_groups, group_options, groups_of
+from fedwin.configs.groups import BUILT_IN, GROUPS, compose_groups, group_options, groups_of
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.configs.typed import (
     alternatives,
@@ -86,6 +86,7 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
     if "task" in base and tree.get("task", masks and "segmentation") == "segmentation":
         base = merged(base, {"task": "segmentation", "data": {"image_size": MASK_SIZE}})
         if "model" in defaults:
+            file = merged(_method_for_masks(tree.get("method")), file)
             tree = merged(compose_groups(defaults | {"model": "unet"}, chosen, file, folder), keys)
     for key in (key[1:] for key in values if key.startswith("~")):
         if key not in flatten(tree):
@@ -93,6 +94,15 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
         tree = without(tree, nested({key: flatten(tree)[key]}))
     foreign = (STUDY_KEYS | field_types(RunConfig).keys()) - base.keys()  # an experiment serves any command
     return parse(schema, {k: value for k, value in _resolved(merged(base, tree)).items() if k not in foreign})
+
+
+def _method_for_masks(method: Any) -> dict[str, Any]:
+    """FedWIN's settings for segmentation, for the keys that are still at a classifier's default."""
+    if not isinstance(method, dict) or method.get("name") != "fedwin":
+        return {}
+    now, usual = flatten(method), flatten(dataclasses.asdict(RunConfig().method))
+    wanted = flatten(read_yaml(BUILT_IN / "fedwin_for_masks.yaml"))
+    return {"method": nested({key: value for key, value in wanted.items() if now.get(key) == usual[key]})}
 
 
 def _keep_both_forms_of_sites(values: dict[str, Any], file: dict[str, Any]) -> None:

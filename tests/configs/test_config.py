@@ -105,3 +105,15 @@ def test_every_key_is_documented():
     named = set(re.findall(r"`([\w.]+)", text))
     keys = [key for key in flatten(dataclasses.asdict(RunConfig())) if not key.startswith("data.")]
     assert [key for key in keys if key not in named] == []
+
+
+def test_segmentation_has_its_own_fedwin_settings_and_no_other_method_gets_them():
+    def settings(*keys):
+        method = compose(RunConfig, keys).method
+        return method.early_win, method.dcn.start_weight, method.episodes.shift
+
+    assert settings() == settings("model=resnet18") == (False, 0.8, "spread")
+    assert settings("task=segmentation") == (True, 0.2, "fixed")
+    assert settings("task=segmentation", "method=fedwin") == (True, 0.2, "fixed")
+    assert settings("task=segmentation", "method.early_win=false") == (False, 0.2, "fixed")
+    assert settings("task=segmentation", "method=dcn") == (False, 0.5, "fixed")
