@@ -147,13 +147,13 @@ def _own_weights(ins: Instruction) -> dict[str, dict[str, float]]:
         if source.name in ins.banks and len(rows) >= ins.setup.min_images:
             count = max(ins.plan.train.summary_images, ins.setup.min_images)
             sample = rows[:: max(len(rows) // count, 1)]
-            batches, totals = ins.batches(source, sample), dict.fromkeys(learner.widths, 0.0)
+            batches, totals = ins.batches(source, sample), dict[str, float]()
             model = learner.method.unseen_view(learner.model, batches)
             for batch in batches():
                 with record_conditioning(model) as seen:
                     model(batch)
-                for name in totals:
-                    totals[name] += seen[name].weight.mean(1).sum().item() / len(sample)
+                for name, own in seen.items():
+                    totals[name] = totals.get(name, 0) + own.weight.mean(1).sum().item() / len(sample)
             weights[source.name] = totals
     return weights
 

@@ -31,6 +31,8 @@ def logits_and_distance(model: nn.Module, images: Tensor) -> tuple[Tensor, Tenso
         return model(images).float(), None
     with record_conditioning(model) as seen, _record_batch_norms(model) as by_area:
         logits = model(images).float()
+    if not seen:  # a plug-in that predicts in the site view
+        return logits, None
     found = [
         relative(own.mean, own.var, banks[name][0], banks[name][1], layers[name].eps)
         for name, own in seen.items()
