@@ -8,7 +8,7 @@ run: .venv/.run
 	$(BIN)/python -m fedwin.simulate num_clients=7 $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder -m "not slow" $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check

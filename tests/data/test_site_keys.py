@@ -140,6 +140,7 @@ def test_a_run_reports_copies_patients_and_its_guess(sources, tmp_path, capsys):
     assert summary["patient_score"] == pytest.approx(sites["south"]["patient_score"])
 
 
+@pytest.mark.slow
 def test_a_study_of_such_sites_resumes_after_they_move(sources, tmp_path):
     arguments = [key for key in QUICK if key != "method=fedavg"] + [
         "methods=[fedavg]",

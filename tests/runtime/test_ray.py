@@ -64,6 +64,7 @@ def configured(*arguments):
 
 
 @needs_ray
+@pytest.mark.slow
 def test_a_private_ray_saves_all_that_a_local_resume_needs(first_round, resume, assert_same, tmp_path):
     before = dict(os.environ)
     first_round(tmp_path / "run", "runtime=ray")

@@ -78,6 +78,7 @@ def test_two_hospitals_run_with_a_warning_about_the_bank(simulate, tmp_path):
     assert summary["unseen_mean"] is not None
 
 
+@pytest.mark.slow
 def test_a_hundred_hospitals(simulate, tmp_path):
     sizes = ["data.synthetic.min_images=4", "data.synthetic.max_images=4", "min_images=2"]
     summary = simulate(tmp_path, "num_clients=100", "rounds=1", *sizes).summary()
@@ -154,6 +155,7 @@ def test_a_prediction_is_the_same_alone_as_in_a_batch_and_changes_nothing(simula
     assert all(torch.equal(tensor, after[name]) for name, tensor in state.items())
 
 
+@pytest.mark.slow
 def test_predict_reproduces_the_runs_score_on_real_cells(real_data, tmp_path):
     cells = real_data("wbc")
     run = fedwin.run(

@@ -133,6 +133,7 @@ def test_evaluate_gives_the_runs_score(run, spots, tmp_path, capsys):
     assert 'class="overlay"' in (tmp_path / "out/report.html").read_text()
 
 
+@pytest.mark.slow
 def test_onnx_runtime_gives_each_pixels_probabilities(run, tmp_path):
     pytest.importorskip("onnxscript")
     from fedwin.store.bundle.onnx_file import open_session, run_session
@@ -144,6 +145,7 @@ def test_onnx_runtime_gives_each_pixels_probabilities(run, tmp_path):
     np.testing.assert_allclose(found, fedwin.load(run.bundle).probabilities(images), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_study_has_tables_by_structure(keys, tmp_path):
     arguments = ["methods=[fedavg,win,deepall]", "seeds=[0]", "held_out=[new]", "rounds=1", "resamples=100"]
     assert study.main([*keys, *arguments, f"out={tmp_path}"]) == 0
@@ -171,6 +173,7 @@ def test_check_reads_folders_of_masks(spots, capsys):
     assert json.loads(capsys.readouterr().out)["sites"]["new"]["classes"] == {"1": 24}
 
 
+@pytest.mark.slow
 def test_the_real_vessels_are_read_and_split_by_patient(real_data, tmp_path, capsys):
     path = f"data.path={real_data('vessels')}"
     assert check.main([path, "format=json"]) == 0

@@ -118,6 +118,7 @@ def test_three_training_nodes_and_an_unseen_one_match_the_simulation(
     assert "sites" not in files
 
 
+@pytest.mark.slow
 def test_nodes_segment_as_the_simulation_does(federation, simulate, same_weights, tmp_path):
     keys = "task=segmentation", "rounds=1"
     assert federation.serve_here(*keys, f"held_out=[{D}]", f"out={tmp_path / 'served'}") == 0
@@ -294,6 +295,7 @@ def test_a_site_that_joins_after_training_is_scored_and_added(first_run, federat
     assert node.wait() == 0
 
 
+@pytest.mark.slow
 def test_a_site_that_joins_during_training_is_scored_at_the_end(federation, tmp_path):
     run, late, held = tmp_path / "run", "hospital_06", federation.nodes[A].popen
     others = sorted(set(ServerKit.open(federation.kits.server).registry().names) - set(NAMES))
@@ -330,6 +332,7 @@ def test_revoking_a_site_ends_its_node_at_once_and_a_stopped_server_says_so(fede
     assert "Traceback" not in server.output + node.output
 
 
+@pytest.mark.slow
 def test_four_nodes_on_real_images_match_the_simulation(real_data, make_kits, same_weights, tmp_path):
     images, names = real_data("wbc"), ["barcelona", "bccd", "cellavision", "tecom"]
     kits = make_kits(tmp_path / "kits", *names)

@@ -122,6 +122,7 @@ def test_workers_die_with_the_driver(small, tmp_path, capsys, monkeypatch):
     assert not alive()
 
 
+@pytest.mark.slow
 def test_a_multilabel_study(small, findings_data, tmp_path):
     keys = [key for key in small if not key.startswith(("held_out", "num_clients"))]
     arguments = [*keys, *findings_data, "protocol=train_on_one", "sources=[a]", "sweep.train.lr=[0.01,0.02]"]
