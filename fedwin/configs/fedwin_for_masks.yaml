@@ -1,5 +1,6 @@
 # On retinal vessels, WIN alone in the early stages scored higher than the classifiers' settings.
 early_win: true
+keep_last: 2
 dcn:
   start_weight: 0.2
 episodes:

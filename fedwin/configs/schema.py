@@ -196,7 +196,8 @@ class MethodConfig(Keys):
     `method.args.detach_site`: the consistency loss leaves the site view alone."""
     keep_last: Natural = 0
     """How many stages of the lowest resolution keep BN. A stage is a size of feature map; without BN, the
-    last is half of the blocks, and the one before it a quarter."""
+    last is half of the blocks, and the one before it a quarter. 3 counts as 2 in a network of three
+    stages, and with `fedwin`'s `early_win`."""
     stages: list[Whole] | None = None
     """Or the stages to convert, from 0 at the highest resolution."""
     early_win: bool = True

@@ -14,12 +14,14 @@ from fedwin.federation.aggregators import Combination, Terms
 from fedwin.federation.bank import Bank
 from fedwin.federation.roles import Roles
 from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
-from fedwin.nn import Window, convert, nt_xent, record_features, summarise, win_win_loss
+from fedwin.nn import Window, convert, find_stages, nt_xent, record_features, summarise, win_win_loss
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.tasks import Criterion
 
 # Each call starts a new pass over a site's unaugmented images.
 Batches = Callable[[], Iterable[Tensor]]
+
+LATE_STAGES = 3  # by default, these keep batch norm
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
 
@@ -146,7 +148,14 @@ class Method(ReleasedHooks):
         """Put `build(bn, stage)` in the place of each batch norm in the configured stages."""
         if self.settings.stages is not None:
             return convert(network, build, image_size=image_size, stages=self.settings.stages)
-        return convert(network, build, image_size=image_size, keep_last=self.settings.keep_last)
+        return convert(network, build, image_size=image_size, keep_last=self.stages_kept(network, image_size))
+
+    def stages_kept(self, network: nn.Module, image_size: int) -> int:
+        """How many of the last stages `replace_norms` leaves alone. The default suits three stages too."""
+        kept = self.settings.keep_last
+        if kept == LATE_STAGES == len(set(find_stages(network, image_size).values())):
+            return kept - 1
+        return kept
 
     @property
     def window(self) -> Window | None:

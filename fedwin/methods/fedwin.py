@@ -19,7 +19,7 @@ from fedwin.federation.bank import Bank, by_layer, contributors, episode_summari
 from fedwin.federation.roles import copies
 from fedwin.federation.rounds import RuleState, ServerRound, State
 from fedwin.federation.tensors import Tensors
-from fedwin.methods.base import Batches
+from fedwin.methods.base import LATE_STAGES, Batches
 from fedwin.methods.win import GateRule
 from fedwin.nn import (
     Conditioning,
@@ -44,7 +44,6 @@ from fedwin.seeding import derive_seed
 from fedwin.tasks import Criterion
 from fedwin.words import counted
 
-LATE_STAGES = 3  # with `method.early_win`, the stages before these get WIN alone
 SAFE_CONTRIBUTORS = 3
 REACH = 3.5  # of an episode's shift, in spreads: where sites do not differ, the best constant w is then 0.8
 LARGEST_LOG_SHIFT = 10.0  # a channel that is dead in some images has a spread that would overflow a variance
@@ -162,6 +161,11 @@ class FedWin(BankRule):
                 "Set method.early_win=false, or use method=win_win."
             )
         return model
+
+    def stages_kept(self, network: nn.Module, image_size: int) -> int:
+        """With `early_win`, WIN alone has all stages but the late ones, and DCN needs the first of those."""
+        kept = super().stages_kept(network, image_size)
+        return kept - 1 if kept == LATE_STAGES and self.settings.early_win else kept
 
     def private(self, model: nn.Module) -> set[str]:
         return private_names(model)

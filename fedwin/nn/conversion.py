@@ -56,7 +56,7 @@ def convert(
     block, which starts as the identity.
 
     "fedwin" puts the two-view layer in all but the last stage. The command's `method=fedwin` keeps batch norm
-    in the last two: `fedwin.network` builds that.
+    in the last three: `fedwin.network` builds that.
 
     Args:
         kind: "win", "dsbn", "dcn", "fedwin", or a function from a batch norm and its stage to the module

@@ -16,8 +16,9 @@ from fedwin.workflows.run import run_simulation
 
 @pytest.fixture(scope="module")
 def recorded(tmp_path_factory):
-    """Only the run's length and the hospitals' sizes are reduced."""
+    """The run's length and the hospitals' sizes are reduced, and DSBN reaches a shortcut too."""
     shorter = [
+        "method.keep_last=2",
         "rounds=2",
         "method.episodes.every=2",
         "data.synthetic.min_images=55",

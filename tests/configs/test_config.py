@@ -73,7 +73,7 @@ def test_own_groups_come_from_config_dir(tmp_path):
     (tmp_path / "method").mkdir()
     (tmp_path / "method" / "blocks.yaml").write_text("defaults: [fedwin, _self_]\nwindow: {region: block}\n")
     method = compose(RunConfig, [f"config_dir={tmp_path}", "method=blocks"]).method
-    assert (method.name, method.keep_last, method.window.region) == ("fedwin", 2, "block")
+    assert (method.name, method.keep_last, method.window.region) == ("fedwin", 3, "block")
 
 
 def test_the_plan_leaves_paths_and_targets_at_home():

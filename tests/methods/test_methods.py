@@ -51,7 +51,7 @@ def test_a_method_trains_and_its_bundle_gives_the_runs_score(simulate, tmp_path,
 
 def test_where_fedwin_puts_each_layer_in_resnet18():
     layers = conditioned_layers(built("model=resnet18", "data.image_size=64")[1])
-    assert {name.split(".")[0] for name in layers} == {"bn1", "layer1", "layer2"}
+    assert {name.split(".")[0] for name in layers} == {"bn1", "layer1"}
     _, model = built("model=resnet18", "data.image_size=64", "method.early_win=true")
     for kind, parts in (
         (WindowNorm2d, "bn1 layer1"),
@@ -62,7 +62,26 @@ def test_where_fedwin_puts_each_layer_in_resnet18():
     for keys in (["method.early_win=false", "method.keep_last=1"], ["method=dcn"]):
         assert len(conditioned_layers(built("model=resnet18", "data.image_size=64", *keys)[1])) == 15
     with pytest.raises(UserError, match="leaves none for DSBN"):
-        built("method.keep_last=3", "method.early_win=true")
+        built("method.stages=[0]", "method.early_win=true")
+
+
+@pytest.mark.parametrize(
+    ("keys", "parts"),
+    [
+        ([], "stem.1 stages.0"),
+        (["method.keep_last=2"], "stem.1 stages.0 stages.1"),
+        (["method.early_win=true"], "stages.1"),
+        (["model.args.widths=[8,8,8]"], "stem.1 stages.0"),
+    ],
+)
+def test_the_default_leaves_a_stage_for_dcn(keys, parts):
+    layers = conditioned_layers(built(*keys)[1])
+    assert {".".join(name.split(".")[:2]) for name in layers} == set(parts.split())
+
+
+def test_a_plug_in_with_the_default_keys_converts_a_network_of_three_stages():
+    _, model = built("method._target_=fedwin.methods.win.Win", "model._target_=examples.own_model.plain_net")
+    assert list(names_of(model, WindowNorm2d)) == ["1"]
 
 
 def test_network_is_the_one_that_the_command_starts_from(simulate, tiny, tmp_path, monkeypatch):

@@ -1,5 +1,5 @@
 name: fedwin
-keep_last: 2
+keep_last: 3
 early_win: false
 dcn:
   start_weight: 0.8
