@@ -14,6 +14,7 @@ from fedwin.configs.schema import ModelConfig
 from fedwin.errors import UserError
 
 _FETCHING = ("timm_wrapper", "timm_backbone")  # these build other networks by name
+_ATTENTION = ("sdpa", "eager")  # for any other, transformers may fetch a kernel from the hub
 
 
 class Classifier(nn.Module):
@@ -79,6 +80,9 @@ def build_backbone(settings: ModelConfig) -> Any:
     if kind in _FETCHING or schema.sub_configs or getattr(network, "main_input_name", "") != "pixel_values":
         raise UserError(f"{settings.name} is of the type {kind!r}, which is not a plain image backbone.")
     own = schema().to_dict().keys() - transformers.PretrainedConfig().to_dict().keys()
+    own.add("attn_implementation")
+    if (given | settings.args).get("attn_implementation", "sdpa") not in _ATTENTION:
+        raise UserError(f"model.args.attn_implementation must be {' or '.join(_ATTENTION)}.")
     if unknown := sorted(settings.args.keys() - own):
         raise UserError(f"model.args: {settings.name} has no {', '.join(unknown):.200}.")
     values = {key: value for key, value in (given | settings.args).items() if key in own}

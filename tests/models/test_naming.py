@@ -17,6 +17,7 @@ from fedwin.errors import UserError
 from fedwin.models import build_network
 
 TIMM_VIT = {"embed_dim": 32, "depth": 2, "num_heads": 2, "patch_size": 8}
+FETCHED_KERNEL = {"attn_implementation": "flash_attention_2"}
 
 
 def normalised(pixels):
@@ -68,6 +69,14 @@ def test_a_folder_gives_its_size_levels_and_features_and_its_path_stays_here(pub
     tokens = theirs(2 * pixels - 1, interpolate_pos_encoding=True).last_hidden_state
     model = network(f"model.name={published}", "data.image_size=48")
     torch.testing.assert_close(features(model, pixels), joined(tokens), atol=1e-4, rtol=1e-4)
+
+
+def test_eager_attention_gives_the_same_features_without_the_fused_kernel(published, monkeypatch):
+    pixels = torch.rand(2, 3, 32, 32)
+    fused = features(network(f"model.name={published}"), pixels)
+    monkeypatch.delattr(torch.nn.functional, "scaled_dot_product_attention")
+    eager = network(f"model.name={published}", "model.args.attn_implementation=eager")
+    torch.testing.assert_close(features(eager, pixels), fused, atol=1e-5, rtol=1e-5)
 
 
 def test_a_preset_takes_a_local_copy_without_the_hub(published):
@@ -140,6 +149,8 @@ def test_code_beside_the_weights_never_runs(published, tmp_path):
         ({"name": "vit_tiny_patch16_224", "args": {"depth": 10**6}}, "not passed to timm"),
         ({"name": "x", "architecture": {"model_type": "vit", "num_hidden_layers": 10**6}}, "layers at most"),
         ({"name": "x", "architecture": {"model_type": "vit", "hidden_act": "owner/name"}}, "switch or word"),
+        ({"name": "x", "architecture": {"model_type": "vit"} | FETCHED_KERNEL}, "must be sdpa or eager"),
+        ({"name": "x", "architecture": {"model_type": "vit"}, "args": FETCHED_KERNEL}, "must be sdpa or"),
         ({"name": "x", "architecture": {"model_type": "timm_wrapper"}}, "not a plain image backbone"),
         ({"name": "x", "architecture": {"model_type": "detr"}}, "not a plain image backbone"),
         ({"name": "x", "architecture": {"model_type": "bert"}}, "not a plain image backbone"),
