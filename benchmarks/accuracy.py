@@ -33,7 +33,7 @@ RECIPE_0_1 = "train.optimizer=sgd data.augment.twice=false"  # the defaults of r
 VARIANTS = {
     "no_window": "method.window.enabled=false",
     "no_consistency": "objective=win",
-    "no_dsbn": "method=win_win method.keep_last=2",  # and so no DCN: WIN in FedWIN's stages
+    "no_dsbn": "method=win_win method.keep_last=3",  # and so no DCN: WIN in FedWIN's stages
     "no_standardisation": "method.dcn.standardise=false",
     "no_rescaling": "method.dcn.rescale=false",
     "no_episodes": "method.episodes.every=0",
