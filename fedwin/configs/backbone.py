@@ -14,6 +14,9 @@ from fedwin.errors import UserError
 
 IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}
 FOUND_KEYS = ("architecture", "mean", "std", "weights_sha256")
+# timm's default ResNet weights are about 0.24 in size. Adam's steps do not grow with a weight, so the usual
+# rate hardly moves them.
+LARGE_WEIGHTS_TAG, LARGE_WEIGHTS_RATE = "a1_in1k", 0.003
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _NOT_ARCHITECTURE = re.compile(r"_.*|architectures|(torch_)?dtype|stage_names|out_(features|indices)")
 
@@ -40,7 +43,7 @@ def backbone_keys(
             if model[key] is None and (found := _channels(getattr(card, key))) != usual:
                 model[key] = found
         if model["pretrained"] and model["name"] not in OWN_MODELS and not model["_target_"]:
-            implied = _recipe(given)
+            implied = _recipe(given, _source(model))
             if isinstance(card.size, int) and not keys["data"]["masks"] and keys["task"] != "segmentation":
                 implied = implied | {"data": {"image_size": card.size}}
     if model["tune"] in ("lora", "head") and model["weights_sha256"] is None and (source := _source(model)):
@@ -48,12 +51,16 @@ def backbone_keys(
     return implied, model
 
 
-def _recipe(given: set[str]) -> dict[str, Any]:
+def _recipe(given: set[str], source: str | None) -> dict[str, Any]:
     """A user's own optimiser gets none of it, and a user's own rate is the backbone's too."""
     if given & {"train.optimizer", "experiment"}:
         return {}
     recipe = read_yaml(BUILT_IN / "fine_tuning.yaml")
-    return merged(recipe, {"train": {"backbone_lr": None}}) if "train.lr" in given else recipe
+    if "train.lr" in given:
+        return merged(recipe, {"train": {"backbone_lr": None}})
+    if source and Published(source).card().tag == LARGE_WEIGHTS_TAG:
+        return merged(recipe, {"train": {"backbone_lr": LARGE_WEIGHTS_RATE}})
+    return recipe
 
 
 def _is_plug_in(model: dict[str, Any]) -> bool:

@@ -28,6 +28,7 @@ class Card:
     size: Any = None
     mean: Any = None
     std: Any = None
+    tag: Any = None  # timm's name for how the weights were trained
 
 
 class Published:
@@ -48,13 +49,15 @@ class Published:
 
     def card(self) -> Card:
         if self.timm:
-            return Card(size=self.timm.input_size[-1], mean=self.timm.mean, std=self.timm.std)
+            record = self.timm
+            return Card(size=record.input_size[-1], mean=record.mean, std=record.std, tag=record.tag)
         config = self._json("config.json")
         if "architecture" in config:
             inputs = config.get("pretrained_cfg", config)
             pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
             args, size = pooling | config.get("model_args", {}), inputs.get("input_size", [None])[-1]
-            return Card(str(config["architecture"]), args, None, size, inputs.get("mean"), inputs.get("std"))
+            mean, std, tag = (inputs.get(key) for key in ("mean", "std", "tag"))
+            return Card(str(config["architecture"]), args, None, size, mean, std, tag)
         if "model_type" not in config:
             return Card()
         if isinstance(config.get("vision_config"), dict):  # the image half of CLIP or SigLIP

@@ -179,7 +179,8 @@ def test_a_mistaken_name_is_explained(keys, message):
 
 def test_the_recipe_for_pretrained_weights_yields_to_the_users_and_to_a_stored_one(tmp_path):
     keys = ["model=resnet18", "model.pretrained=true"]
-    assert compose(RunConfig, keys).train.backbone_lr == 1e-4
+    assert compose(RunConfig, keys).train.backbone_lr == 3e-3
+    assert compose(RunConfig, [*keys, "train.backbone_lr=0.02"]).train.backbone_lr == 0.02
     for other in (keys[:1], [*keys, "train.lr=0.01"], ["experiment=dcn_table1", "data.path=images"]):
         assert compose(RunConfig, other).train.backbone_lr is None
     stored = compose(RunConfig, ["model.name=inception_v3", "model.pretrained=true"])
@@ -187,3 +188,25 @@ def test_the_recipe_for_pretrained_weights_yields_to_the_users_and_to_a_stored_o
     stored.model.mean = stored.model.std = stored.train.backbone_lr = None  # as the first release ran it
     (tmp_path / "config.yaml").write_text(to_yaml(stored))
     assert compose(RunConfig, [f"config={tmp_path / 'config.yaml'}"]) == stored
+
+
+@pytest.mark.parametrize(
+    ("keys", "rate"),
+    [
+        ("model=resnet50 model.pretrained=true", 3e-3),
+        ("model.name=resnet18.a1_in1k model.pretrained=true", 3e-3),
+        ("model.name=./a1_in1k", 3e-3),
+        ("model.name=./tv_in1k", 1e-4),
+        ("model=resnet18 model.pretrained=resnet18.tv_in1k", 1e-4),
+        ("model=resnet18 model.pretrained=./own.safetensors", 1e-4),
+        ("model.name=vit_small_patch16_224 model.pretrained=true", 1e-4),
+    ],
+)
+def test_only_timms_large_weights_get_the_higher_rate(keys, rate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own.safetensors").touch()
+    for tag in ("a1_in1k", "tv_in1k"):
+        (tmp_path / tag).mkdir()
+        card = {"architecture": "resnet18", "pretrained_cfg": {"tag": tag}}
+        (tmp_path / tag / "config.json").write_text(json.dumps(card))
+    assert compose(RunConfig, keys.split()).train.backbone_lr == rate
