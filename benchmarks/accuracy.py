@@ -37,6 +37,8 @@ VARIANTS = {
     "no_standardisation": "method.dcn.standardise=false",
     "no_rescaling": "method.dcn.rescale=false",
     "no_episodes": "method.episodes.every=0",
+    "low_start": "method.dcn.start_weight=0.2",  # this pair asks what the episodes make of a poor start
+    "low_start_no_episodes": "method.dcn.start_weight=0.2 method.episodes.every=0",
     "one_draw": "data.augment.twice=false",
     "no_muon": "train.optimizer=sgd",
     "fedwin_0_1": f"{RECIPE_0_1} method.early_win=true method.dcn.start_weight=0.2 method.episodes.every=5 "
