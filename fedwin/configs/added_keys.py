@@ -32,6 +32,12 @@ AS_RELEASED: dict[str, Any] = {
     "privacy.delta": 1e-5,  # idle without `epsilon`, as is `clip`
     "privacy.clip": 1.0,
     "privacy.secure_aggregation": False,
+    "probe.enabled": False,  # and so the rest of `probe` is idle
+    "probe.model": "facebook/dinov2-small",
+    "probe.features": "all",
+    "probe.args": {},
+    **{f"probe.{key}": None for key in ("image_size", "pretrained", "architecture", "mean", "std")},
+    "probe.weights_sha256": None,
     "model.convert_synced": False,
     "model.tune": "full",
     **{"model.lora_rank": 8, "model.lora_layers": [], "model.lora_train_a": False},  # idle with `full`

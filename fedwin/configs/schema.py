@@ -33,6 +33,7 @@ OWN_MODELS = ("small", "unet", "osnet")  # any other name is timm's, or a plug-i
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 HUB = "hf-hub:"
 MOST_LAYERS = 200
+DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 Means = Annotated[list[Number], Field(min_length=3, max_length=3), must_be("three numbers")]
 Deviations = Annotated[list[Positive], Field(min_length=3, max_length=3), must_be("three numbers above 0")]
@@ -119,6 +120,39 @@ class ModelConfig(Keys):
             widths = self.args["widths"]
             if not (isinstance(widths, list) and widths and all(type(w) is int and w >= 8 for w in widths)):
                 yield f"model.args.widths={widths} must be a list of channel counts, each at least 8"
+
+
+@dataclass
+class ProbeConfig(Keys):
+    enabled: bool = False
+    """Add probes on a frozen network to the method. `method=probe` and `fedwin_plus` always have them."""
+    model: str = DEFAULT_BACKBONE
+    """The frozen network: a timm name, a Hugging Face repository or a model's folder, as for `model.name`."""
+    image_size: Annotated[Whole, Field(ge=16, le=2048)] | None = None
+    """The side in pixels at which it sees an image. Unset: its weights' own."""
+    features: Literal["all", "last"] = "all"
+    """Probe several layers under several windows, or make one probe on the last layer."""
+    pretrained: str | None = None
+    """Its weights, as for `model.pretrained`. Unset: those that `probe.model` names."""
+    args: dict[str, Any] = field(default_factory=dict)
+    """The network's own arguments."""
+    mean: Means | None = None
+    """The RGB mean that it expects. Unset: the weights' own, or else ImageNet's."""
+    std: Deviations | None = None
+    """Likewise its deviation."""
+    architecture: dict[str, Any] | None = None
+    """A `transformers` model's config. It is filled in from the model's `config.json`."""
+    weights_sha256: Digest | None = None
+    """The SHA-256 of its weights as one safetensors file. It is filled in."""
+
+    @property
+    def backbone(self) -> ModelConfig:
+        """The frozen network, as the model's keys would describe it."""
+        keys = {key: getattr(self, key) for key in ("args", "mean", "std", "architecture")}
+        return ModelConfig(self.model, self.pretrained or False, **keys)
+
+    def conflicts(self) -> Iterator[str]:
+        yield from (problem.replace("model", "probe", 1) for problem in self.backbone.conflicts())
 
 
 @dataclass
@@ -304,6 +338,7 @@ class TrainingKeys(DataKeys):
     method: MethodConfig = field(default_factory=_default_method)
     train: TrainConfig = field(default_factory=TrainConfig)
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
+    probe: ProbeConfig = field(default_factory=ProbeConfig)
 
     def conflicts(self) -> Iterator[str]:
         if self.model.tune == "head" and self.method.name in ("fedbn", "silobn"):

@@ -19,10 +19,18 @@ from fedwin.errors import UserError
 
 
 class DatasetSite(Site):
-    """Items are (image, label) or (image, label, patient). They are read once, and held in memory."""
+    """Items are (image, label) or (image, label, patient). They are read once, and held in memory.
+
+    They are held at the size of `data`, and under any `further` preprocessing.
+    """
 
     def __init__(
-        self, name: str, dataset: Dataset[Any], classes: Sequence[str] | None, data: DataConfig
+        self,
+        name: str,
+        dataset: Dataset[Any],
+        classes: Sequence[str] | None,
+        data: DataConfig,
+        further: Sequence[Preprocessing] = (),
     ) -> None:
         if data.volumes.enabled:
             raise UserError("A Dataset serves images. Give volumes in a manifest or in folders.")
@@ -30,21 +38,28 @@ class DatasetSite(Site):
             raise UserError("A Dataset serves task=classification. Give masks or findings in a manifest.")
         count = None if isinstance(dataset, IterableDataset) else len(dataset)  # type: ignore[arg-type]
         items: Any = dataset if count is None else map(dataset.__getitem__, range(count))
-        images, labels, patients = [], [], []
+        images: dict[Preprocessing, list[np.ndarray]] = {
+            each: [] for each in (Preprocessing.of(data), *further)
+        }
+        labels, patients = [], []
         for index, item in enumerate(items):
             try:
                 if not isinstance(item, tuple | list) or len(item) not in (2, 3):
                     raise UserError("It must be (image, label), or (image, label, patient).")
-                images.append(read_image(_picture(item[0]), Preprocessing.of(data)))
+                for steps, pixels in images.items():
+                    pixels.append(read_image(_picture(item[0]), steps))
                 labels.append(_label(item[1], classes))
                 patients.append(str(np.asarray(item[2]).item()) if item[2:] and item[2] is not None else "")
             except UserError as error:
                 raise UserError(f"Item {index} of the dataset of {name}: {error}") from error
-        if not images:
+        if not labels:
             raise UserError(f"The dataset of {name} is empty.")
-        columns = {"path": [*map(str, range(len(images)))], "label": labels, "patient": patients}
+        columns = {"path": [*map(str, range(len(labels)))], "label": labels, "patient": patients}
         super().__init__(name, Listing(text_table(columns)), replace(data, skip_bad=False))
-        self._decoded[Preprocessing.of(data)] = Decoded(np.stack(images), {})
+        self._decoded = {steps: Decoded(np.stack(pixels), {}) for steps, pixels in images.items()}
+
+    def read(self, row: int, preprocessing: Preprocessing) -> np.ndarray:
+        return self.images(preprocessing)[row]
 
 
 def _picture(image: Any) -> Any:

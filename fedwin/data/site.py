@@ -127,6 +127,12 @@ class Site:
         """uint8 [N, H, W, 3], read-only and memory-mapped."""
         return self._pixels(preprocessing)[..., :3]
 
+    def read(self, row: int, preprocessing: Preprocessing) -> np.ndarray:
+        """One row of `images`, decoded now and not cached, for sizes at which the cache would be large."""
+        steps = self._own_steps(preprocessing)
+        image = open_image(self.listing.store.fetch(self.table["path"].iat[row]), steps)
+        return steps.apply(image.picture, image.aspect)[0]
+
     def masks(self, preprocessing: Preprocessing) -> np.ndarray:
         """uint8 [N, S, S]: each pixel's class."""
         if not self.has_masks:
@@ -174,11 +180,14 @@ class Site:
 
         A mask is a fourth channel.
         """
-        own = {key: value for key in OWN_STEPS if (value := getattr(self._data, key)) is not None}
-        preprocessing = replace(preprocessing, **own)
+        preprocessing = self._own_steps(preprocessing)
         if preprocessing not in self._decoded:
             self._decoded[preprocessing] = self._decode(preprocessing)
         return self._decoded[preprocessing]
+
+    def _own_steps(self, preprocessing: Preprocessing) -> Preprocessing:
+        own = {key: value for key in OWN_STEPS if (value := getattr(self._data, key)) is not None}
+        return replace(preprocessing, **own)
 
     def _decode(self, preprocessing: Preprocessing) -> Decoded:
         paths, store = self.listing.table["path"].tolist(), self.listing.store

@@ -87,6 +87,9 @@ class SyntheticSite(Site):
             whole, (*whole.shape, 3), lambda eye: read_image(fundus.photograph(eye, self.camera, size), whole)
         )
 
+    def read(self, row: int, preprocessing: Preprocessing) -> np.ndarray:
+        return self.images(preprocessing)[row]
+
     def masks(self, preprocessing: Preprocessing) -> np.ndarray:
         size, whole = max(preprocessing.shape), replace(preprocessing, trim_border=False)
         placement = whole.apply(Image.new("L", (size, size)))[1]
