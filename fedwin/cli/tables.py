@@ -26,14 +26,17 @@ def print_run(summary: dict[str, Any], folder: Path) -> None:
         if sites:
             table.add_row("mean", role, "", _score(summary[f"{role}_mean"]), style="bold", end_section=True)
     data = " on synthetic data" if summary["synthetic"] else ""
-    console.print(f"\n{summary['method']}{data}, round {summary['selected_round']}")
+    kept = f", round {summary['selected_round']}" if summary["selected_round"] else ""
+    console.print(f"\n{summary['method']}{data}{kept}")
     console.print(table)
     console.print(
         "Training hospitals are scored on their validation images, unseen ones on all their images."
     )
     if positive := summary.get("positive_class"):
         console.print(f"The positive class is {positive}.")
-    console.print(f"Model:  {folder / 'model'}\nPlot:   {folder / 'learning_curve.png'}")
+    console.print(f"Model:  {folder / 'model'}")
+    if (plot := folder / "learning_curve.png").is_file():
+        console.print(f"Plot:   {plot}")
     console.print(f"Report: {folder / 'report.html'}")
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Iterator
 from datetime import UTC, date, datetime
 
 from fedwin.clients.instruction import Instruction
@@ -17,9 +18,11 @@ from fedwin.federation import protocol
 from fedwin.federation.protocol import Request, Rule
 from fedwin.methods import build_method, built_in
 from fedwin.models import count_parameters, from_timm
+from fedwin.probes.readout import input_steps
 from fedwin.words import counted
 
 LONGEST_MODEL_KEYS = 4000  # characters: a long list could describe any number of layers
+_PROBING = (protocol.BACKBONE, protocol.SUMS, protocol.EPISODE)
 _from_timm = functools.lru_cache(maxsize=8)(from_timm)  # it is asked for every message
 
 
@@ -40,6 +43,10 @@ def admit(kind: str, ins: Instruction, policy: Policy, ledger: Ledger) -> None:
     if policy.expires and datetime.now(UTC).date() > date.fromisoformat(policy.expires):
         raise Refusal("expires", f"the policy expired on {policy.expires}.")
     _check_role(kind, ins.request, policy, ledger)
+    if kind in _PROBING and not ins.plan.probe.enabled:
+        raise Refusal("settings", f"the request is {kind}, and the settings have no probes.")
+    if kind == protocol.TRAIN and not ins.plan.has_network:
+        raise Refusal("settings", f"the request is {kind}, and the settings have no network.")
     check_settings(ins.plan, policy, trains=not ins.request.unseen)
     if ins.request.round > ins.plan.rounds:
         raise Refusal("settings", f"round {ins.request.round} is past the run's {ins.plan.rounds}.")
@@ -82,7 +89,7 @@ def _check_privacy(plan: Plan, policy: Policy, spent: float = 0) -> None:
 
 def _check_role(kind: str, request: Request, policy: Policy, ledger: Ledger) -> None:
     """`unseen` opens all of a site's images to scoring, so it needs its own consent, and holds for a run."""
-    if request.unseen and kind != protocol.SCORE:
+    if request.unseen and kind not in (protocol.BACKBONE, protocol.SCORE):
         raise Refusal("roles", f"an unseen site is only scored, and the request is {kind}.")
     consenting = {"evaluate", "predict"} if request.unseen else {"train"}
     if not consenting & set(policy.roles):
@@ -91,12 +98,22 @@ def _check_role(kind: str, request: Request, policy: Policy, ledger: Ledger) -> 
         raise Refusal("roles", f"the site's role in run {request.run} is {before}, and cannot change.")
 
 
+def _networks(plan: Plan) -> Iterator[tuple[ModelConfig, int | tuple[int, ...]]]:
+    """Each network that the plan has a site build, with the size of its input."""
+    yield plan.model, plan.data.input_size
+    if plan.probe.enabled:
+        yield plan.probe.backbone, int(plan.probe.image_size or 0)
+
+
 def _check_names(plan: Plan, policy: Policy) -> None:
-    model, method = plan.model.name, plan.method.name
+    method = plan.method.name
     if method not in policy.plug_ins and method not in built_in():
         raise Refusal("plug_ins", f"the method {method!r:.80} is neither built in nor allowed.")
-    if model not in (*policy.plug_ins, *OWN_MODELS) and not (plan.model.architecture or _from_timm(model)):
-        raise Refusal("plug_ins", f"the model {model!r:.80} is neither built in nor allowed.")
+    for model, _ in _networks(plan):
+        if model.name not in (*policy.plug_ins, *OWN_MODELS) and not (
+            model.architecture or _from_timm(model.name)
+        ):
+            raise Refusal("plug_ins", f"the model {model.name!r:.80} is neither built in nor allowed.")
     if policy.methods is not None and method not in policy.methods:
         raise Refusal("methods", f"the method {method} is not one of {policy.methods}.")
 
@@ -110,26 +127,31 @@ def _check_sizes(plan: Plan, policy: Policy, trains: bool) -> None:
     if trains:
         at_most("max_epochs", "train.epochs", plan.train.epochs)
         at_most("max_batch_size", "train.batch_size", plan.train.batch_size)
-    if policy.max_parameters is not None:
-        if len(keys := json.dumps(vars(plan.model))) > LONGEST_MODEL_KEYS:
+    if plan.probe.enabled:
+        at_most("max_image_size", "the probes' image size", max(input_steps(plan).shape))
+    for model, size in _networks(plan) if policy.max_parameters is not None else ():
+        if len(keys := json.dumps(vars(model))) > LONGEST_MODEL_KEYS:
             raise Refusal("max_parameters", "the model's arguments are too long to be tried.")
-        count = _parameters(keys, max(len(plan.classes), 2), plan.data.input_size)
+        count = _parameters(keys, max(len(plan.classes), 2), size)
         at_most("max_parameters", "the model's number of parameters", count)
 
 
 def _check_training(kind: str, ins: Instruction, policy: Policy, ledger: Ledger) -> None:
     plan = ins.plan
-    needed = {protocol.DESCRIBE: plan.rounds, protocol.KEYS: bool(ins.request.round), protocol.TRAIN: 1}.get(
-        kind, 0
+    masks_update = kind == protocol.KEYS and ins.request.round and not ins.masks_probes
+    needed = (
+        plan.rounds * plan.has_network
+        if kind == protocol.DESCRIBE
+        else int(kind == protocol.TRAIN or bool(masks_update))
     )
     if needed and policy.max_rounds is not None and ledger.updates_sent + needed > policy.max_rounds:
         raise Refusal(
             "max_rounds",
             f"{counted(ledger.updates_sent, 'update has', 'updates have')} left, "
-            f"{counted(int(needed), 'more is', 'more are')} asked for, "
+            f"{counted(needed, 'more is', 'more are')} asked for, "
             f"and the policy allows {policy.max_rounds}.",
         )
-    if needed and policy.max_epsilon is not None:
+    if (needed or kind in (protocol.DESCRIBE, protocol.SUMS)) and policy.max_epsilon is not None:
         run, data = ins.request.run, [source.fingerprint for source in ins.sources]
         _check_privacy(plan, policy, Budget.load(ins.store).handed_to(run, plan, data).spent_beside(run))
     if (transform := plan.transform.name) and transform not in policy.plug_ins:

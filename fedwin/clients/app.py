@@ -6,7 +6,7 @@ from typing import Any
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedwin.clients import evaluation, training_site, unseen_site
+from fedwin.clients import backbone, evaluation, probing, training_site, unseen_site
 from fedwin.clients.gate import answer
 from fedwin.clients.instruction import Instruction
 from fedwin.clients.sources import Opener, open_sources
@@ -20,6 +20,9 @@ def respond(message: Message, context: Context, opener: Opener = open_sources) -
             protocol.CALIBRATE: training_site.calibrate,
             protocol.TRAIN: training_site.train,
             protocol.VALIDATE: evaluation.validate,
+            protocol.BACKBONE: backbone.receive,
+            protocol.SUMS: probing.sums,
+            protocol.EPISODE: probing.episode,
             protocol.TUNE: evaluation.tune,
             protocol.SCORE: unseen_site.score,
         }

@@ -5,7 +5,7 @@ in the unseen view, as the bundle would.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -13,12 +13,13 @@ import torch
 
 from fedwin.analysis.patients import with_patient_score
 from fedwin.clients.instruction import Instruction
+from fedwin.clients.probing import network_batches, with_probes
 from fedwin.clients.sources import Source
 from fedwin.errors import UserError
+from fedwin.federation import protocol
 from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.models.running import logits_of
 from fedwin.nn import record_conditioning
-from fedwin.store.bundle.familiarity import log_spread, outputs_of
 from fedwin.store.bundle.site_model import SITE_MODEL, dump_site_model, run_of
 from fedwin.store.image_scores import image_scores_text, parse_image_scores, scores_name
 from fedwin.tasks import Decision, Scores
@@ -37,20 +38,14 @@ def validate(ins: Instruction) -> Packet[Evaluation]:
 
 
 def tune(ins: Instruction) -> Packet[Evaluation]:
-    """Curves over candidate decisions, and the spread of distances from the bank."""
-    learner, sites = ins.learner, {}
-    learner.load(ins.weights)
+    """Curves over candidate decisions."""
+    task, least, sites = ins.learner.task, ins.setup.min_images, {}
+    ins.learner.load(ins.weights)
     for source, rows in _turns(ins):
-        task, least, tuning = learner.task, ins.setup.min_images, None
-        targets = source.targets(task)[rows]
+        targets, tuning = source.targets(task)[rows], None
         if task.known(task.reportable(targets, least)).sum() >= least:
-            batches = ins.batches(source, rows)
-            model = learner.method.unseen_view(learner.model, batches)
-            logits, distances = outputs_of(
-                model, batches(), partial(task.collect, targets=targets, thorough=False)
-            )
-            tuning = task.tuning(*task.scorable(_finite(logits), targets, least))
-            tuning = replace(tuning, log_distance=[] if distances is None else log_spread(distances))
+            logits = _logits(ins, source, rows, unseen=True, thorough=False)
+            tuning = task.tuning(*task.scorable(logits, targets, least))
         sites[source.name] = SiteEvaluation(tuning=tuning)
     return _reply(ins, sites)
 
@@ -99,25 +94,32 @@ def _turns(ins: Instruction) -> Iterator[tuple[Source, np.ndarray]]:
 
 
 def _outputs(ins: Instruction, thorough: bool) -> list[_Outputs]:
-    learner, method = ins.learner, ins.learner.method
-
-    def logits(source: Source, rows: np.ndarray, unseen: bool) -> np.ndarray:
-        collect = partial(learner.task.collect, targets=source.targets(learner.task)[rows], thorough=thorough)
-        if not len(rows):
-            return collect([])
-        batches = ins.batches(source, rows)
-        model = method.unseen_view(learner.model, batches) if unseen else method.site_view(learner.model)
-        return _finite(logits_of(model, batches(), collect))
-
+    learner, logits = ins.learner, partial(_logits, ins, thorough=thorough)
     learner.load(ins.weights)
-    outputs = [_Outputs(source, rows, logits(source, rows, True)) for source, rows in _turns(ins)]
+    outputs = [_Outputs(source, rows, logits(source, rows, unseen=True)) for source, rows in _turns(ins)]
     if not ins.request.unseen:
-        views_differ = bool(learner.roles.local) or not method.single_image
+        views_differ = bool(learner.roles.local) or not learner.method.single_image
         if learner.roles.local:
             ins.load_site()
         for out, (source, rows) in zip(outputs, _turns(ins), strict=True):
-            out.site = logits(source, rows, False) if views_differ else out.unseen
+            out.site = logits(source, rows, unseen=False) if views_differ else out.unseen
     return outputs
+
+
+def _logits(
+    ins: Instruction, source: Source, rows: np.ndarray, *, unseen: bool, thorough: bool
+) -> np.ndarray:
+    """The network's in one of its views, with the probes' if the request brings them."""
+    learner, method, probed = ins.learner, ins.learner.method, protocol.PROBES in ins.terms
+    collect = partial(learner.task.collect, targets=source.targets(learner.task)[rows], thorough=thorough)
+    if not len(rows):
+        return collect([])
+    if probed and not ins.plan.has_network:
+        return with_probes(ins, source, rows, None)
+    batches = partial(network_batches, ins, source, rows) if probed else ins.batches(source, rows)
+    model = method.unseen_view(learner.model, batches) if unseen else method.site_view(learner.model)
+    logits = _finite(logits_of(model, batches(), collect))
+    return with_probes(ins, source, rows, logits) if probed else logits
 
 
 def _finite(logits: np.ndarray) -> np.ndarray:

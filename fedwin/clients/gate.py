@@ -42,6 +42,7 @@ from fedwin.federation.protocol import (
     pack,
     pack_terms,
 )
+from fedwin.probes.episodes import Episode
 from fedwin.tasks import Scores
 from fedwin.turns import off_turn
 
@@ -129,6 +130,11 @@ def _released(ins: Instruction, reply: Packet[Any]) -> Packet[Any]:
 
 def _aggregates(ins: Instruction, name: str, site: SiteEvaluation) -> SiteEvaluation:
     """Of a site with too few images to score, only their number."""
+    if site.episode:
+        enough = site.episode.images >= ins.policy.min_images
+        return SiteEvaluation(
+            episode=site.episode if enough else Episode(site.episode.images, site.episode.left_out)
+        )
     part = "images" if ins.request.unseen else "validation"
     if site == SiteEvaluation() or _images(ins, name, part) >= ins.policy.min_images:
         return site

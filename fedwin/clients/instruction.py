@@ -30,10 +30,15 @@ class Instruction:
         opener: Opener = open_sources,
     ) -> None:
         self.request, self.sent_banks, self.terms = packet.header, packet.statistics, packet.terms
-        self._sent, self._opener = packet.weights, opener
+        self.sent_weights, self._opener = packet.weights, opener
         self.setup = replace(setup, min_images=policy.min_images)
         self.store, self.policy = store, policy
         self.plan = read_plan(self.request.plan, self.setup)
+
+    @property
+    def masks_probes(self) -> bool:
+        """Whether the request is part of the secure sum of the probes' sums."""
+        return self.request.masking is not None and self.request.masking.rules.subject == "probes"
 
     @cached_property
     def sources(self) -> list[Source]:
@@ -48,7 +53,7 @@ class Instruction:
     def weights(self) -> Tensors:
         """The server's, frozen ones included."""
         frozen = set() if self.request.unseen else self.learner.roles.frozen
-        return with_frozen(self.store, self.request.run, self._sent, frozen)
+        return with_frozen(self.store, self.request.run, self.sent_weights, frozen)
 
     @cached_property
     def banks(self) -> Tensors:

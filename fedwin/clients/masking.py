@@ -9,6 +9,7 @@ from typing import Any
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import ConfigRecord, Context
+from torch import Tensor
 
 from fedwin.clients.admission import Refusal
 from fedwin.clients.instruction import Instruction
@@ -26,6 +27,7 @@ from fedwin.federation.secure.layout import Layout, OutOfRange, as_tensor, as_te
 from fedwin.federation.secure.messages import Breach, Masking, TooFew
 from fedwin.federation.secure.participant import Participant
 from fedwin.federation.tensors import Tensors
+from fedwin.probes.readout import layout_of
 from fedwin.turns import off_turn
 
 SECRETS = "secure aggregation"
@@ -35,7 +37,8 @@ Handler = Callable[[], Packet[Any]]
 def masked_reply(kind: str, ins: Instruction, context: Context, handler: Handler) -> Packet[Any]:
     """`handler()`. In a run with secure aggregation, none of its tensors leaves unmasked."""
     secure, masking = ins.plan.privacy.secure_aggregation, ins.request.masking
-    summed = kind in (*protocol.STEPS, protocol.TRAIN if ins.request.round else protocol.CALIBRATE)
+    work = protocol.SUMS if ins.masks_probes else protocol.TRAIN if ins.request.round else protocol.CALIBRATE
+    summed = kind in (*protocol.STEPS, work)
     if masking is None and kind not in protocol.STEPS and not (secure and kind == protocol.TRAIN):
         return Packet(handler().header) if secure else handler()
     if not (secure and summed and masking):
@@ -50,8 +53,11 @@ def masked_reply(kind: str, ins: Instruction, context: Context, handler: Handler
             if kept is None or kept.context != _context(ins, masking):
                 raise Breach("this site has no keys for the attempt, as after a restart")
             site = kept
-            step = kind in protocol.STEPS
-            reply = _step(kind, ins, masking, site) if step else _masked(kind, ins, masking, site, handler)
+            if kind in protocol.STEPS:
+                reply = _step(kind, ins, masking, site)
+            else:
+                site.receive({peer: bytes.fromhex(content) for peer, content in masking.sealed.items()})
+                reply = (_masked_sums if ins.masks_probes else _masked_round)(kind, ins, site, handler())
     except TooFew as error:
         raise Refusal("min_summed_sites", f"{error}.") from error
     except Breach as error:
@@ -74,9 +80,11 @@ def _join(ins: Instruction, masking: Masking) -> Participant:
         raise Breach("the sum's shares are not those of the settings")
     Promises.load(ins.store, ins.request.run).hold_threshold(masking.rules.threshold)
     policy, images = ins.policy, len(ins.sources[0].train)
-    summary = bool(ins.learner.widths) and policy.summaries and images >= policy.min_images
-    if ins.plan.privacy.epsilon is not None:  # the true count is then as private as a summary
-        images, summary = sum(Budget.load(ins.store).runs[ins.request.run].images.values()), False
+    private = ins.plan.privacy.epsilon is not None
+    has_statistics = ins.masks_probes or (bool(ins.learner.widths) and not private)
+    summary = has_statistics and policy.summaries and images >= policy.min_images
+    if private:  # the true count is then as private as a summary
+        images = sum(Budget.load(ins.store).runs[ins.request.run].images.values())
     return Participant.join(
         _context(ins, masking),
         masking.rules,
@@ -95,21 +103,38 @@ def _step(kind: str, ins: Instruction, masking: Masking, site: Participant) -> P
         sealed = site.share(masking.offers, masking.certificates, _kit_file(ins, AUTHORITY))
         return Packet(header, terms={protocol.SEALED: _tensors(sealed)})
     promises = Promises.load(ins.store, ins.request.run)
+    subject = "the probes" if ins.masks_probes else str(ins.request.round)
     if kind == protocol.CONFIRM:
         signature = site.confirm(masking.summed, _key(ins))
-        promises.require_one_sum(ins.request.round, site.cohort.recipe(site.summed))
+        promises.require_one_sum(subject, site.cohort.recipe(site.summed))
         return Packet(StepReply(nonce=header.nonce, signature=signature, summed=site.summed))
     seeds, keys = site.reveal(masking.signatures, _kit_file(ins, AUTHORITY))
-    promises.record_sum(ins.request.round, site.cohort.recipe(site.summed))
+    promises.record_sum(subject, site.cohort.recipe(site.summed))
     shares = {protocol.SEED_SHARES: _tensors(seeds), protocol.KEY_SHARES: _tensors(keys)}
     return Packet(header, terms={name: part for name, part in shares.items() if part})
 
 
-def _masked(
-    kind: str, ins: Instruction, masking: Masking, site: Participant, handler: Handler
+def _own_statistic(site: Participant, reply: Packet[Update]) -> Tensor | None:
+    """What the site adds besides weights, if it is among those that do."""
+    if not site.cohort.summarising([site.name]):
+        return None
+    if not reply.statistics:
+        raise Breach("the site offered a summary, and now has none that may leave")
+    return reply.statistics[site.name]
+
+
+def _masked_sums(
+    kind: str, ins: Instruction, site: Participant, reply: Packet[Update]
 ) -> Packet[MaskedUpdate]:
-    site.receive({peer: bytes.fromhex(content) for peer, content in masking.sealed.items()})
-    reply: Packet[Update] = handler()
+    """The sums rest on the settings alone, which every mask is bound to already."""
+    numbers = Layout.of_sums(layout_of(ins.plan).size).encode({}, {}, _own_statistic(site, reply), 1)
+    site.mask(numbers, start := start_digest(kind, {}, {}))
+    return Packet(MaskedUpdate(**dict(reply.header), start=start, counters={}), *as_tensors(numbers))
+
+
+def _masked_round(
+    kind: str, ins: Instruction, site: Participant, reply: Packet[Update]
+) -> Packet[MaskedUpdate]:
     learner, cohort, trained = ins.learner, site.cohort, kind == protocol.TRAIN
     if changed := sorted(reply.weights.keys() - learner.roles.shared):
         raise UserError(
@@ -118,11 +143,11 @@ def _masked(
         )
     shape = moments_shape(learner.model, ins.plan.method, ins.request.round)
     shared = {name: ins.weights[name] for name in learner.roles.shared if trained}
-    layout, own = Layout.of(learner.model, shared, ins.terms if trained else {}, shape), None
-    if cohort.summarising([site.name]):
-        if not reply.statistics:
-            raise Breach("the site offered a summary, and now has none that may leave")
-        own = moments(*reply.statistics.values())[: shape[0]]
+    layout, summary = (
+        Layout.of(learner.model, shared, ins.terms if trained else {}, shape),
+        _own_statistic(site, reply),
+    )
+    own = None if summary is None else moments(summary)[: shape[0]]
     weights = ins.weights
     with off_turn():
         numbers = layout.encode(reply.weights, reply.terms, own, cohort.fraction([site.name]))

@@ -25,7 +25,8 @@ Role = Literal["train", "evaluate", "predict"]
 _EXPLANATIONS = {
     "roles": "train: learn from this site's images. evaluate: as an unseen site, score the final model\n"
     "on all its images. predict: as an unseen site, keep the final model.",
-    "summaries": "Whether per-channel statistics of this site's feature maps may go to the server.",
+    "summaries": "Whether statistics of this site's features may go to the server: each channel's\n"
+    "summary, and the probes' sums.",
     "per_site_bank": "Consent to bank=per_site, which shows this site's statistics, scale and shift to\n"
     "every other hospital, and puts them in the model.",
     "consents": "What a method may send besides weights and summaries. scaffold needs [control_variates],\n"
@@ -34,7 +35,9 @@ _EXPLANATIONS = {
     "min_summed_sites": "Under secure aggregation, the fewest sites in a sum that holds this site's terms.",
     "min_images": "No summary, score or loss is sent that rests on fewer images.",
     "min_train_images": "The site does not train on fewer images.",
-    "methods": "The methods allowed, such as [fedwin]. null allows any built-in one.",
+    "min_class_images": "Where the server reads this site's own sums for the probes, the images of a\n"
+    "smaller class are left out of them.",
+    "methods": "The methods allowed, such as [fedwin_plus]. null allows any built-in one.",
     "plug_ins": "The installed plug-in models, methods and transforms that a server may name.",
     "weights": "The pretrained weights that this site loads for model.tune=lora or head: folders, files,\n"
     "or names such as hf-hub:facebook/dinov2-small. A run gets the one that has its SHA-256.",
@@ -59,6 +62,7 @@ class Policy(Keys):
     min_summed_sites: Annotated[Whole, Field(ge=FEWEST_SITES, le=MOST_SITES)] = FEWEST_SITES
     min_images: Count = 10
     min_train_images: Count = 10
+    min_class_images: Count = 3
     methods: list[str] | None = None
     plug_ins: list[str] = field(default_factory=list)
     approved_config: str | None = None

@@ -14,7 +14,7 @@ class Promises:
     store: Store
     name: str
     threshold: int = 0
-    sums: dict[str, str] = field(default_factory=dict)  # by round: the `recipe` that it helped to unmask
+    sums: dict[str, str] = field(default_factory=dict)  # by round or "the probes": the `recipe` unmasked
 
     @classmethod
     def load(cls, store: Store, run: str) -> "Promises":
@@ -30,14 +30,15 @@ class Promises:
             self.threshold = threshold
             self._save()
 
-    def require_one_sum(self, number: int, recipe: str) -> None:
+    def require_one_sum(self, subject: str, recipe: str) -> None:
         """Training repeats exactly, so a second sum of a round, less one site, would bare its term."""
-        if self.sums.get(str(number), recipe) != recipe:
-            raise Refusal("repeated_round", f"round {number} was summed before, over other sites or shares.")
+        if self.sums.get(subject, recipe) != recipe:
+            what = f"round {subject}" if subject.isdigit() else subject
+            raise Refusal("repeated_round", f"there is a sum of {what} already, over other sites or shares.")
 
-    def record_sum(self, number: int, recipe: str) -> None:
-        self.require_one_sum(number, recipe)
-        self.sums[str(number)] = recipe
+    def record_sum(self, subject: str, recipe: str) -> None:
+        self.require_one_sum(subject, recipe)
+        self.sums[subject] = recipe
         self._save()
 
     def _save(self) -> None:

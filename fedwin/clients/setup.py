@@ -33,6 +33,7 @@ class Setup:
     threads: int = 1
     min_images: int = 10  # each instruction takes it from the site's policy
     targets: dict[str, str] = field(default_factory=dict)  # plug-ins by import path
+    dry_run: bool = False  # there is no server to hand over the probes' frozen weights
 
     def node_config(self) -> dict[str, bool | int | float | str]:
         return {"setup": json.dumps(dataclasses.asdict(self))}

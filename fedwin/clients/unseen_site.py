@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from fedwin.clients import evaluation
+from fedwin.clients.backbone import backbone_weights
 from fedwin.clients.instruction import Instruction
+from fedwin.federation import protocol
 from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.methods import held_weights
-from fedwin.store.bundle.files import save_bundle
+from fedwin.store.bundle.files import probe_tensors, save_bundle
 from fedwin.tasks import Decision
 
 MODELS = "models"  # in the site's folder: a bundle for each run
@@ -27,4 +29,6 @@ def _keep_bundle(ins: Instruction) -> None:
         ins.learner.load(ins.weights)  # which checks that they fit
         folder = Path(setup.folder, MODELS, request.run)
         weights = ins.weights | held_weights(ins.learner.model, ins.learner.method)
+        if protocol.PROBES in ins.terms:
+            weights |= probe_tensors(ins.terms[protocol.PROBES], backbone_weights(ins))
         save_bundle(folder, ins.plan, weights, ins.banks.get(setup.name), request.decision or Decision())

@@ -7,7 +7,16 @@ from typing import Any
 from fedwin import plugins
 from fedwin.configs.groups import BUILT_IN
 from fedwin.configs.published import Card, Published
-from fedwin.configs.schema import HUB, OWN_MODELS, WEIGHT_SUFFIXES, ModelConfig, is_local, is_plain
+from fedwin.configs.schema import (
+    DEFAULT_BACKBONE,
+    HUB,
+    OWN_MODELS,
+    WEIGHT_SUFFIXES,
+    ModelConfig,
+    ProbeConfig,
+    is_local,
+    is_plain,
+)
 from fedwin.configs.typed import merged, validate
 from fedwin.configs.yaml_files import read_yaml
 from fedwin.errors import UserError
@@ -17,6 +26,7 @@ FOUND_KEYS = ("architecture", "mean", "std", "weights_sha256")
 # timm's default ResNet weights are about 0.24 in size. Adam's steps do not grow with a weight, so the usual
 # rate hardly moves them.
 LARGE_WEIGHTS_TAG, LARGE_WEIGHTS_RATE = "a1_in1k", 0.003
+USUAL_SIZE = 224  # for weights that do not state theirs
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _NOT_ARCHITECTURE = re.compile(r"_.*|architectures|(torch_)?dtype|stage_names|out_(features|indices)")
 
@@ -49,6 +59,53 @@ def backbone_keys(
     if model["tune"] in ("lora", "head") and model["weights_sha256"] is None and (source := _source(model)):
         model["weights_sha256"] = Published(source).sha256()
     return implied, model
+
+
+def probe_keys(given: Any, typed: dict[str, Any], *, whole: bool) -> Any:
+    """The keys under `probe.` made whole, as `backbone_keys` makes the model's."""
+    if validate(ProbeConfig, given)[1] or not given["enabled"]:
+        return given
+    probe = dict(given)
+    if whole and typed.keys() & {"probe.model", "probe.pretrained"}:
+        found = ("pretrained", "image_size", *FOUND_KEYS) if "probe.model" in typed else ("weights_sha256",)
+        probe |= {key: None for key in found if f"probe.{key}" not in typed}
+    elif probe["weights_sha256"] and probe["pretrained"] and probe["image_size"]:
+        return probe
+    if probe["model"] == DEFAULT_BACKBONE:
+        known = read_yaml(BUILT_IN / "default_backbone.yaml")
+        if probe["pretrained"] not in (None, known["pretrained"]):
+            del known["weights_sha256"]
+        probe |= {key: value for key, value in known.items() if probe[key] is None}
+    else:
+        try:
+            probe |= _looked_up(probe)
+        except UserError as error:
+            raise UserError(probe_wording(error)) from error
+    if is_local(probe["pretrained"]):
+        probe["pretrained"] = str(Path(probe["pretrained"]).expanduser().absolute())
+    probe["weights_sha256"] = probe["weights_sha256"] or Published(probe["pretrained"]).safetensors_sha256()
+    return probe
+
+
+def probe_wording(error: UserError) -> str:
+    """A message about the model's keys, as one about the probes'."""
+    text = re.sub(r"\bmodel\.(?=(pretrained|args)\b)", "probe.", str(error))
+    return text.replace("model.name", "probe.model").replace("data.image_size", "probe.image_size")
+
+
+def _looked_up(probe: dict[str, Any]) -> dict[str, Any]:
+    """The probes' keys that follow from the config that comes with the weights."""
+    model = vars(ProbeConfig(**probe).backbone) | {"pretrained": probe["pretrained"] or True}
+    card = _describe(model, chosen=bool(probe["pretrained"]))
+    if (source := _source(model)) is None:
+        raise UserError(
+            f"probe.model={probe['model']} has no published weights. Name a network of timm or of Hugging "
+            "Face, or give probe.pretrained=FILE."
+        )
+    levels = {key: probe[key] or _channels(getattr(card, key)) for key in IMAGENET}
+    size = probe["image_size"] or (card.size if isinstance(card.size, int) else USUAL_SIZE)
+    found = {"model": model["name"], "args": model["args"], "architecture": model["architecture"]}
+    return found | levels | {"pretrained": source, "image_size": size}
 
 
 def _recipe(given: set[str], source: str | None) -> dict[str, Any]:

@@ -12,11 +12,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from fedwin.configs.added_keys import with_added_keys
 from fedwin.configs.arguments import ALIASES, read_arguments
-from fedwin.configs.backbone import backbone_keys
+from fedwin.configs.backbone import backbone_keys, probe_keys
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.groups import BUILT_IN, GROUPS, compose_groups, group_options, groups_of
 from fedwin.configs.privacy_schema import PRIVATE_TRAINING
-from fedwin.configs.schema import MethodConfig, RunConfig
+from fedwin.configs.schema import PROBING_METHODS, MethodConfig, RunConfig
 from fedwin.configs.typed import (
     alternatives,
     field_types,
@@ -93,6 +93,8 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
             tree = merged(compose_groups(defaults | {"model": "unet"}, chosen, file, folder), keys)
     if "train" in base and isinstance(tree.get("privacy"), dict) and tree["privacy"].get("epsilon"):
         base = merged(base, {"train": PRIVATE_TRAINING})
+    if "probe" in base and flatten(tree).get("method.name") in PROBING_METHODS:
+        base = merged(base, {"probe": {"enabled": True}})
     if "task" in base:
         found = volume_defaults(tree, tree.get("task", base["task"]))
         base = merged(base, {key: value for key, value in found.items() if key in base})
@@ -106,6 +108,7 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
         typed = flatten(nested(values)) | chosen
         implied, model = backbone_keys(keys, tree, typed, whole=whole, given={*typed, *flatten(file)})
         keys = (_resolved(merged(merged(base, implied), tree)) if implied else keys) | {"model": model}
+        keys["probe"] = probe_keys(keys["probe"], typed, whole=whole)
     return parse(schema, {key: value for key, value in keys.items() if key not in foreign})
 
 
@@ -146,6 +149,8 @@ def file_beside(schema: type, file: dict[str, Any], given: dict[str, Any]) -> di
         section, option = kept.get(group), given[group]
         if not isinstance(section, dict) or section.get("name", option) != option:
             kept.pop(group, None)
+            if group == "method" and is_whole(file):  # a method that is named gets no probes unasked
+                kept["probe"] = {key: value for key, value in kept["probe"].items() if key != "enabled"}
         elif group == "data" and is_whole(file):
             kept[group] = without(section, dataclasses.asdict(DataConfig()))
     return kept

@@ -49,6 +49,11 @@ class ServeConfig(RunConfig):
     flower_app: bool = False
     """Only prepare the run, for `flwr run` on a stock federation."""
 
+    @property
+    def expects_real_images(self) -> bool:
+        """Only the nodes know. If theirs prove synthetic, the run drops probes that nobody asked for."""
+        return True
+
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if self.kit is None and not (

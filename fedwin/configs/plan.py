@@ -54,7 +54,8 @@ class Plan(TrainingKeys):
         for kind in PLUG_IN_KINDS:
             values[kind]["name"] = values[kind].pop("_target_") or values[kind]["name"]
         values["data"]["augment"]["transform"] |= {"name": self.transform.label, "_target_": None}
-        return without_added_keys(values)
+        probe = values.pop("probe") | {"pretrained": None}
+        return without_added_keys(values) | ({"probe": probe} if self.probe.enabled else {})
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), sort_keys=True)
@@ -72,6 +73,8 @@ class Plan(TrainingKeys):
         known = {*values, *field_types(Plan)}  # some added keys are the server's alone
         whole = {key: value for key, value in with_added_keys(values).items() if key in known}
         plan = parse(cls, whole, f"Refused settings from {source}")
+        if plan.probe.enabled and not (plan.probe.image_size and plan.probe.weights_sha256):
+            raise UserError(f"The settings from {source} lack probe.image_size or probe.weights_sha256.")
         for kind, target in (targets or {}).items():
             getattr(plan, kind)._target_ = target
         return plan
@@ -95,7 +98,8 @@ def training_targets(config: TrainingKeys) -> dict[str, str]:
 def _forbidden(values: dict[str, Any]) -> Iterator[str]:
     if '"_target_"' in json.dumps(values):
         yield "they hold a _target_, which would name code to run"
-    for key in flatten(values):
+    for key, value in flatten(values).items():
         parts = key.split(".")
-        if key == "model.pretrained" or (parts[0] == "data" and parts[1:] and parts[1] not in SENT_KEYS):
+        names_weights = key == "model.pretrained" or (key == "probe.pretrained" and value is not None)
+        if names_weights or (parts[0] == "data" and parts[1:] and parts[1] not in SENT_KEYS):
             yield f"{key} may only be set on this machine"

@@ -3,19 +3,33 @@
 Only JSON and tensors are ever fetched. A file that is in the hub's cache is used without a network call.
 """
 
+import argparse
 import functools
 import hashlib
 import json
+import pickle
+import sys
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fedwin.configs.schema import HUB, WEIGHT_SUFFIXES, is_local
 from fedwin.errors import UserError, os_errors
 from fedwin.files import read_small
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _OFFLINE = "Without internet, copy the model's folder here and give its path."
+
+
+class Unfetched(UserError):
+    """The hub could not be reached, or would not give a file. `cause` says so without the remedy."""
+
+    def __init__(self, cause: str, remedy: str = "") -> None:
+        super().__init__(f"{cause} {remedy}".strip())
+        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -86,6 +100,10 @@ class Published:
         if self.timm and (own := self.timm.hf_hub_filename):
             names = [own.replace("pytorch_model.bin", "model.safetensors"), own]
         for download in dict.fromkeys([False, self.download]):
+            if download and not self.path:  # not logged, as settings are composed before any log is shown
+                print(
+                    f"Fetching the weights of {self.repository} from huggingface.co, once.", file=sys.stderr
+                )
             for name in names:
                 if file := self._file(name, download):
                     return [file]
@@ -103,6 +121,26 @@ class Published:
     def sha256(self) -> str:
         """Of the file, or of the shards end to end."""
         return _sha256(tuple((file, file.stat().st_size, file.stat().st_mtime_ns) for file in self.files()))
+
+    def tensors(self) -> dict[str, "Tensor"]:
+        return {name: tensor for file in self.files() for name, tensor in _from_file(file).items()}
+
+    def safetensors(self) -> bytes:
+        """The weights as one safetensors file: the published one itself, if it is that."""
+        if self._is_one_safetensors_file():
+            with os_errors(f"Cannot read {self.files()[0]}"):
+                return self.files()[0].read_bytes()
+        from safetensors.torch import save
+
+        return save({name: tensor.contiguous().clone() for name, tensor in self.tensors().items()})
+
+    def safetensors_sha256(self) -> str:
+        if self._is_one_safetensors_file():
+            return self.sha256()
+        return hashlib.sha256(self.safetensors()).hexdigest()
+
+    def _is_one_safetensors_file(self) -> bool:
+        return [file.suffix for file in self.files()] == [".safetensors"]
 
     def _json(self, name: str, download: bool | None = None) -> dict[str, Any]:
         if (file := self._file(name, self.download if download is None else download)) is None:
@@ -131,9 +169,9 @@ class Published:
             return None
         except Exception as error:  # the hub's client and its HTTP library raise many kinds
             cause = str(error).strip().partition("\n")[0]
-            raise UserError(
-                f"Cannot fetch {name} of {repository} from huggingface.co ({cause:.200}). Check the name; "
-                f"a gated model needs `hf auth login`. {_OFFLINE}"
+            raise Unfetched(
+                f"Cannot fetch {name} of {repository} from huggingface.co ({cause:.200}).",
+                f"Check the name; a gated model needs `hf auth login`. {_OFFLINE}",
             ) from error
         return Path(cached) if isinstance(cached, str) else None
 
@@ -171,3 +209,32 @@ def _sha256(files: tuple[tuple[Path, int, int], ...]) -> str:
         with os_errors(f"Cannot read {path}"), path.open("rb") as file:
             hashlib.file_digest(file, lambda: digest)
     return digest.hexdigest()
+
+
+def _from_file(path: Path) -> dict[str, "Tensor"]:
+    import torch
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        if path.suffix == ".safetensors":
+            return load_file(path)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their arguments
+            weights = torch.load(path, map_location="cpu", weights_only=True)
+        weights = weights.get("state_dict", weights.get("model", weights))
+        return {
+            name.removeprefix("module."): tensor
+            for name, tensor in weights.items()
+            if torch.is_tensor(tensor)
+        }
+    except (
+        OSError,
+        SafetensorError,
+        pickle.UnpicklingError,
+        RuntimeError,
+        AttributeError,
+        EOFError,
+        KeyError,
+        IndexError,
+    ) as error:
+        raise UserError(f"model.pretrained: {path} is not a safetensors file or a state dict.") from error

@@ -34,6 +34,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
 HUB = "hf-hub:"
 MOST_LAYERS = 200
 DEFAULT_BACKBONE = "facebook/dinov2-small"
+PROBING_METHODS = ("probe", "fedwin_plus")
 
 Means = Annotated[list[Number], Field(min_length=3, max_length=3), must_be("three numbers")]
 Deviations = Annotated[list[Positive], Field(min_length=3, max_length=3), must_be("three numbers above 0")]
@@ -340,7 +341,16 @@ class TrainingKeys(DataKeys):
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
 
+    @property
+    def has_network(self) -> bool:
+        """Whether a network is trained, as it is by every method but `probe`."""
+        return self.method.name != "probe" or bool(self.method._target_)
+
     def conflicts(self) -> Iterator[str]:
+        if self.method.name in PROBING_METHODS and not self.probe.enabled:
+            yield f"method={self.method.name} needs probe.enabled=true; method=fedwin has no probes"
+        if self.probe.enabled and (self.task == "segmentation" or self.data.volumes.enabled):
+            yield "probes classify 2D images, and serve neither masks nor volumes; use method=fedwin"
         if self.model.tune == "head" and self.method.name in ("fedbn", "silobn"):
             yield f"method={self.method.name} trains each site's batch norm, which model.tune=head freezes"
         if self.method.name == "tent" and self.task == "multilabel":
@@ -425,6 +435,11 @@ class RunConfig(TrainingKeys):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.method_keys: set[str] = set()  # those that the user set for this run, and no stored file did
+        self.method_is_default = False  # whether it has probes only because the user named no method
+
+    @property
+    def expects_real_images(self) -> bool:
+        return not self.data.is_synthetic
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

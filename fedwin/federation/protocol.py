@@ -5,6 +5,7 @@ going out and summaries coming back, by site name); and `terms`, if the method h
 """
 
 import hashlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -17,9 +18,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
-    SerializerFunctionWrapHandler,
     ValidationError,
-    model_serializer,
 )
 from safetensors import SafetensorError
 from torch import Tensor
@@ -27,6 +26,7 @@ from torch import Tensor
 from fedwin.federation.aggregators import Terms
 from fedwin.federation.secure.messages import Hex, Key, Masking, Offer
 from fedwin.federation.tensors import Tensors, prefixed, under
+from fedwin.probes.episodes import Episode
 from fedwin.tasks import Decision, Scores, Tuning
 
 DESCRIBE = "query.describe"  # -> DataReport
@@ -35,9 +35,14 @@ TRAIN = "train"  # -> Update, with weights and summaries
 VALIDATE = "evaluate"  # -> Evaluation of the headline metric
 TUNE = "evaluate.tune"  # -> Evaluation of candidate thresholds and temperatures
 SCORE = "evaluate.score"  # -> Evaluation of every metric
-KINDS = (DESCRIBE, CALIBRATE, TRAIN, VALIDATE, TUNE, SCORE)
+BACKBONE = "query.backbone"  # -> Holding. Any weights are the probes' frozen network, as one file
+SUMS = "query.sums"  # -> Update, whose statistics are the probes' sums
+EPISODE = "evaluate.episode"  # -> Evaluation of the probes that the other sites' sums give
+KINDS = (DESCRIBE, CALIBRATE, TRAIN, VALIDATE, BACKBONE, SUMS, EPISODE, TUNE, SCORE)
+FILE, TOTAL = "file", "total"  # the one tensor of a BACKBONE request, and the one of an EPISODE request
+PROBES = "probes"  # the term in which TUNE and SCORE bring the solved probes
 
-# Under secure aggregation these surround CALIBRATE and TRAIN, which then give a MaskedUpdate.
+# Under secure aggregation these surround CALIBRATE, TRAIN and SUMS, which then give a MaskedUpdate.
 KEYS = "query.keys"  # -> StepReply, with an offer
 SHARES = "query.shares"  # -> StepReply, with the term SEALED
 CONFIRM = "query.confirm"  # -> StepReply, with a signature
@@ -49,6 +54,8 @@ ALL_KINDS = (*KINDS, *STEPS)
 LONGEST_HEADER = 2**22  # characters
 MOST_CLASSES = 10_000
 MOST_TERMS = 16
+SPARE_BYTES = 8 * 2**20  # by which a reply may outgrow its request: a header and a summary
+SPARE_MASKED = 64 * 2**20  # under secure aggregation, where each number of a statistic takes 20 bytes
 Count = Annotated[int, Field(ge=0, le=10**9)]
 
 # Why a site refuses: a key of its policy, or settings or data that no policy allows. The set is closed,
@@ -112,11 +119,9 @@ class Request(Header):
     keep: list[Count] = Field(default=[], max_length=16)  # rounds whose states the server may yet ask for
     decision: Decision | None = None
     masking: Masking | None = None
-
-    @model_serializer(mode="wrap")
-    def _as_released(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A node of the first release refuses a field that it does not know."""
-        return {key: value for key, value in handler(self).items() if (key, value) != ("masking", None)}
+    room: int = Field(default=0, ge=0)  # bytes that the reply needs beyond the usual, for the transport
+    summed: list[str] = []  # for an episode: the sites whose sums are in the total
+    shares: list[float] = []  # for an episode: the probes' weights, once they are known
 
 
 class SiteFacts(Payload):
@@ -139,6 +144,10 @@ class Update(Header):
     validation_loss: float | None = None  # of the site's own weights, if the method weighs sites by it
 
 
+class Holding(Header):
+    holds: bool  # whether the site has the probes' frozen weights
+
+
 class MaskedUpdate(Update):
     start: Key  # the digest of the weights that the site was given
     counters: dict[str, Annotated[int, Field(ge=0, le=2**62)]]  # batch norm's counts of steps
@@ -157,11 +166,7 @@ class SiteEvaluation(Payload):
     unknown_images: Count = 0  # of a class that no training site has: not scored
     own_weight: dict[str, float] = {}  # DCN's w by layer, averaged over images and channels
     paid_rounds: Count | None = None  # of a private run, at a training site
-
-    @model_serializer(mode="wrap")
-    def _as_released(self, handler: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """A server of the first release refuses a field that it does not know."""
-        return {key: value for key, value in handler(self).items() if (key, value) != ("paid_rounds", None)}
+    episode: Episode | None = None
 
 
 class Evaluation(Header):
@@ -245,9 +250,11 @@ def measure(content: RecordDict) -> dict[str, Any]:
     return {"bytes": sum(map(len, parts)), "sha256": digest.hexdigest()}
 
 
-def is_masking(request: RecordDict) -> bool:
-    """Whether a request that `encode` made is part of a secure sum."""
-    return '"masking":{' in str(request.config_records.get("header", ConfigRecord()).get("json"))
+def reply_room(request: RecordDict) -> int:
+    """The most bytes that a reply can need, to a request that `encode` made."""
+    header = json.loads(str(request.config_records.get("header", ConfigRecord()).get("json", "{}")))
+    sent = sum(len(array.data) for record in request.array_records.values() for array in record.values())
+    return sent + header.get("room", 0) + (SPARE_MASKED if header.get("masking") else SPARE_BYTES)
 
 
 def decode(content: RecordDict, kind: type[H]) -> Packet[H]:

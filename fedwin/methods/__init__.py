@@ -20,6 +20,7 @@ from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods.base import Batches, Method, in_place
 from fedwin.methods.fedwin import BankRule
 from fedwin.methods.ga import GapRule
+from fedwin.methods.probe import NoNetwork
 from fedwin.models import load_pretrained
 from fedwin.models.choice import network_for
 from fedwin.models.tuning import tune_network
@@ -66,6 +67,8 @@ def build_model(
 
     Frozen weights that every party holds come from `plan.model.pretrained`, where this machine has set it.
     """
+    if not plan.has_network:
+        return NoNetwork(len(plan.classes))
     if plan.model.holds_weights and plan.model.pretrained:
         if isinstance(start, dict):
             raise UserError(

@@ -1,13 +1,7 @@
 """Loading starting weights, whole or not at all."""
 
-import argparse
-import pickle
 from collections.abc import Collection
-from pathlib import Path
 
-import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from fedwin.configs.published import Published
@@ -27,7 +21,11 @@ def load_pretrained(network: nn.Module, settings: ModelConfig) -> None:
         return
     published = Published(source)
     check_digest(published, settings)
-    weights = {name: tensor for file in published.files() for name, tensor in _from_file(file).items()}
+    load_weights(network, published.tensors(), settings)
+
+
+def load_weights(network: nn.Module, weights: dict[str, Tensor], settings: ModelConfig) -> None:
+    """Load tensors, under the names that they were published with, into every layer but the head."""
     if isinstance(network, hugging_face.Classifier):
         _load(network.backbone, *hugging_face.renamed(network.backbone, weights), [], settings)
     elif settings.decoder:
@@ -99,28 +97,3 @@ def _unfit(network: nn.Module, weights: dict[str, Tensor], head: list[str]) -> l
 def _listed(names: Collection[str]) -> str:
     more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
     return f"{', '.join(sorted(names)[:MOST_NAMED])}{more} {'is' if len(names) == 1 else 'are'}"
-
-
-def _from_file(path: Path) -> dict[str, Tensor]:
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their arguments
-            weights = torch.load(path, map_location="cpu", weights_only=True)
-        weights = weights.get("state_dict", weights.get("model", weights))
-        return {
-            name.removeprefix("module."): tensor
-            for name, tensor in weights.items()
-            if torch.is_tensor(tensor)
-        }
-    except (
-        OSError,
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        AttributeError,
-        EOFError,
-        KeyError,
-        IndexError,
-    ) as error:
-        raise UserError(f"model.pretrained: {path} is not a safetensors file or a state dict.") from error

@@ -46,6 +46,7 @@ class Roster:
     notes: list[str] = field(default_factory=list)  # on the simulated sites' data, for the report
     authority: str = ""  # for secure aggregation: the CA's certificate, and those of the training sites
     certificates: dict[str, str] = field(default_factory=dict)
+    method_is_default: bool = False  # of a deployed run: the user asked for no probes, and still it has them
 
 
 @dataclass(frozen=True)

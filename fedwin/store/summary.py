@@ -6,6 +6,7 @@ from typing import Any
 from fedwin.configs.plan import Plan
 from fedwin.data.labels import guessed_positive
 from fedwin.files import csv_text, write_atomically, write_json
+from fedwin.store.bundle.metadata import ProbesRecord
 from fedwin.store.checkpoint import Measurement, ServerState
 from fedwin.store.run_folder import FORMAT, RunFolder
 from fedwin.tasks import Decision, Scores, build_task
@@ -33,7 +34,12 @@ def _privacy(plan: Plan, sites: dict[str, dict[str, Any]]) -> dict[str, Any]:
 
 
 def write_summary(
-    folder: RunFolder, plan: Plan, state: ServerState, decision: Decision, sites: dict[str, dict[str, Any]]
+    folder: RunFolder,
+    plan: Plan,
+    state: ServerState,
+    decision: Decision,
+    sites: dict[str, dict[str, Any]],
+    probes: ProbesRecord | None = None,
 ) -> None:
     """Write the summary, which marks the run as finished."""
     means = {
@@ -50,13 +56,16 @@ def write_summary(
         "selected_round": state.best.round,
         "last_round": state.latest.round,
         **means,
-        "validation_mean": state.best.score,
+        "validation_mean": mean([(site.get("unseen_view") or {}).get("score") for site in sites.values()])
+        if probes
+        else state.best.score,
         "synthetic": synthetic,
         "classes": plan.classes,
         "positive_class": task.positive_class,
         **dataclasses.asdict(decision),
         "privacy": _privacy(plan, sites),
         "sites": sites,
+        "probes": probes and probes.model_dump(),
         "notes": state.notes,
         "data_notes": [*guess, *folder.roster().notes],
     }

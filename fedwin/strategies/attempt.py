@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 from flwr.app import Message
@@ -44,6 +44,7 @@ class Attempt:
         roster: Roster,
         images: Mapping[str, int],
         header: dict[str, Any],
+        subject: Literal["round", "probes"] = "round",
     ) -> None:
         self.grid, self.exchange, self.config, self.roster = grid, exchange, config, roster
         self.images, self.header = images, header
@@ -52,6 +53,7 @@ class Attempt:
             threshold=run_threshold(config, len(roster.certificates)),
             equal_shares=config.weighting == "equal",
             max_share=config.aggregation.max_share,
+            subject=subject,
         )
         self.cohort = Cohort(
             context_of(header["run"], header["round"], header["plan"], self.rules), self.rules, {}
@@ -130,8 +132,9 @@ class Attempt:
         if self._refused("update_range"):
             reasons += "\nTraining diverged: lower train.lr."
         enough = len(remaining) + len(self.lost) >= needed
+        when = "For the probes" if self.rules.subject == "probes" else f"In round {self.header['round']}"
         raise (Repeated if self._refused("repeated_round") else SitesLost if enough else UserError)(
-            f"In round {self.header['round']}, {counted(len(remaining), 'site')} {what}, "
+            f"{when}, {counted(len(remaining), 'site')} {what}, "
             f"and secure aggregation needs {needed}.{reasons}"
         )
 

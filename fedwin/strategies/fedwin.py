@@ -31,12 +31,12 @@ from fedwin.methods import build_method, build_model
 from fedwin.store.checkpoint import Measurement, ServerState, Snapshot
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.combining import bounded, usable_updates
-from fedwin.strategies.exchange import Exchange, Replies, SitesLost
+from fedwin.strategies.exchange import Exchange, Replies, SitesLost, send
 from fedwin.strategies.narration import introduction
 from fedwin.strategies.plausibility import divergence, doubtful_counts
 from fedwin.strategies.replies import evaluation_problem
 from fedwin.strategies.sampling import sample
-from fedwin.strategies.secure import SecureRound
+from fedwin.strategies.secure import SecureSum, round_layout, secure_combination
 from fedwin.strategies.selection import Selection
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import mean
@@ -74,7 +74,7 @@ class FedWinStrategy(Strategy):
         self._hold_frozen: set[str] = set()  # the clients that are known to have those tensors
         self._own_losses: dict[str, float] = {}
         self._sent_terms: Terms = {}
-        self._secure: SecureRound | None = None
+        self._secure: SecureSum | None = None
 
     def summary(self) -> None:
         logger.info(introduction(self.config, self.state, self.roster.unseen, self.model))
@@ -117,8 +117,43 @@ class FedWinStrategy(Strategy):
             )
         return messages
 
+    def brief_requests(
+        self,
+        grid: Grid,
+        kind: str,
+        *,
+        clients: list[str],
+        maskings: dict[str, Masking] | None = None,
+        arrays: ArrayRecord | None = None,
+        statistics: Tensors | None = None,
+        **more: Any,
+    ) -> list[Message]:
+        """Requests about the probes, which need nothing of the network."""
+        self.exchange.open(grid)
+        common = {"run": self.roster.run_id, "round": self.state.best.round, "plan": self.plan.to_json()}
+        return [
+            message
+            for client in clients
+            for message in self.exchange.ask(
+                client,
+                kind,
+                arrays,
+                statistics or {},
+                unseen=client not in self.roster.clients,
+                masking=(maskings or {}).get(client),
+                **common,
+                **more,
+            )
+        ]
+
     def sites_of(self, client: str) -> list[str]:
         return self.roster.clients.get(client, [client])
+
+    def calibrate(self, grid: Grid, deadline: float | None) -> None:
+        """Have the sites set up the network's private tensors, and send their first summaries."""
+        if self.plan.has_network:
+            requests = self.configure_calibrate(self.packed(self.state.latest), grid)
+            self.aggregate_calibrate(send(grid, requests, deadline))
 
     def configure_calibrate(self, arrays: ArrayRecord, grid: Grid) -> list[Message]:
         return self._work(grid, protocol.CALIBRATE, 0, arrays, [*self.roster.clients], {})
@@ -128,7 +163,9 @@ class FedWinStrategy(Strategy):
         for doubt in doubtful_counts(self.config, self.state.sites):
             self.note(doubt)
         summaries = combined.summaries if combined else {}
-        start = self.method.server_start(replace(self.state.latest, summaries=summaries), self._round(0))
+        start = self.method.server_start(
+            replace(self.state.latest, summaries=summaries), self.server_round(0)
+        )
         first = replace(start, accepted=dict.fromkeys(updates, 0))
         self.state = replace(self.state, latest=first, best=first)
 
@@ -142,7 +179,7 @@ class FedWinStrategy(Strategy):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord, MetricRecord]:
-        before, last, server = self.state, self.state.latest, self._round(server_round)
+        before, last, server = self.state, self.state.latest, self.server_round(server_round)
         updates, combined = self._gathered(server_round, replies, last.weights, self._sent_terms)
         losses = {client: update.train_loss for client, update in updates.items()}
         self._record(
@@ -206,8 +243,8 @@ class FedWinStrategy(Strategy):
             lambda client, packet: evaluation_problem(packet.header, self.sites_of(client), layers),
         )
         if final:
-            self._require_quorum(when, found, "\nresume= goes on from here.")
-        self._note_rejected(when, found)
+            self.require_quorum(when, found, "\nresume= goes on from here.")
+        self.note_rejected(when, found)
         return {
             name: site for packet in found.accepted.values() for name, site in packet.header.sites.items()
         }
@@ -218,7 +255,7 @@ class FedWinStrategy(Strategy):
             logger.warning(text)
             self.state = replace(self.state, notes=[*self.state.notes, text])
 
-    def _round(self, number: int) -> ServerRound:
+    def server_round(self, number: int) -> ServerRound:
         def record(metric: str, value: float) -> None:
             self._record([Measurement(number, "", "", metric, value)])
 
@@ -236,25 +273,28 @@ class FedWinStrategy(Strategy):
         ask = partial(self.requests, grid, kind, number, last, arrays, terms=pack_terms(terms))
         if not (self.config.privacy.secure_aggregation and (number or layer_widths(self.model))):
             return ask(clients=clients)
-        parties = grid, self.exchange, self.roster
-        self._secure = SecureRound(*parties, self.plan, self.method, last, terms, self._round(number), ask)
+        server = self.server_round(number)
+        layout = round_layout(self.plan, self.method, last, terms, server)
+        self._secure = SecureSum(grid, self.exchange, self.roster, self.plan, server, ask, layout)
         return self._secure.begin(clients)
 
     def _gathered(
         self, number: int, replies: Iterable[Message], weights: Tensors, terms: Terms
     ) -> tuple[dict[str, Update], Combination | None]:
         """The usable replies' headers, if they make a quorum, and their combination, if there can be one."""
-        server, combined, diverged = self._round(number), None, False
+        server, combined, diverged = self.server_round(number), None, False
         found: Replies[Any]
         if self._secure:
-            found, combined = self._secure.finish(replies)
+            found = self._secure.gather(replies)
         else:
             sort = partial(self.exchange.sort, replies, Update)
             found, diverged = usable_updates(sort, weights, terms, self._frozen, self.sites_of, server)
         self._hold_frozen = (self._hold_frozen - found.rejected.keys()) | found.accepted.keys()
-        self._require_quorum(f"Round {number}", found, "\nTraining diverged: lower train.lr." * diverged)
-        self._note_rejected(f"Round {number}", found)
-        if not self._secure:
+        self.require_quorum(f"Round {number}", found, "\nTraining diverged: lower train.lr." * diverged)
+        self.note_rejected(f"Round {number}", found)
+        if self._secure:  # only with a quorum: once unmasked, the round could not be summed again
+            combined = secure_combination(self._secure, found.accepted, self.method, self.state.latest)
+        else:
             # A tensor that a site has changed, such as a moving average, only seemed frozen.
             self._frozen -= {name for update in found.accepted.values() for name in update.weights}
             shared = {name: tensor for name, tensor in weights.items() if name not in self._frozen}
@@ -270,7 +310,7 @@ class FedWinStrategy(Strategy):
             return weighted_mean(sent, dict.fromkeys(sent, 1.0))
         return self.aggregator(bounded(sent, start, server), self.method.weigh(self.state.latest, server))
 
-    def _require_quorum(self, when: str, found: Replies[Any], advice: str) -> None:
+    def require_quorum(self, when: str, found: Replies[Any], advice: str) -> None:
         usable, needed = len(found.accepted.keys() & self.roster.clients), self.config.min_sites
         if usable < needed:
             reasons = "".join(f"\n  - {client}: {reason}" for client, reason in found.rejected.items())
@@ -279,7 +319,7 @@ class FedWinStrategy(Strategy):
                 f"and needs min_sites={needed}.{reasons}{advice}"
             )
 
-    def _note_rejected(self, when: str, found: Replies[Any]) -> None:
+    def note_rejected(self, when: str, found: Replies[Any]) -> None:
         for client, reason in found.rejected.items():
             self.note(f"{absence(when, client)}{reason}.")
 

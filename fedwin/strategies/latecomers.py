@@ -1,37 +1,22 @@
-"""Unseen sites in the summary, and scoring those that join once a run has finished."""
+"""Scoring the unseen sites that join once a run has finished."""
 
 import dataclasses
 import logging
-from typing import Any
 
 from flwr.serverapp import Grid
 
 from fedwin.errors import UserError
-from fedwin.federation import protocol
-from fedwin.federation.protocol import SiteEvaluation
 from fedwin.files import write_json
+from fedwin.store.bundle.files import stored_probes
 from fedwin.store.run_folder import RunFolder
-from fedwin.store.summary import NO_REPLY, site_entry
+from fedwin.store.summary import NO_REPLY
 from fedwin.strategies.attendance import Attendance
-from fedwin.strategies.exchange import send
 from fedwin.strategies.fedwin import FedWinStrategy, absence
+from fedwin.strategies.release import score_at, unseen_entry
 from fedwin.tasks import Decision
 from fedwin.tasks.metrics import mean
-from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
-
-
-def unseen_entry(strategy: FedWinStrategy, name: str, reply: SiteEvaluation | None) -> dict[str, Any]:
-    site = reply or SiteEvaluation()
-    entry = site_entry("unseen", site.unseen, unknown_images=site.unknown_images, own_weight=site.own_weight)
-    if reply and not site.unseen:
-        entry["reason"] = "its policy sends no score"
-    if site.unknown_images:
-        findings = strategy.plan.data.findings
-        cause = "with no known finding" if findings else "of a class that no training site has"
-        strategy.note(f"{name} has {counted(site.unknown_images, 'image')} {cause}: not scored.")
-    return entry
 
 
 def unscored(folder: RunFolder) -> list[str]:
@@ -56,10 +41,8 @@ def score_latecomers(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, at
         )
     decision = Decision(**{key.name: summary[key.name] for key in dataclasses.fields(Decision)})
     attendance.gather(grid, names, 1, patient=True)
-    requests = strategy.requests(
-        grid, protocol.SCORE, best.round, best, strategy.packed(best), clients=names, decision=decision
-    )
-    scored = strategy.evaluations("Scoring", send(grid, requests, strategy.config.deadline))
+    probes = stored_probes(folder.bundle) if summary.get("probes") else {}
+    scored = score_at(grid, strategy, names, decision, probes)
     if not scored:
         raise UserError(f"No score came from {', '.join(names)}. The summary is unchanged.")
     sites = summary["sites"] | {name: unseen_entry(strategy, name, scored.get(name)) for name in names}

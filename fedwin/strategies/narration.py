@@ -35,14 +35,21 @@ def introduction(config: RunConfig, state: ServerState, unseen: list[str], model
     else:
         drawn = f" of {config.sites_per_round} drawn at random" if config.sites_per_round else ""
         each = f"In each, every site{drawn} makes {passes} over its own {unit}s, and the results are merged."
+    aim, probe = f"to {AIMS[config.task]} {_named(classes)}", config.probe
+    frozen = f'the frozen network "{probe.model}", at {probe.image_size} px'
     lines = [
-        f'Training the network "{config.model._target_ or config.model.name}" ({weights}, {start}) '
-        f"to {AIMS[config.task]} {_named(classes)}.",
+        f'Training the network "{config.model._target_ or config.model.name}" ({weights}, {start}) {aim}.'
+        if config.has_network
+        else f"Fitting probes on {frozen}, {aim}.",
         f"It learns from {counted(train, kind)} at {counted(len(sites), 'site')}: {_named([*state.sites])}."
         + f" They keep {validation:,} more to check its progress on." * bool(validation),
         *([f"Held out until the final test: {_named(unseen)}."] if unseen else []),
-        f"{method} runs for {'up to ' * bool(config.patience)}{counted(config.rounds, 'round')}. {each}",
     ]
+    if config.has_network:
+        rounds = counted(config.rounds, "round")
+        lines.append(f"{method} runs for {'up to ' * bool(config.patience)}{rounds}. {each}")
+        if probe.enabled:
+            lines.append(f"Its probabilities are then averaged with those of probes on {frozen}.")
     if config.privacy.secure_aggregation:
         lines.append("Under secure aggregation, the server gets the sites' results only as a sum.")
     return "\n".join(lines)

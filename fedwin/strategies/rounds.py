@@ -1,38 +1,34 @@
 """A run from the server's side: agree on classes, calibrate, train round by round, and score."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import asdict
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
 from fedwin.configs.plan import Plan
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import ProbeConfig, RunConfig
 from fedwin.data import merge_classes
 from fedwin.data.labels import guessed_positive
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation import protocol
-from fedwin.federation.accounting import spending
-from fedwin.federation.protocol import DataReport, Packet, SiteEvaluation
+from fedwin.federation.protocol import DataReport, Packet
 from fedwin.federation.tensors import Tensors
-from fedwin.methods import build_method, build_model, held_weights, shared_weights
+from fedwin.methods import build_method, build_model, shared_weights
+from fedwin.probes.weights import fetch_weights
 from fedwin.reports.tracking import Tracking, track_finished
-from fedwin.store.bundle.files import save_bundle, training_record
 from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
 from fedwin.store.run_folder import Roster, RunFolder
-from fedwin.store.summary import site_entry, write_metrics, write_summary
+from fedwin.store.summary import write_metrics, write_summary
 from fedwin.strategies.absentees import absentees, joined, only, take_in, unseen_at_the_end
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.exchange import Exchange, send
 from fedwin.strategies.fedwin import FedWinStrategy, SitesLost
-from fedwin.strategies.latecomers import score_latecomers, unseen_entry
+from fedwin.strategies.latecomers import score_latecomers
 from fedwin.strategies.narration import RoundLog
+from fedwin.strategies.release import release_model
 from fedwin.strategies.replies import description_problem
-from fedwin.tasks import Decision, decide
 
 logger = logging.getLogger(__name__)
 
@@ -58,18 +54,22 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
     else:
         present = only(roster, attendance.gather_first(grid, roster.clients, config.min_sites))
         state = first_state(config, describe_sites(grid, config, present, exchange))
+        if roster.method_is_default and any(site["synthetic"] for site in state.sites.values()):
+            folder.store_config(config := _without_probes(config))
+    if config.probe.enabled:
+        fetch_weights(config.probe)  # so that a server without internet stops before it trains
     strategy = FedWinStrategy(config, joined(roster, state), state, exchange)
     strategy.summary()
     if saved is None:
         if absent := absentees(roster, strategy):
             strategy.note(f"The run starts without {', '.join(absent)}.")
-        arrays = strategy.packed(strategy.state.latest)
-        strategy.aggregate_calibrate(send(grid, strategy.configure_calibrate(arrays, grid), config.deadline))
+        strategy.calibrate(grid, config.deadline)
         _commit(folder, strategy)
 
     with Tracking(folder) as tracking:
-        _train_to_the_end(grid, folder, strategy, attendance, tracking)
-        decision, sites = release_model(  # unseen sites may have joined the roster since the start
+        if config.has_network:
+            _train_to_the_end(grid, folder, strategy, attendance, tracking)
+        released = release_model(  # unseen sites may have joined the roster since the start
             grid,
             strategy,
             attendance,
@@ -77,8 +77,20 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
             lambda: unseen_at_the_end(grid, folder.roster(), strategy),
         )
         write_metrics(folder, strategy.state)
-        write_summary(folder, strategy.plan, strategy.state, decision, sites)
+        write_summary(
+            folder, strategy.plan, strategy.state, released.decision, released.sites, released.probes
+        )
         tracking.finish()
+
+
+def _without_probes(config: RunConfig) -> RunConfig:
+    """The default of synthetic images, for which nothing is fetched."""
+    if config.privacy.epsilon is not None:
+        raise UserError(
+            "The nodes' images are synthetic, so name the method of this private run: method=win."
+        )
+    logger.info("The nodes' images are synthetic, so the run is one of method=fedwin, without probes.")
+    return replace(config, method=replace(config.method, name="fedwin"), probe=ProbeConfig())
 
 
 def _commit(folder: RunFolder, strategy: FedWinStrategy) -> None:
@@ -183,46 +195,3 @@ def first_state(
     model = build_model(Plan.of(config, classes), method, start=weights or config.model)
     start = Snapshot(round=0, weights=shared_weights(model, method))
     return ServerState(classes, {name: facts.model_dump() for name, facts in sites.items()}, start, start)
-
-
-def release_model(
-    grid: Grid,
-    strategy: FedWinStrategy,
-    attendance: Attendance,
-    bundle: Path,
-    unseen_sites: Callable[[], list[str]],
-) -> tuple[Decision, dict[str, dict[str, Any]]]:
-    """Fix the model from the training sites alone. Only then does an unseen site hear of it."""
-    best, deadline, roster = strategy.state.best, strategy.config.deadline, strategy.roster
-    arrays = strategy.packed(best)
-    attendance.gather(grid, roster.clients, strategy.config.min_sites, patient=True)
-    requests = strategy.requests(grid, protocol.TUNE, best.round, best, arrays)
-    tuned = strategy.evaluations("Choosing the threshold", send(grid, requests, deadline), final=True)
-    decision = decide([site.tuning for site in tuned.values() if site.tuning], strategy.plan.classes)
-    weights = best.weights | held_weights(strategy.model, strategy.method)
-    model = (strategy.plan, weights, strategy.method.banks(best).without(None), decision)
-    save_bundle(bundle, *model)
-
-    unseen = unseen_sites()
-    attendance.gather(grid, unseen, 0, patient=True)
-    requests = strategy.requests(
-        grid, protocol.SCORE, best.round, best, arrays, clients=[*roster.clients, *unseen], decision=decision
-    )
-    scored = strategy.evaluations("Scoring", send(grid, requests, deadline), final=True)
-    sites = {}
-    for name, facts in strategy.state.sites.items():
-        site = scored.get(name, SiteEvaluation())
-        unseen_view = asdict(site.unseen) if site.unseen else None
-        more = {
-            "train_images": facts["train_images"],
-            "unseen_view": unseen_view,
-            "own_weight": site.own_weight,
-        }
-        if strategy.plan.privacy.epsilon is not None:
-            together = next(own for own in roster.clients.values() if name in own)
-            images = sum(strategy.state.sites[each]["train_images"] for each in together)
-            more["privacy"] = spending(strategy.plan, images, site.paid_rounds)
-        sites[name] = site_entry("train", site.site, **more)
-    sites |= {name: unseen_entry(strategy, name, scored.get(name)) for name in unseen}
-    save_bundle(bundle, *model, training_record(best.round, strategy.state.sites, sites))
-    return decision, sites

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from flwr.app import Message
@@ -58,54 +59,49 @@ def _obstacles(config: RunConfig, method: Method, sites: int) -> Iterator[str]:
         )
 
 
+@dataclass(frozen=True)
+class Summed:
+    """The means of the sites' weights and terms, and the sum of the `summarising` sites' moments."""
+
+    weights: Tensors
+    terms: Terms
+    moments: torch.Tensor
+    summarising: list[str]
+
+
 @dataclass
-class SecureRound:
-    """Calibration, which is round 0, or a round of training. `ask` makes the requests for the work itself."""
+class SecureSum:
+    """One sum of numbers in this `layout`. `ask` makes the requests for the work itself."""
 
     grid: Grid
     exchange: Exchange
     roster: Roster
     plan: Plan
-    method: Method
-    state: RuleState
-    terms: Terms
     server: ServerRound
     ask: Callable[..., list[Message]]
+    layout: Layout
+    subject: Literal["round", "probes"] = "round"
 
     def begin(self, clients: list[str]) -> list[Message]:
         """Each call starts another attempt, with fresh keys and masks."""
-        server, model = self.server, self.server.model
-        shared = {name: self.state.weights[name] for name in self.method.roles(model).shared if server.number}
-        self.layout = Layout.of(
-            model, shared, self.terms, moments_shape(model, self.plan.method, server.number)
-        )
+        server = self.server
         header = {"run": self.roster.run_id, "round": server.number, "plan": self.plan.to_json()}
-        self.attempt = Attempt(self.grid, self.exchange, server.config, self.roster, server.images, header)
+        self.attempt = Attempt(
+            self.grid, self.exchange, server.config, self.roster, server.images, header, self.subject
+        )
         maskings = self.attempt.open(clients)
         return self.ask(clients=[*maskings], maskings=maskings)
 
-    def finish(self, replies: Iterable[Message]) -> tuple[Replies[MaskedUpdate], Combination | None]:
-        """The combination is None, with a note, where the round must leave the model as it is."""
-        attempt, server, updates = self.attempt, self.server, self._agreeing(replies)
+    def gather(self, replies: Iterable[Message]) -> Replies[MaskedUpdate]:
+        """The replies that can be summed."""
+        attempt, updates = self.attempt, self._agreeing(replies)
         attempt.require(updates, "sent masked terms")
-        found = Replies(updates, dict(sorted(attempt.rejected.items())), set(attempt.lost))
         if attempt.cohort.bares_summaries(updates):
-            logger.warning(
-                f"Too few summaries are left to hide each other, so round {server.number} is held again."
-            )
+            logger.warning("Too few summaries are left to hide each other, so their sum is begun again.")
             requests = self.begin([*updates])
             self.attempt.rejected |= attempt.rejected
-            return self.finish(send(self.grid, requests, server.config.deadline))
-        if len(updates) < server.config.min_sites:
-            return found, None  # for the caller to refuse. Unmasked now, it could not be summed again.
-        try:
-            return found, self._unmasked(updates)
-        except Repeated:
-            cause = "it was summed before, over other sites, and a second sum would expose the difference"
-        except Breach as error:
-            cause = f"{error}, and secure aggregation hides which site is at fault"
-        server.note(f"Round {server.number} leaves the model as it is: {cause}.")
-        return found, None
+            return self.gather(send(self.grid, requests, self.server.config.deadline))
+        return Replies(updates, dict(sorted(attempt.rejected.items())), set(attempt.lost))
 
     def _agreeing(self, replies: Iterable[Message]) -> dict[str, Packet[MaskedUpdate]]:
         def check(client: str, packet: Packet[MaskedUpdate]) -> str | None:
@@ -119,7 +115,8 @@ class SecureRound:
         self.attempt.rejected |= dict.fromkeys(odd, "it started from other weights than the others")
         return {client: update for client, update in updates.items() if client not in odd}
 
-    def _unmasked(self, updates: dict[str, Packet[MaskedUpdate]]) -> Combination:
+    def unmasked(self, updates: dict[str, Packet[MaskedUpdate]]) -> Summed:
+        """It raises `Repeated` or `Breach` if the sites will not, or cannot, take their masks off."""
         clients, cohort, headers = (
             sorted(updates),
             self.attempt.cohort,
@@ -133,13 +130,40 @@ class SecureRound:
         weights, terms, moments = self.layout.decode(total, cohort.fraction(clients))
         for name, like in self.layout.counters.items():
             weights[name] = torch.full_like(like, max(header.counters[name] for header in headers))
-        if weights:
-            _check_weights(weights, self.state.weights, self.server)
-        summarising = cohort.summarising(clients)
-        _check_moments(moments, len(summarising))
-        summaries = summed(moments, summarising, self.server.number) if summarising else {}
-        shares = self.method.weigh(self.state, self.server)
-        return Combination(weights=weights, terms=terms, summaries=summaries, shares=shares, clients=clients)
+        return Summed(weights, terms, moments, cohort.summarising(clients))
+
+
+def round_layout(plan: Plan, method: Method, state: RuleState, terms: Terms, server: ServerRound) -> Layout:
+    """Of calibration, which is round 0, or of a round of training."""
+    model = server.model
+    shared = {name: state.weights[name] for name in method.roles(model).shared if server.number}
+    return Layout.of(model, shared, terms, moments_shape(model, plan.method, server.number))
+
+
+def secure_combination(
+    secure: SecureSum, updates: dict[str, Packet[MaskedUpdate]], method: Method, state: RuleState
+) -> Combination | None:
+    """None, with a note, where the round must leave the model as it is."""
+    server = secure.server
+    try:
+        total = secure.unmasked(updates)
+        if total.weights:
+            _check_weights(total.weights, state.weights, server)
+        _check_moments(total.moments, len(total.summarising))
+    except Repeated:
+        cause = "it was summed before, over other sites, and a second sum would expose the difference"
+    except Breach as error:
+        cause = f"{error}, and secure aggregation hides which site is at fault"
+    else:
+        return Combination(
+            weights=total.weights,
+            terms=total.terms,
+            summaries=summed(total.moments, total.summarising, server.number) if total.summarising else {},
+            shares=method.weigh(state, server),
+            clients=sorted(updates),
+        )
+    server.note(f"Round {server.number} leaves the model as it is: {cause}.")
+    return None
 
 
 def _check_weights(weights: Tensors, start: Tensors, server: ServerRound) -> None:

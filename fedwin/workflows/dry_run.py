@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from flwr.app import Context, Message, RecordDict
 
 from fedwin.clients.admission import check_settings
@@ -14,9 +15,9 @@ from fedwin.clients.ledger import LEDGER
 from fedwin.clients.policy import POLICY
 from fedwin.clients.private.budget import BUDGET
 from fedwin.clients.store import ContextStore, FolderStore
-from fedwin.configs.compose import compose
-from fedwin.configs.deployment_schema import NodeConfig
+from fedwin.configs.deployment_schema import NodeConfig, ServeConfig
 from fedwin.configs.plan import Plan
+from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig
 from fedwin.data import merge_classes, open_site
 from fedwin.errors import UserError
@@ -24,10 +25,11 @@ from fedwin.federation import protocol
 from fedwin.federation.bank import Bank, layer_widths
 from fedwin.federation.protocol import Request, Update, decode, encode, pack, pack_terms
 from fedwin.federation.rounds import RuleState
-from fedwin.federation.secure.messages import Masking
 from fedwin.federation.tensors import Tensors
 from fedwin.files import read_file
 from fedwin.methods import build_method, build_model, shared_weights
+from fedwin.probes.readout import layout_of
+from fedwin.probes.sums import sums_of
 from fedwin.runtime.grpc.flower import local_message
 from fedwin.workflows.node import open_node
 from fedwin.workflows.rehearsal import rehearse
@@ -43,7 +45,7 @@ class DryRun:
 def dry_run(config: NodeConfig) -> DryRun:
     """The site trains for a round on its real images, in memory. Its folder stays as it is."""
     kit, setup, policy = open_node(config)
-    plan = _read_settings(config.settings, policy.require_secure_aggregation)
+    plan = _read_settings(config, policy.require_secure_aggregation)
     check_settings(plan, policy, trains="train" in policy.roles)
     labelled = {"train", "evaluate"} & set(policy.roles)
     own = open_site(plan.site_data(config.data), kit.name).classes if labelled else []
@@ -54,29 +56,18 @@ def dry_run(config: NodeConfig) -> DryRun:
     state = RuleState(weights=shared_weights(model, method))
     arrays, terms = pack(state.weights), pack_terms(method.broadcast(state, model))
 
-    context = Context(0, 0, replace(setup, folder=None).node_config(), RecordDict(), {})
+    context = Context(0, 0, replace(setup, folder=None, dry_run=True).node_config(), RecordDict(), {})
     store = ContextStore(context)
     for name in (POLICY, LEDGER, BUDGET):
         if content := FolderStore(kit.folder).read(name):
             store.write(name, content)
 
     def ask(
-        kind: str,
-        number: int,
-        unseen: bool = False,
-        state_round: int | None = None,
-        masking: Masking | None = None,
+        kind: str, number: int, unseen: bool = False, statistics: Tensors | None = None, **more: Any
     ) -> Message:
-        request = Request(
-            nonce="dry run",
-            run=str(int(unseen)) * 16,
-            round=number,
-            plan=plan.to_json(),
-            unseen=unseen,
-            state_round=state_round,
-            masking=masking,
-        )
-        return client_app(local_message(encode(request, arrays, banks, terms), kind), context)
+        run = str(int(unseen)) * 16
+        request = Request(nonce="dry run", run=run, round=number, plan=plan.to_json(), unseen=unseen, **more)
+        return client_app(local_message(encode(request, arrays, statistics or banks, terms), kind), context)
 
     def work(kind: str, number: int, state_round: int | None = None) -> None:
         if not plan.privacy.secure_aggregation:
@@ -92,25 +83,45 @@ def dry_run(config: NodeConfig) -> DryRun:
         )
 
     if "train" in policy.roles and ask(protocol.DESCRIBE, 0).has_content():
-        if plan.privacy.secure_aggregation and layer_widths(model):
-            work(protocol.CALIBRATE, 0)
-        elif (calibrated := ask(protocol.CALIBRATE, 0)).has_content():
-            # The site's own summary stands in for the others'.
-            bank = Bank(decode(calibrated.content, Update).statistics, plan.method.bank).without(None)
-            banks = {} if bank is None else {kit.name: bank}
-        work(protocol.TRAIN, 1, state_round=0)
-        for kind in (protocol.VALIDATE, protocol.TUNE, protocol.SCORE):
+        if plan.has_network:
+            if plan.privacy.secure_aggregation and layer_widths(model):
+                work(protocol.CALIBRATE, 0)
+            elif (calibrated := ask(protocol.CALIBRATE, 0)).has_content():
+                # The site's own summary stands in for the others'.
+                bank = Bank(decode(calibrated.content, Update).statistics, plan.method.bank).without(None)
+                banks = {} if bank is None else {kit.name: bank}
+            work(protocol.TRAIN, 1, state_round=0)
+            ask(protocol.VALIDATE, 1, state_round=1)
+        if plan.probe.enabled:
+            ask(protocol.BACKBONE, 1)
+            work(protocol.SUMS, 1)
+            total, probes = {protocol.TOTAL: _invented_total(plan)}, len(layout_of(plan).widths)
+            for shares in ([], [1 / probes] * probes):
+                ask(protocol.EPISODE, 1, statistics=total, shares=shares)
+        for kind in (protocol.TUNE, protocol.SCORE):
             ask(kind, 1, state_round=1)
     count = len(read_audit(store))
     if {"evaluate", "predict"} & set(policy.roles):
-        ask(protocol.SCORE, 1, unseen=True)
+        for kind in (protocol.BACKBONE, protocol.SCORE) if plan.probe.enabled else (protocol.SCORE,):
+            ask(kind, 1, unseen=True)
     entries = read_audit(store)
     return DryRun(plan.digest(), entries[:count], entries[count:])
 
 
-def _read_settings(file: str | None, secure: bool) -> Plan:
-    if file is None:
-        return Plan.of(compose(RunConfig, ["privacy.secure_aggregation=true"] * secure))
+def _invented_total(plan: Plan) -> torch.Tensor:
+    """Sums of random features, which stand in for the other sites'."""
+    layout = layout_of(plan)
+    groups = torch.eye(layout.groups, dtype=torch.float64).repeat(2, 1)
+    return layout.flat(sums_of([(torch.randn(len(groups), sum(layout.widths)), groups)], layout))
+
+
+def _read_settings(config: NodeConfig, secure: bool) -> Plan:
+    """Those in the file `settings`, or else those that a server has by default for such images."""
+    if (file := config.settings) is None:
+        keys = {"privacy.secure_aggregation": secure}
+        if config.data.is_synthetic:
+            return Plan.of(compose_run(RunConfig, keys))
+        return Plan.of(compose_run(ServeConfig, keys | {"dry_run": True}))
     content = read_file(Path(file).expanduser())
     try:
         values = json.loads(content)

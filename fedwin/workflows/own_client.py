@@ -19,6 +19,7 @@ from fedwin.clients.store import open_store
 from fedwin.configs.plan import Plan
 from fedwin.data.datasets import DatasetSite
 from fedwin.methods import Method
+from fedwin.probes.readout import input_steps
 
 
 @dataclass
@@ -55,7 +56,8 @@ class Hospital:
         key, data = (run, plan.digest()), plan.site_data(setup.data)
         if key not in self._loaded:
             classes = getattr(self.dataset, "classes", None) if self.classes is None else self.classes
-            site = DatasetSite(self.name, self.dataset, classes, data)
+            further = [input_steps(plan)] if plan.probe.enabled else []
+            site = DatasetSite(self.name, self.dataset, classes, data, further)
             self._loaded = {key: load_source(site, data, plan.seed, plan.privacy.epsilon is not None)}
         return [self._loaded[key]]
 

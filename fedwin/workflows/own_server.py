@@ -17,9 +17,10 @@ from fedwin.methods import Method
 from fedwin.runtime.grpc.kits.vouching import with_certificates
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.attendance import Attendance
-from fedwin.strategies.exchange import Exchange, send
+from fedwin.strategies.exchange import Exchange
 from fedwin.strategies.fedwin import FedWinStrategy
-from fedwin.strategies.rounds import describe_sites, first_state, release_model
+from fedwin.strategies.release import release_model
+from fedwin.strategies.rounds import describe_sites, first_state
 from fedwin.workflows.api import compose_keys
 from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model, check_rounds
@@ -89,15 +90,15 @@ class FedWin(FedWinStrategy):
         super().__init__(config, roster, state, exchange)
 
         arrays = self.packed(state.latest)
-        self.aggregate_calibrate(send(grid, self.configure_calibrate(arrays, grid), timeout))
+        self.calibrate(grid, timeout)
         plain = evaluate_fn and (lambda number, _: evaluate_fn(number, self._weights()))
-        result = super().start(grid, arrays, config.rounds, timeout, evaluate_fn=plain)
+        result = super().start(grid, arrays, config.rounds * config.has_network, timeout, evaluate_fn=plain)
         result.arrays = self._weights()
         return result
 
     def save_bundle(self, grid: Grid, folder: str | Path) -> dict[str, dict[str, Any]]:
         """After `start`: write the selected round's bundle, and give each site's scores."""
-        return release_model(grid, self, Attendance(names=self.exchange.names), Path(folder), list)[1]
+        return release_model(grid, self, Attendance(names=self.exchange.names), Path(folder), list).sites
 
     def _weights(self) -> ArrayRecord:
         return ArrayRecord(torch_state_dict=dict(self.state.latest.weights))

@@ -14,16 +14,21 @@ def simulated_policies(config: RunConfig, clients: Collection[str]) -> dict[str,
     if unknown := sorted(config.policies.keys() - set(clients)):
         raise UserError(f"policies names {', '.join(unknown)}, but the sites are {', '.join(clients)}.")
     settings = Plan.of(config).to_dict()
-    transform = config.data.augment.transform.label
+    named = [settings["model"]["name"], settings["method"]["name"], config.data.augment.transform.label]
+    weights = [str(config.model.weights_source)] if config.model.holds_weights else []
+    if config.probe.enabled:
+        named.append(config.probe.model)
+        weights.append(str(config.probe.pretrained))
     willing = Policy(
         roles=["train", "evaluate"],
         per_site_bank=config.method.bank == "per_site",
         consents=sorted(build_method(config.method).disclosures() - {"per_site_bank"}),
         min_images=config.min_images,
         min_train_images=1,
-        plug_ins=[settings["model"]["name"], settings["method"]["name"], *filter(None, [transform])],
-        weights=[str(config.model.weights_source)] * config.model.holds_weights,
-        download_weights=config.model.holds_weights,  # a cluster's workers have caches of their own
+        min_class_images=1,
+        plug_ins=[name for name in named if name],
+        weights=weights,
+        download_weights=bool(weights),  # a cluster's workers have caches of their own
         max_rounds=None,
         max_epochs=None,
         max_batch_size=None,

@@ -31,7 +31,10 @@ def rehearse(ask: Ask, kind: str, header: tuple[str, int, Plan], site: str, site
     store.write(AUTHORITY, authority.encode())
     run, number, plan = header
     shares = {"equal_shares": plan.shares.equal, "max_share": plan.shares.most}
-    rules = Rules.model_validate({"attempt": secrets.token_hex(32), "threshold": sites, **shares})
+    subject = "probes" if kind == protocol.SUMS else "round"
+    rules = Rules.model_validate(
+        {"attempt": secrets.token_hex(32), "threshold": sites, "subject": subject, **shares}
+    )
     context = context_of(run, number, plan.to_json(), rules)
     peers = [
         Participant.join(context, rules, key, name=name, images=1, summary=True, least=sites)

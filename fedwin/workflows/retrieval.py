@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedwin.analysis.intervals import Estimate
 from fedwin.configs.predict_schema import EvaluateConfig
-from fedwin.data import read_image, to_tensor
+from fedwin.data import Preprocessing, read_image, to_tensor
 from fedwin.data.layouts.market1501 import GALLERY, QUERY, Sighting, people_folder, sightings
 from fedwin.errors import UserError
 from fedwin.nn import record_features
@@ -26,7 +26,9 @@ _BATCHES_A_REPORT = 20
 
 
 def measure_retrieval(config: EvaluateConfig, bundle: Bundle, root: Path) -> tuple[dict[str, Any], Table]:
-    folder = people_folder(root)
+    if not bundle.plan.has_network:
+        raise UserError("Retrieval compares a trained network's features, and method=probe has no network.")
+    folder, steps = people_folder(root), Preprocessing.of(bundle.plan.data)
     queries, gallery = sightings(folder / QUERY), sightings(folder / GALLERY)
 
     def batches(seen: list[Sighting]) -> Iterator[Tensor]:
@@ -34,9 +36,7 @@ def measure_retrieval(config: EvaluateConfig, bundle: Bundle, root: Path) -> tup
             if not number % _BATCHES_A_REPORT:
                 logger.info(f"Describing: {start:,} of {len(seen):,}", extra={"progress": (start, len(seen))})
             part = seen[start : start + config.batch_size]
-            yield to_tensor(
-                np.stack([read_image(one.path, bundle.preprocessing) for one in part]), bundle.device
-            )
+            yield to_tensor(np.stack([read_image(one.path, steps) for one in part]), bundle.device)
 
     if bundle.in_site_view:
         model = bundle.method.site_view(bundle.model)

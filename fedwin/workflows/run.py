@@ -24,6 +24,7 @@ from fedwin.devices.memory import OutOfMemory
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import build_method, build_model
 from fedwin.nn import use_reference
+from fedwin.probes.weights import check_weights
 from fedwin.reports.html import write_run_report
 from fedwin.reports.tracking import track_afterwards, tracker_class
 from fedwin.runtime.grpc.kits.vouching import certify_simulated
@@ -58,6 +59,7 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
         policies = simulated_policies(config, [*roster.clients, *roster.unseen])
         if not config.resume:
             check_model(config, merge_classes([site.classes for site in federation.train.values()]))
+        check_probes(config)
         with folder.lock():
             if config.resume:
                 _require_same_data(folder, roster)
@@ -105,6 +107,12 @@ def check_model(config: RunConfig, classes: list[str]) -> None:
         )
     check_compliance(plan, method, model)
     check_transforms(plan.data.augment, plan.data.image_shape, plan.data.masks)
+
+
+def check_probes(config: RunConfig) -> None:
+    """Fetch the probes' frozen network if need be, and raise now what loading it would raise later."""
+    if config.probe.enabled:
+        check_weights(config.probe)
 
 
 def check_task(config: RunConfig, sites: Iterable[Site]) -> None:

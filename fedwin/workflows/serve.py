@@ -22,7 +22,7 @@ from fedwin.strategies.app import app as server_app
 from fedwin.strategies.attempt import run_threshold
 from fedwin.words import counted
 from fedwin.workflows.ignored_keys import warn_of_ignored
-from fedwin.workflows.run import check_model, check_rounds, with_absolute_paths
+from fedwin.workflows.run import check_model, check_probes, check_rounds, with_absolute_paths
 from fedwin.workflows.supervision import Supervisor, open_journal
 
 logger = logging.getLogger(__name__)
@@ -55,12 +55,13 @@ def prepare_flower_app(config: ServeConfig) -> Path:
 
 def _prepare(config: ServeConfig, registered: list[str]) -> tuple[RunFolder, Roster, ServeConfig]:
     warn_of_ignored([(config.method, config.method_keys)])
-    config = with_absolute_paths(config)
+    method_is_default, config = config.method_is_default, with_absolute_paths(config)
     if config.resume:
         folder = RunFolder(Path(config.resume).expanduser())
         roster = _resumed_roster(folder, config, registered)
     else:
         folder, roster = RunFolder.unused(config.out), _new_roster(config, registered)
+        roster = dataclasses.replace(roster, method_is_default=method_is_default)
         _check(config, roster)
     majority = (config.sites_per_round or len(roster.clients)) // 2 + 1
     config = dataclasses.replace(config, min_sites=config.min_sites or majority)
@@ -137,6 +138,8 @@ def _check(config: ServeConfig, roster: Roster) -> None:
         logger.warning(f"No node is sent data.{', data.'.join(keys)}: each site sets its own.")
     # The classes come from the sites. Any two show whether the model can be built.
     check_model(config, [config.data.positive_class or "one", "another class"])
+    if not roster.method_is_default:  # which fetches nothing until the sites have proved to be real
+        check_probes(config)
 
 
 def _store(folder: RunFolder, config: ServeConfig, roster: Roster) -> None:

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from fedwin.clients.store import Store, read_record
 from fedwin.configs.plan import Plan
 from fedwin.configs.typed import Count, Natural, NonNegative, validate
-from fedwin.federation.accounting import Mechanism
+from fedwin.federation.accounting import Mechanism, probe_noise
 
 FORMAT = 1
 BUDGET = "privacy.json"
@@ -23,17 +23,22 @@ class Account:
     images: dict[str, Count]  # each site's noisy count of training images
     rounds: Natural  # paid for
     epsilon: NonNegative
+    probes: bool = False  # whether their sums are paid for
 
     def mechanism(self, plan: Plan) -> Mechanism:
         return Mechanism.of(plan, sum(self.images.values()))
 
-    def paid(self, plan: Plan, rounds: int) -> "Account":
-        return replace(self, rounds=rounds, epsilon=self.mechanism(plan).epsilon(rounds))
+    def paid(self, plan: Plan, rounds: int, probes: bool = False) -> "Account":
+        probes |= self.probes
+        return replace(
+            self, rounds=rounds, probes=probes, epsilon=self.mechanism(plan).epsilon(rounds, probes)
+        )
 
 
 def fixed_settings(plan: Plan) -> dict[str, int | float]:
     """What the cost of a run rests on, and which images train. A run cannot change them."""
-    return {
+    probes = {"probe_noise": noise} if (noise := probe_noise(plan)) else {}
+    return probes | {
         "privacy.epsilon": plan.privacy.epsilon or 0,
         "privacy.delta": plan.privacy.delta,
         "seed": plan.seed,
@@ -71,7 +76,7 @@ class Budget:
         wanted = fixed_settings(plan)
         for other, account in () if run in self.runs else self.runs.items():
             same = all(account.settings.get(key) == wanted[key] for key in COUNT_KEYS)
-            if same and account.data == data and not account.rounds:
+            if same and account.data == data and not (account.rounds or account.probes):
                 rest = {name: kept for name, kept in self.runs.items() if name != other}
                 return Budget(rest | {run: replace(account, settings=wanted)})
         return self

@@ -29,6 +29,7 @@ _SUMMARIES = "its DSBN takes statistics over a batch, and its summaries of the i
 _BATCH_NORM = "it is built on batch norm, whose statistics mix the images of a batch"
 _CAUSES = {  # and the nearest method that complies
     **dict.fromkeys(("fedwin", "dcn"), (_SUMMARIES, "win_win")),
+    "fedwin_plus": (_SUMMARIES, "probe"),
     **dict.fromkeys(("fedbn", "silobn", "rbn", "sn"), (_BATCH_NORM, "group_norm")),
     **dict.fromkeys(("adabn", "tent", "ibn_a", "ibn_b", "bin", "snr"), (_BATCH_NORM, "win")),
     **dict.fromkeys(("mixstyle", "cnsn", "fact"), ("it mixes each image's style with another's", "win")),
@@ -43,7 +44,7 @@ _GATES = "the norms that it inserts in this network share a running mean of the 
 
 def check_compliance(plan: Plan, method: Method, model: nn.Module) -> None:
     """Raise a `UserError` with every cause. The method and the model stay as they are."""
-    if plan.privacy.epsilon is None:
+    if plan.privacy.epsilon is None or not plan.has_network:
         return
     method, model = copy.deepcopy((method, model))
     training_mode(model.cpu(), plan.model)

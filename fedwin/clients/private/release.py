@@ -33,8 +33,11 @@ def private_reply(kind: str, ins: Instruction, handler: Handler) -> Packet[Any]:
         return handler()
     if kind == protocol.DESCRIBE:
         return _with_noisy_counts(handler(), _account(ins) or _opened(ins))
+    if kind == protocol.BACKBONE:
+        return handler()
     try:
-        ins.learner.step  # noqa: B018  (making it checks that the method and the model comply)
+        if ins.plan.has_network:
+            ins.learner.step  # noqa: B018  (making it checks that the method and the model comply)
     except UserError as error:
         raise Refusal("settings", str(error)) from error
     if (account := _account(ins)) is None:
@@ -42,6 +45,8 @@ def private_reply(kind: str, ins: Instruction, handler: Handler) -> Packet[Any]:
     bare = Update(nonce=ins.request.nonce)
     if kind == protocol.TRAIN:
         return Packet(bare, _trained(ins, handler, account))
+    if kind == protocol.SUMS:
+        return Packet(bare, statistics=_summed(ins, handler, account))
     header = handler().header
     if not isinstance(header, Evaluation):  # which rests on validation images alone
         return Packet(bare)
@@ -51,7 +56,9 @@ def private_reply(kind: str, ins: Instruction, handler: Handler) -> Packet[Any]:
 
 def _account(ins: Instruction) -> Account | None:
     account, now = Budget.load(ins.store).runs.get(ins.request.run), fixed_settings(ins.plan)
-    if account and (changed := [key for key in now if account.settings.get(key) != now[key]]):
+    if account and (
+        changed := [key for key in now | account.settings if account.settings.get(key) != now.get(key)]
+    ):
         raise Refusal("settings", f"{', '.join(changed)} cannot change within a private run.")
     return account
 
@@ -76,12 +83,44 @@ def _with_noisy_counts(reply: Packet[DataReport], account: Account) -> Packet[Da
     return Packet(reply.header.model_copy(update={"sites": sites}))
 
 
+def released_sums(ins: Instruction) -> Tensors:
+    """The noisy sums that this run was sent, by site."""
+    name = _sums_name(ins)
+    if (content := ins.store.read(name)) is None:
+        raise UserError(
+            f"The site has paid for {name}, which is gone. It cannot be made again: start a new run."
+        )
+    header, sums = tensors.load(content, FORMAT, name)
+    if header["question"] != _hash(ins.request.plan.encode()):
+        raise Refusal("settings", "the probes' sums of this run were released under other settings.")
+    return sums
+
+
+def _summed(ins: Instruction, handler: Handler, account: Account) -> Tensors:
+    """The probes' one release. It is kept before it is paid for, and whoever asks again gets the same."""
+    if not account.probes:
+        if not (sums := handler().statistics):
+            return {}
+        header = {"format": FORMAT, "question": _hash(ins.request.plan.encode())}
+        ins.store.write(_sums_name(ins), tensors.dump(header, sums))
+        Budget.load(ins.store).save(ins.store, ins.request.run, account.paid(ins.plan, account.rounds, True))
+    return released_sums(ins) if ins.policy.summaries else {}
+
+
+def _sums_name(ins: Instruction) -> str:
+    return f"private/{ins.request.run}/sums.safetensors"
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
 def _trained(ins: Instruction, handler: Handler, account: Account) -> Tensors:
     """A round that is held again gets the same weights, which tell nothing new and cost nothing."""
     run, roles = ins.request.run, ins.learner.roles
     name = f"private/{run}/round-{ins.request.round % 2}.safetensors"  # a resume goes back one at most
     start = {key: tensor for key, tensor in ins.weights.items() if key in roles.shared}
-    asked = hashlib.sha256(safetensors.torch.save(start)).hexdigest()
+    asked = _hash(safetensors.torch.save(start))
     question = json.dumps([ins.request.round, asked])
     if (content := ins.store.read(name)) is not None:
         header, weights = tensors.load(content, FORMAT, name)

@@ -60,6 +60,11 @@ class Layout:
         ordered = {name: dict(sorted(terms[name].items())) for name in sorted(terms)}
         return cls(changes, ordered, statistics, counters, moments)
 
+    @classmethod
+    def of_sums(cls, size: int) -> "Layout":
+        """For so many numbers that are simply added, as a summary's moments are."""
+        return cls({}, {}, {}, {}, (1, size))
+
     @property
     def shorts(self) -> int:
         return sum(

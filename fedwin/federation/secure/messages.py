@@ -1,6 +1,6 @@
 """What the server and the sites tell each other to make one sum."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -23,6 +23,7 @@ class Rules(Part):
     threshold: Sites
     equal_shares: bool
     max_share: Annotated[float, Field(gt=0, le=1)] | None
+    subject: Literal["round", "probes"] = "round"  # what is summed: the round's terms, or the probes' sums
 
 
 class Offer(Part):

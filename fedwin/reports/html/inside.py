@@ -64,8 +64,11 @@ def shown_settings(keys: Mapping[str, Any]) -> dict[str, Any]:
     """Dotted keys that are set, without any path."""
     shown = {key: value for key, value in keys.items() if value not in (None, [], {})}
     shown = {key: value for key, value in shown.items() if key not in _PLACES and not place_of(key)}
-    if isinstance(shown.get("model.pretrained"), str):
-        shown["model.pretrained"] = PurePath(shown["model.pretrained"]).name
+    if not shown.get("probe.enabled"):
+        shown = {key: value for key, value in shown.items() if not key.startswith("probe.")}
+    for key in ("model.pretrained", "probe.pretrained"):
+        if isinstance(shown.get(key), str):
+            shown[key] = PurePath(shown[key]).name
     return shown
 
 

@@ -13,6 +13,7 @@ from fedwin.reports.html.examples import run_examples
 from fedwin.reports.html.page import write_page
 from fedwin.reports.html.site import groups_table, metrics_table, part_tables
 from fedwin.reports.table import Column, Row, Table
+from fedwin.store.bundle.metadata import EPISODES_NOTE, ProbesRecord
 from fedwin.store.image_scores import AnyScores, ImageScores, read_image_scores, scores_path, withheld_scores
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Segmentation, Task, build_task
@@ -44,6 +45,8 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
     tables += part_tables({name: metrics[name] for name in unseen or sites}, task, synthetic)
     if group_by and scores:
         tables.append(groups_table(group_by, scores, synthetic, task=task))
+    if summary.get("probes"):
+        tables += _probe_tables(ProbesRecord(**summary["probes"]), LABELS[task.metric], synthetic)
     keys, shown = flatten(dataclasses.asdict(config)), list(detailed)[: figures.MOST_PANELS]
     weights = {
         label: inside.weight_by_depth([site for site in sites.values() if site["role"] == role])
@@ -67,7 +70,7 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         ],
         tables=tables,
         aggregates_only=not scores,
-        curves=figures.data_uri(write_curves(folder), "png"),
+        curves=figures.data_uri(write_curves(folder), "png") if config.has_network else None,
         roc=_roc({name: detailed[name] for name in shown}, task.positive_class),
         confusions=[figures.confusion(name, [detailed[name]]) for name in shown],
         distances=inside.distance_tables([folder]),
@@ -106,11 +109,13 @@ def _roc(scores: dict[str, AnyScores], positive: str | None) -> str | None:
 def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], task: Task) -> dict[str, object]:
     rounds = counted(last := summary.get("last_round", config.rounds), "round")
     rounds += f" of {config.rounds} (stopped early)" * (last < config.rounds)
-    facts: dict[str, object] = {
-        "model": inside.model_of(keys),
-        "training": f"{'pooled, ' * config.pooled}{rounds}, seed {config.seed}",
-        "round kept": summary["selected_round"],
-    }
+    facts: dict[str, object] = {}
+    if config.has_network:
+        facts["model"] = inside.model_of(keys)
+        facts["training"] = f"{'pooled, ' * config.pooled}{rounds}, seed {config.seed}"
+        facts["round kept"] = summary["selected_round"]
+    if summary.get("probes"):
+        facts["probes on"] = f"{config.probe.model}, frozen, {config.probe.image_size} px"
     if isinstance(task, Segmentation):
         facts["structures"] = ", ".join(task.structures)
     else:
@@ -121,6 +126,22 @@ def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], tas
             "chosen on the training sites"
         )
     return facts
+
+
+def _probe_tables(record: ProbesRecord, metric: str, synthetic: bool) -> list[Table]:
+    """The episodes, and the weights that they gave."""
+    by_site = [Column("site"), Column("probes solved"), Column("images", "count"), Column(metric, "sd")]
+    sites = [
+        Row([name, each.how, each.images, Estimate(each.score)]) for name, each in record.episodes.items()
+    ]
+    by_probe = [Column("layer and window"), Column("weight", "sd"), Column(f"mean {metric} alone", "sd")]
+    probes = [
+        Row([name, Estimate(each.weight), Estimate(each.score)]) for name, each in record.probes.items()
+    ]
+    return [
+        Table("The probes at each training site, left out", by_site, sites, EPISODES_NOTE, synthetic),
+        Table("The probes' weights", by_probe, probes, synthetic=synthetic),
+    ]
 
 
 def _data_table(sites: dict[str, dict[str, Any]], synthetic: bool) -> Table:

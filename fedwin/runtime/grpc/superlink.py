@@ -15,7 +15,7 @@ from cryptography import x509
 from flwr.app import Error, Message
 
 from fedwin.errors import UserError
-from fedwin.federation.protocol import Failure, is_masking
+from fedwin.federation.protocol import Failure, reply_room
 from fedwin.runtime.grid import BaseGrid
 from fedwin.runtime.grpc import flower
 from fedwin.runtime.grpc.fleet_server import GuardedFleet, OpenRequest
@@ -24,8 +24,6 @@ from fedwin.runtime.grpc.kits.server import Registry, ServerKit
 logger = logging.getLogger(__name__)
 
 MOST_CALLS = 512  # at once; a waiting node holds one
-SPARE_BYTES = 8 * 2**20  # by which a reply may outgrow its request: a header and a summary
-SPARE_MASKED = 64 * 2**20  # under secure aggregation, where each number of a statistic takes 20 bytes
 PING_TIMEOUT = 3_600_000  # milliseconds: on a slow link, the answer to gRPC's ping waits behind the weights
 
 
@@ -91,10 +89,9 @@ class SuperLinkGrid(BaseGrid):
                 self._close(node)
             for message in messages:
                 self._state.post(flower.Parcel.of(message))
-                records = message.content.array_records.values()
-                size = sum(len(array.data) for record in records for array in record.values())
-                spare = SPARE_MASKED if is_masking(message.content) else SPARE_BYTES
-                self.fleet.open[message.metadata.dst_node_id] = OpenRequest(message, size + spare)
+                self.fleet.open[message.metadata.dst_node_id] = OpenRequest(
+                    message, reply_room(message.content)
+                )
             self.fleet.changed.notify_all()
             return [held.message.metadata.message_id for held in self.fleet.open.values()]
 

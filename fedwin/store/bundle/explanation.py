@@ -12,7 +12,7 @@ from fedwin.data import Preprocessing, to_tensor
 from fedwin.data.images.preprocessing import Placement
 from fedwin.data.images.reader import ImageSource, open_image
 from fedwin.errors import UserError, require_extra
-from fedwin.store.bundle.gradcam import GradCam
+from fedwin.store.bundle.gradcam import cams_of
 from fedwin.tasks import Classification, Decision, Multilabel, Task
 
 SIDE, CAPTION, GAP = 384, 44, 6  # pixels
@@ -35,7 +35,7 @@ class Explainer:
         check_explainable(task)
         self.task, self.decision, self.steps, self.device = task, decision, steps, device
         noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
-        self.cam = GradCam(model, self._input(steps.apply(Image.fromarray(noise))[0]))
+        self.cams = cams_of(model, self._input(steps.apply(Image.fromarray(noise))[0]))
         self.font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 14)
 
     def picture(
@@ -51,12 +51,16 @@ class Explainer:
         )
         plain = opened.picture.convert("RGB").resize(size, Image.Resampling.BICUBIC)
         answers, directions, word = self._answers(chances)
-        rows, columns = self.cam.features.grid
+        heats = {
+            name: cam.maps(self._input(pixels), directions).cpu().numpy() for name, cam in self.cams.items()
+        }
         panels = [(plain, "Image", "")]
-        for answer, heat in zip(answers, self.cam.maps(self._input(pixels), directions), strict=True):
+        for row, answer in enumerate(answers):
             title = f"{word} (p = {chances[answer]:.2f}{self._cut(answer)}): {self.task.classes[answer]}"
-            detail = f"Grad-CAM on {columns} x {rows} cells" if heat.any() else "No region speaks for it"
-            panels.append((overlay(plain, heat.cpu().numpy(), placement, pixels.shape[:2]), title, detail))
+            for name, heat in ((name, maps[row]) for name, maps in heats.items()):
+                cells = f"{name} on {heat.shape[1]} x {heat.shape[0]} cells"
+                detail = cells if heat.any() else f"{name}: no region speaks for it"
+                panels.append((overlay(plain, heat, placement, pixels.shape[:2]), title, detail))
         return self._sheet(panels)
 
     def _cut(self, answer: int) -> str:

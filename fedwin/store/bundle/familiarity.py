@@ -14,18 +14,19 @@ from fedwin.models.running import Collect, joined, predictions_of
 from fedwin.nn import conditioned_layers, kernels, record_conditioning
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.nn.statistics import relative
-
-SMALLEST_DISTANCE = 1e-6  # keeps a logarithm finite
+from fedwin.probes.model import WithProbes
 
 
 def logits_and_distance(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor | None]:
-    """One pass in the unseen view. Without a bank there is no distance.
+    """One pass in the unseen view. The distance is the probes' or, without them, that from any bank.
 
     DCN's rescaler reads two numbers for each channel: the image's mean in deviations from the
     bank's, and the log of its variance over the bank's. Ordinary batch norm gives the same two against
     its running values. Each has a root mean square, in which every layer weighs the same, and the
     distance is the geometric mean of both, so that their different sizes do not matter.
     """
+    if isinstance(model, WithProbes):
+        return model.logits_and_distance(images)
     layers = {name: layer.unseen for name, layer in conditioned_layers(model).items()}
     banks = {name: layer.bank.mean(0) for name, layer in layers.items() if layer.bank is not None}
     if not banks:
@@ -80,10 +81,3 @@ def outputs_of(
             yield found
 
     return collect(logits()), joined(distances) if distances else None
-
-
-def log_spread(distances: np.ndarray) -> list[float]:
-    """The mean and deviation of the log distances: all that a site says of them."""
-    logs = np.log(np.maximum(distances.astype(np.float64), SMALLEST_DISTANCE))
-    spread = [float(logs.mean()), float(logs.std())]
-    return spread if all(map(math.isfinite, spread)) else []

@@ -13,15 +13,23 @@ from fedwin import __version__
 from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
 from fedwin.errors import UserError, os_errors
-from fedwin.federation.tensors import Tensors
+from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.files import write_atomically, write_json
 from fedwin.methods import build_method
-from fedwin.store.bundle.metadata import FORMAT, REMEDY, BundleMetadata, SiteRecord, Training
+from fedwin.probes.readout import input_steps
+from fedwin.store.bundle.metadata import (
+    FORMAT,
+    REMEDY,
+    BundleMetadata,
+    SiteRecord,
+    Training,
+    read_description,
+)
 from fedwin.store.bundle.model_card import model_card
 from fedwin.tasks import Decision, build_task
 
 DESCRIPTION, WEIGHTS, CARD = "bundle.json", "weights.safetensors", "MODEL_CARD.md"
-BANK = "/bank"  # no tensor of a model has such a name
+BANK, PROBES, BACKBONE = "/bank", "/probes", "/backbone"  # no tensor of a model has such a name
 
 
 def save_bundle(
@@ -31,18 +39,25 @@ def save_bundle(
     bank: Tensor | None,
     decision: Decision,
     training: Training | None = None,
-) -> None:
+) -> BundleMetadata:
+    """`weights` are the network's, with any `probe_tensors`."""
+    probed = bool(under(PROBES, weights))
     content = safetensors.torch.save(weights | ({} if bank is None else {BANK: bank}))
     settings = plan.to_dict()
-    libraries = ["torch", "timm", "flwr", *["transformers"] * bool(plan.model.architecture)]
+    libraries = [
+        "torch",
+        "timm",
+        "flwr",
+        *["transformers"] * bool(plan.model.architecture or plan.probe.architecture),
+    ]
     libraries += ["peft"] * (plan.model.tune == "lora")
     libraries += ["segmentation-models-pytorch"] * bool(plan.model.decoder)
     description = BundleMetadata(
-        format=FORMAT,
+        format=FORMAT if probed else 1,
         classes=settings.pop("classes"),
         positive_class=build_task(plan).positive_class,
         architecture=settings,
-        preprocessing=Preprocessing.of(plan.data).to_dict(),
+        preprocessing=(input_steps(plan) if probed else Preprocessing.of(plan.data)).to_dict(),
         decision=decision,
         weights_sha256=hashlib.sha256(content).hexdigest(),
         settings_sha256="",
@@ -50,6 +65,16 @@ def save_bundle(
         training=training,
     )
     write_bundle(folder, description.sealed(), plan, content, has_bank=bank is not None)
+    return description.sealed()
+
+
+def probe_tensors(probes: Tensors, backbone: Tensors) -> Tensors:
+    """The solved probes, and their frozen network under its published names, as a bundle holds them."""
+    return prefixed(PROBES, probes) | prefixed(BACKBONE, backbone)
+
+
+def stored_probes(folder: Path) -> Tensors:
+    return under(PROBES, read_tensors(folder, read_description(folder / DESCRIPTION))[0])
 
 
 def write_bundle(
@@ -57,6 +82,11 @@ def write_bundle(
 ) -> None:
     """`bundle.json` comes last: a folder with it holds a bundle."""
     write_atomically(folder / WEIGHTS, content)
+    write_description(folder, description, plan, has_bank)
+
+
+def write_description(folder: Path, description: BundleMetadata, plan: Plan, has_bank: bool) -> None:
+    """Write the card and `bundle.json`."""
     single_image = build_method(plan.method).single_image
     write_atomically(folder / CARD, model_card(description, plan, single_image, has_bank))
     write_json(folder / DESCRIPTION, description.model_dump(mode="json"))
@@ -88,7 +118,7 @@ def read_weights(folder: Path, description: BundleMetadata) -> bytes:
 
 
 def read_tensors(folder: Path, description: BundleMetadata) -> tuple[Tensors, Tensor | None]:
-    """The shared weights, and the bank if there is one."""
+    """The shared weights with any `probe_tensors`, and the bank if there is one."""
     content = read_weights(folder, description)
     try:
         weights = safetensors.torch.load(content)

@@ -12,9 +12,13 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedwin.errors import UserError, require_extra
 from fedwin.nn import use_reference
+from fedwin.probes.backbone import LAST
+from fedwin.probes.model import Probed, WithProbes
+from fedwin.probes.readout import resized
 
 MOST_EXTRA_TOKENS = 8  # class, distillation and register tokens, which come before the patches
 
@@ -74,6 +78,48 @@ class GradCam:
                 method.attribute(image[None], row, relu_attributions=True) for row in range(len(directions))
             ]
         return torch.cat(maps)[:, 0].detach()
+
+
+class ProbeCam:
+    """Each patch's part in the probes' logits, over all the blocks that they read.
+
+    Grad-CAM would average the gradient over the patches, and so lose the windows and the deviations. Here it
+    stays with its patch, and multiplies that patch's offset from the map's mean.
+    """
+
+    def __init__(self, probed: Probed) -> None:
+        self.probed = probed
+
+    def maps(self, image: Tensor, directions: Tensor) -> Tensor:
+        """As `GradCam.maps`, on the finest of the blocks' grids."""
+        backbone = self.probed.backbone
+        with torch.no_grad():
+            maps, last = backbone.maps(resized(image[None], (backbone.size, backbone.size)))
+        with torch.enable_grad():
+            maps = [each.requires_grad_() for each in maps]
+            scores = (
+                self.probed.probes.logits(self.probed.readout(backbone.pooled(maps, last)))[0] @ directions.T
+            )
+            gradients = [torch.autograd.grad(score, maps, retain_graph=True) for score in scores]
+        heat = torch.zeros(len(directions), 1, *maps[0].shape[1:3], device=image.device)
+        for index, features in enumerate(each.detach() for each in maps):
+            offsets = features - features.mean((1, 2), keepdim=True)
+            parts = torch.stack([(each[index] * offsets).sum(-1) for each in gradients])
+            heat += functional.interpolate(parts, heat.shape[2:]) * parts.numel() / heat.numel()
+        return heat[:, 0].relu()
+
+
+def cams_of(model: nn.Module, example: Tensor) -> dict[str, GradCam | ProbeCam]:
+    """A source of maps for each part of the model, under the words that caption its maps."""
+    if not isinstance(model, WithProbes):
+        return {"Grad-CAM": GradCam(model, example)}
+    cams: dict[str, GradCam | ProbeCam] = {}
+    if model.network is not None:
+        cams["The network's Grad-CAM"] = GradCam(model.network, example)
+    has_windows = list(model.probed.readout.widths) != [LAST]
+    return cams | {
+        "The probes' map": ProbeCam(model.probed) if has_windows else GradCam(model.probed, example)
+    }
 
 
 def find_feature_map(model: nn.Module, example: Tensor) -> FeatureMap:

@@ -11,8 +11,13 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.files import check_format, read_small
 from fedwin.tasks import Decision
 
-FORMAT = 1
+FORMAT = 2  # 1 has no probes, and is still written for a bundle without them
 REMEDY = "Copy the bundle again"
+EPISODES_NOTE = (
+    "Each training hospital scored the probes that the others' sums gave, as an unseen hospital would. The "
+    "spread of these scores shows what to expect at a new one. They also set the probes' weights, which "
+    "flatters them a little, and they leave out any trained network."
+)
 
 _SEALED = {"classes", "positive_class", "architecture", "preprocessing", "weights_sha256"}
 
@@ -38,6 +43,30 @@ class Training(_Stored):
     sites: dict[str, SiteRecord]
 
 
+class ProbeRecord(_Stored):
+    weight: float
+    score: float | None  # its mean over the episodes
+
+
+class EpisodeRecord(_Stored):
+    """The weighed probes' score at one training site. See `probes.episodes.Episode`."""
+
+    images: int
+    left_out: bool
+    score: float | None
+
+    @property
+    def how(self) -> str:
+        return "without it" if self.left_out else "with it, and scored on its validation images"
+
+
+class ProbesRecord(_Stored):
+    """What the episodes found: by probe, and by training site."""
+
+    probes: dict[str, ProbeRecord]
+    episodes: dict[str, EpisodeRecord]
+
+
 class Refit(_Stored):
     """Where the thresholds and the calibration were fitted again, and their cross-validated metrics."""
 
@@ -60,6 +89,11 @@ class BundleMetadata(_Stored):
     versions: dict[str, str]
     training: Training | None = None
     refit: Refit | None = None
+    probes: ProbesRecord | None = None
+
+    @property
+    def has_probes(self) -> bool:
+        return self.format > 1
 
     @field_validator("classes")
     @classmethod

@@ -7,7 +7,7 @@ from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
 from fedwin.data.volumes.grid import sides
 from fedwin.data.volumes.steps import VolumeSteps
-from fedwin.store.bundle.metadata import BundleMetadata, Refit, Training
+from fedwin.store.bundle.metadata import EPISODES_NOTE, BundleMetadata, ProbesRecord, Refit, Training
 from fedwin.tasks import Segmentation, build_task
 from fedwin.tasks.metrics import LABELS, label_of
 
@@ -29,8 +29,8 @@ _LIMITS = f"""\
 - It was not tested by age, sex, ethnicity or device.
 """
 _NOT_PRIVATE = """\
-- The weights and the bank were learned from patients' images without differential privacy, and may
-  reveal something about them."""
+- The weights, and any bank or probes, were learned from patients' images without differential privacy,
+  and may reveal something about them."""
 _PRIVATE = """\
 - Differential privacy covers each training image and its label. A patient with several images is protected
   less. It does not cover class names, or the images that were scored, which also chose the round, the
@@ -50,12 +50,13 @@ def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_
         _table(["", ""], _facts(description, plan, single_image, has_bank)),
         "## Hospitals and scores",
         *_scores(training, LABELS[build_task(plan).metric]),
+        *(_probes(description.probes, LABELS[build_task(plan).metric]) if description.probes else ()),
         "## Preprocessing",
         _volume_steps(VolumeSteps.of(plan.data))
         if plan.data.volumes.enabled
         else _preprocessing(Preprocessing.from_dict(description.preprocessing)),
         "## From outputs to a prediction",
-        *_decision(description, plan, has_bank),
+        *_decision(description, plan),
         *(_refit(description.refit, description.positive_class) if description.refit else ()),
         (_LIMITS.replace(_RISK, "") if plan.data.masks else _LIMITS)
         + (_NOT_PRIVATE if plan.privacy.epsilon is None else _PRIVATE),
@@ -91,10 +92,17 @@ def _facts(
         yield "Structures, and their classes", ", ".join(parts)
     if description.positive_class is not None:
         yield "Positive class", _literal(description.positive_class)
-    for kind in ("method", "model"):
-        yield "Method" if kind == "method" else "Network", _literal(description.architecture[kind]["name"])
-    selected = f", of which round {description.training.round} was kept" if description.training else ""
-    yield "Rounds", f"{plan.rounds}{selected}"
+    yield "Method", _literal(description.architecture["method"]["name"])
+    if plan.has_network:
+        yield "Network", _literal(description.architecture["model"]["name"])
+        selected = f", of which round {description.training.round} was kept" if description.training else ""
+        yield "Rounds", f"{plan.rounds}{selected}"
+    if description.has_probes:
+        frozen = f"{_literal(plan.probe.model)} at {plan.probe.image_size} px"
+        yield (
+            "Probes on",
+            f"{frozen}, whose weights have the SHA-256 {_literal(str(plan.probe.weights_sha256))}",
+        )
     if plan.privacy.epsilon is not None:
         sites = description.training.sites.values() if description.training else ()
         spent = max(
@@ -149,6 +157,22 @@ def _scores(training: Training | None, metric: str) -> Iterator[str]:
         yield "**No hospital was held out, so nothing here measures the model at a new one.**"
 
 
+def _probes(record: ProbesRecord, metric: str) -> Iterator[str]:
+    yield "## What to expect of the probes"
+    yield _table(
+        ["Training hospital", "Probes solved", "Images", metric],
+        (
+            [_literal(name), each.how, each.images, _number(each.score)]
+            for name, each in record.episodes.items()
+        ),
+    )
+    yield EPISODES_NOTE
+    yield _table(
+        ["Layer and window", "Weight", f"Mean {metric} alone"],
+        ([_literal(name), _number(each.weight), _number(each.score)] for name, each in record.probes.items()),
+    )
+
+
 def _preprocessing(steps: Preprocessing) -> str:
     lines = [
         f"Images are read as 8 bits; of a DICOM file with several frames: `{steps.frame}`.",
@@ -176,9 +200,13 @@ def _volume_steps(steps: VolumeSteps) -> str:
     return "\n".join(f"- {line}" for line in lines)
 
 
-def _decision(description: BundleMetadata, plan: Plan, has_bank: bool) -> Iterator[str]:
+def _decision(description: BundleMetadata, plan: Plan) -> Iterator[str]:
     decision, classes = description.decision, description.classes
     lines = [f"Logits are divided by the temperature {decision.temperature:.3g}."]
+    if description.has_probes and plan.has_network:
+        shape = " x ".join(map(str, plan.data.image_shape))
+        average = "Logits are those of the mean of the network's and the probes' calibrated probabilities."
+        lines = [f"The network sees the image at {shape} pixels.", average, *lines]
     if decision.offsets:
         offsets = (f"{_literal(name)} {value:+.3f}" for name, value in decision.offsets.items())
         lines.append(f"Then offsets are added: {', '.join(offsets)}.")
@@ -197,15 +225,19 @@ def _decision(description: BundleMetadata, plan: Plan, has_bank: bool) -> Iterat
         )
     else:
         lines.append("The most probable class is predicted.")
-    if has_bank and decision.unfamiliar_above is not None:
-        lines.append(
-            f"An image is `unfamiliar` beyond the distance {decision.unfamiliar_above:.3g} from the bank."
-        )
+    if decision.unfamiliar_above is None:
+        lines.append("It cannot flag `unfamiliar` images: that takes probes, without differential privacy.")
     else:
-        lines.append("It cannot flag `unfamiliar` images: that takes a bank, and validation images.")
+        origin = (
+            "the training images, in the frozen network's features" if description.has_probes else "the bank"
+        )
+        lines.append(
+            f"An image is `unfamiliar` beyond the distance {decision.unfamiliar_above:.3g} from {origin}."
+        )
     yield "\n".join(f"- {line}" for line in lines)
     if description.refit is None:
-        yield "These were chosen on the training hospitals' validation images, where they had enough."
+        rest = " The episodes calibrated the probes, and gave any cut-off." if description.has_probes else ""
+        yield f"Thresholds and temperatures were chosen on the training hospitals' validation images.{rest}"
 
 
 def _refit(refit: Refit, positive: str | None) -> Iterator[str]:

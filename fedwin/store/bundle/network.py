@@ -15,6 +15,8 @@ from fedwin.federation.bank import layer_widths, load_bank
 from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods import Method, build_model, built_in, held_weights, shared_weights
 from fedwin.models import count_parameters, from_timm
+from fedwin.probes.backbone import Backbone
+from fedwin.probes.model import Probed
 from fedwin.store.bundle.metadata import REMEDY, BundleMetadata
 
 
@@ -36,18 +38,8 @@ def restore_model(
     plan: Plan, method: Method, weights: Tensors, bank: Tensor | None, folder: Path, domains: int
 ) -> nn.Module:
     misfit = f"The weights in {folder} do not fit the architecture that it describes"
-    if plan.model.name in OWN_MODELS and not plan.model._target_:
-        # Each width costs its square in weights: refuse before the memory is taken.
-        needed = sum(width**2 for width in plan.model.args.get("widths", []))
-        if needed > sum(tensor.numel() for tensor in weights.values()):
-            raise UserError(f"{misfit}: model.args.widths is too wide.")
-    elif not plan.model._target_ and (
-        plan.model.architecture or (plan.model.args and from_timm(plan.model.name))
-    ):
-        # A method may drop a few parameters, as WIN does batch norm's, but never half.
-        needed = count_parameters(plan.model, len(plan.classes), plan.data.image_size)
-        if needed > 2 * sum(tensor.numel() for tensor in weights.values()):
-            raise UserError(f"{misfit}: that has {needed:,} parameters.")
+    if plan.has_network:
+        _require_enough_weights(plan, sum(tensor.numel() for tensor in weights.values()), misfit)
     model = build_model(plan, method, domains=domains)
     expected = shared_weights(model, method) | held_weights(model, method)
     if problem := mismatch(weights, expected) or _bank_problem(bank, model):
@@ -55,6 +47,38 @@ def restore_model(
     model.load_state_dict(weights, strict=False)
     load_bank(model, bank)
     return model
+
+
+def _require_enough_weights(plan: Plan, stored: int, misfit: str) -> None:
+    """Refuse a network far larger than the `stored` numbers, before its memory is taken."""
+    if plan.model.name in OWN_MODELS and not plan.model._target_:
+        if sum(width**2 for width in plan.model.args.get("widths", [])) > stored:  # a width costs its square
+            raise UserError(f"{misfit}: model.args.widths is too wide.")
+    elif not plan.model._target_ and (
+        plan.model.architecture or (plan.model.args and from_timm(plan.model.name))
+    ):
+        # A method may drop a few parameters, as WIN does batch norm's, but never half.
+        needed = count_parameters(plan.model, len(plan.classes), plan.data.image_size)
+        if needed > 2 * stored:
+            raise UserError(f"{misfit}: that has {needed:,} parameters.")
+
+
+def restore_probes(plan: Plan, probes: Tensors, backbone: Tensors, folder: Path) -> Probed:
+    """The frozen network under its probes."""
+    settings = plan.probe
+    try:
+        if not settings.enabled:
+            raise UserError("it describes no probes.")
+        if settings.model in plugins.installed("model") and _holds_text([*settings.args.values()]):
+            raise UserError("probe.args holds a text for a plug-in, which could name a file or code.")
+        needed = count_parameters(settings.backbone, 2, settings.image_size)
+        if needed > 2 * sum(tensor.numel() for tensor in backbone.values()):
+            raise UserError(f"its frozen network has {needed:,} parameters.")
+        return Probed(plan, Backbone(settings, backbone), probes)
+    except UserError as error:
+        raise UserError(
+            f"The weights in {folder} do not fit the architecture that it describes: {error}"
+        ) from error
 
 
 def _unconfirmed_text(plan: Plan, confirmed: dict[str, dict[str, Any]]) -> Iterator[str]:

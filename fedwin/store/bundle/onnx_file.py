@@ -20,6 +20,7 @@ from fedwin.data.volumes.steps import VolumeSteps
 from fedwin.errors import UserError
 from fedwin.models.tuning import merged_adapters
 from fedwin.nn import use_reference
+from fedwin.probes.model import WithProbes
 from fedwin.store.bundle.familiarity import logits_and_distance, outputs_of
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks import Multilabel, Segmentation
@@ -30,7 +31,7 @@ INPUT = "images"
 
 
 class _Whole(nn.Module):
-    """From RGB in 0 to 1, [N, 3, S, S], or from patches, to probabilities and the distance from the bank."""
+    """From RGB in 0 to 1, [N, 3, S, S], or from patches, to probabilities and any distance."""
 
     # These names are not operators', whose results share a namespace with them in the graph.
     pixel_mean: Tensor
@@ -41,8 +42,10 @@ class _Whole(nn.Module):
         super().__init__()
         decision = bundle.decision
         self.model = bundle.method.unseen_view(bundle.model, list)
-        if bundle.plan.model.tune == "lora":
+        if bundle.plan.model.tune == "lora" and bundle.plan.has_network:
             self.model = merged_adapters(self.model)
+        if bundle.probed:
+            self.model = WithProbes(bundle.plan, self.model, bundle.probed)
         self.temperature = decision.temperature
         self.exclusive = not isinstance(bundle.task, Multilabel)
         volumes = bundle.plan.data.volumes.enabled
@@ -66,13 +69,16 @@ class _Whole(nn.Module):
 def to_onnx(bundle: Bundle) -> bytes:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
+    shape, has_distance = bundle.plan.data.input_shape, bundle.has_bank
+    if bundle.probed:
+        shape, has_distance = (3, *bundle.preprocessing.shape), bundle.probed.probes.whitening is not None
     try:
         with _quiet(), use_reference(), torch.no_grad():
             program = torch.onnx.export(
                 _Whole(bundle).eval(),
-                (torch.zeros(3, *bundle.plan.data.input_shape),),
+                (torch.zeros(3, *shape),),
                 input_names=[INPUT],
-                output_names=["probabilities", "distance"][: 1 + bundle.has_bank],
+                output_names=["probabilities", "distance"][: 1 + has_distance],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 opset_version=OPSET,
                 dynamo=True,

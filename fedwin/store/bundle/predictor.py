@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedwin.data import Preprocessing
 from fedwin.data.images.preprocessing import Placement
@@ -16,15 +16,25 @@ from fedwin.data.volumes.cached import Volumes
 from fedwin.devices.graphs import Replayer
 from fedwin.devices.memory import short_of_memory
 from fedwin.errors import UserError, raise_problems
-from fedwin.federation.tensors import mismatch
+from fedwin.federation.tensors import mismatch, under
 from fedwin.methods import build_method
 from fedwin.models.running import Collect, batches_of, joined, logits_of, pick_device
 from fedwin.nn import set_domain
+from fedwin.probes.model import WithProbes
+from fedwin.probes.readout import resized
 from fedwin.store.bundle.explanation import Explainer
 from fedwin.store.bundle.familiarity import outputs_of
-from fedwin.store.bundle.files import DESCRIPTION, read_tensors, read_weights, save_bundle, write_bundle
+from fedwin.store.bundle.files import (
+    BACKBONE,
+    DESCRIPTION,
+    PROBES,
+    read_tensors,
+    read_weights,
+    save_bundle,
+    write_bundle,
+)
 from fedwin.store.bundle.metadata import Refit, read_description
-from fedwin.store.bundle.network import read_plan, restore_model
+from fedwin.store.bundle.network import read_plan, restore_model, restore_probes
 from fedwin.store.bundle.site_model import SiteModel, load_site_model
 from fedwin.store.bundle.volumes import VolumeOutput, file_outputs
 from fedwin.tasks import Decision, Segmentation, build_task
@@ -37,7 +47,7 @@ FEWEST_TO_ADAPT = 10
 @dataclass(frozen=True)
 class Outputs:
     logits: np.ndarray  # [N, classes], or [N, classes, S, S] for masks
-    distances: np.ndarray | None  # [N], if the bundle has a bank
+    distances: np.ndarray | None  # [N], if the bundle has probes or a bank
 
 
 @dataclass(frozen=True)
@@ -86,7 +96,15 @@ class Bundle:
         self.task = build_task(self.plan)
         self.method = build_method(self.plan.method)
         weights, bank = read_tensors(self.folder, self.description)
-        self.has_bank = bank is not None
+        self.has_bank, self.probed = bank is not None, None
+        if self.description.has_probes:
+            self.probed = restore_probes(
+                self.plan, under(PROBES, weights), under(BACKBONE, weights), self.folder
+            )
+            self.probed.to(self.device)
+            weights = {
+                name: tensor for name, tensor in weights.items() if not name.startswith((PROBES, BACKBONE))
+            }
         own = None if site_state is None else load_site_model(Path(site_state).expanduser(), weights, site)
         domains = own.domains if own else 1
         self.model = restore_model(self.plan, self.method, weights, bank, self.folder, domains)
@@ -126,21 +144,33 @@ class Bundle:
         return outputs
 
     def _outputs(self, images: np.ndarray | Volumes, batch_size: int, collect: Collect) -> Outputs:
-        rows = np.arange(len(images))
-
         def batches() -> Iterable[Tensor]:
-            return batches_of(images, rows, self.device, batch_size)
+            return batches_of(images, np.arange(len(images)), self.device, batch_size)
 
-        if self.in_site_view:
-            logits, distances = logits_of(self.method.site_view(self.model), batches(), collect), None
+        model = self.view(images)
+        if self.in_site_view and not self.probed:
+            logits, distances = logits_of(model, batches(), collect), None
             if self.has_bank:
                 distances = outputs_of(self.method.unseen_view(self.model, batches), batches(), collect)[1]
         else:
-            # Adaptation reads the batches that it read in the run, whatever `batch_size` is.
-            model = self.method.unseen_view(self.model, lambda: batches_of(images, rows, self.device))
             lasting = model is self.model and not self.adapts
             logits, distances = outputs_of(model, batches(), collect, self._replayer if lasting else None)
         return Outputs(logits, distances)
+
+    def view(self, images: np.ndarray | Volumes | None = None) -> nn.Module:
+        """The whole model that predicts. A method that adapts does so to the decoded `images`."""
+        seen = np.empty(0) if images is None else images
+
+        def batches() -> Iterable[Tensor]:
+            """Those that adaptation read in the run, whatever a prediction's `batch_size` is."""
+            found = batches_of(seen, np.arange(len(seen)), self.device)
+            return (resized(batch, self.plan.data.image_shape) for batch in found) if self.probed else found
+
+        method = self.method
+        network = (
+            method.site_view(self.model) if self.in_site_view else method.unseen_view(self.model, batches)
+        )
+        return WithProbes(self.plan, network, self.probed) if self.probed else network
 
     def probabilities(self, images: np.ndarray, batch_size: int = 64) -> np.ndarray:
         """[N, classes] for decoded images, uint8 [N, H, W, 3]."""
@@ -205,14 +235,7 @@ class Bundle:
         """It draws Grad-CAM pictures. A method that adapts needs the decoded `images` that it predicts."""
         if self.plan.data.volumes.enabled:
             raise UserError("Explanations are drawn for images, not for volumes.")
-        seen = np.empty(0) if images is None else images
-        if self.in_site_view:
-            model = self.method.site_view(self.model)
-        else:
-            model = self.method.unseen_view(
-                self.model, lambda: batches_of(seen, np.arange(len(seen)), self.device)
-            )
-        return Explainer(model, self.task, self.decision, self.preprocessing, self.device)
+        return Explainer(self.view(images), self.task, self.decision, self.preprocessing, self.device)
 
     def explain(self, image: Any) -> Image.Image:
         """The image beside a Grad-CAM map of its prediction, as `predict explain=true` draws it."""

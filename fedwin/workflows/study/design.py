@@ -10,7 +10,7 @@ from typing import Any
 
 from fedwin.analysis.groups import check_column
 from fedwin.configs.data_schema import place_of
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import RunConfig, is_local
 from fedwin.configs.study_schema import StudyConfig
 from fedwin.configs.typed import flatten
 from fedwin.data import Preprocessing, Site, merge_classes, open_federation, split_site, warn_of_data
@@ -20,7 +20,7 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.runtime.simulation import check_runtime
 from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
 from fedwin.workflows.ignored_keys import warn_of_ignored
-from fedwin.workflows.run import check_model, check_rounds, check_task
+from fedwin.workflows.run import check_model, check_probes, check_rounds, check_task
 from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
 from fedwin.workflows.study.stored import completed, with_stored_settings
 
@@ -68,6 +68,7 @@ class Planner:
                 check_rounds(config, clients)
                 check_runtime(config)
                 check_model(config, classes)
+                check_probes(config)
             except UserError as error:
                 raise UserError(f"In the runs of {method}: {error}") from error
             for site in self.sites.values():
@@ -209,6 +210,11 @@ def _portable(given: dict[str, Any]) -> dict[str, Any]:
     sites = {key: given[key] for key in given if key.startswith("data.sites")}
     given = {key: given[key] for key in given if key not in sites} | flatten(sites)
     paths = [*filter(place_of, given), "config_dir", "evaluate_on"]
+    paths += [
+        key
+        for key in ("probe.model", "probe.pretrained")
+        if is_local(given.get(key) or "") and Path(given[key]).expanduser().exists()
+    ]
     return {
         key: str(Path(value).expanduser().absolute())
         if key in paths and value and value[:2] != "${"

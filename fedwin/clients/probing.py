@@ -1,0 +1,134 @@
+"""A site's part in the probes: its sums, its episodes, and the probes' share of its predictions."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedwin.clients.backbone import open_backbone
+from fedwin.clients.instruction import Instruction
+from fedwin.clients.private.randomness import normal
+from fedwin.clients.private.release import released_sums
+from fedwin.clients.sources import Source
+from fedwin.data import to_tensor
+from fedwin.federation import protocol
+from fedwin.federation.accounting import probe_noise
+from fedwin.federation.protocol import Evaluation, Packet, ProtocolError, SiteEvaluation, Update
+from fedwin.federation.tensors import mismatch
+from fedwin.probes.episodes import Episode, balanced_losses, log_spread
+from fedwin.probes.features import Features
+from fedwin.probes.model import averaged, read_probes
+from fedwin.probes.noise import noisy_sums
+from fedwin.probes.readout import Readout, input_steps, layout_of, resized
+from fedwin.probes.solving import Candidates, solve
+from fedwin.probes.sums import Chunks, groups_of, outside_small_groups, sums_of
+from fedwin.tasks.multilabel import UNKNOWN
+
+BATCH = 64  # as `batches_of`, so that a method that adapts sees the batches that its bundle would
+
+
+def sums(ins: Instruction) -> Packet[Update]:
+    """Each site's sums over its training images. In a private run they carry noise."""
+    found = {source.name: _sums(ins, source) for source in ins.sources}
+    return Packet(Update(nonce=ins.request.nonce), statistics=found)
+
+
+def episode(ins: Instruction) -> Packet[Evaluation]:
+    """Each site takes its own sums out of the total, and scores the probes that the rest give."""
+    layout, shares = layout_of(ins.plan), ins.request.shares
+    expected = {protocol.TOTAL: torch.zeros(layout.size, dtype=torch.float64)}
+    if mismatch(ins.sent_banks, expected) or len(shares) not in (0, len(layout.widths)):
+        raise ProtocolError("the server's total of sums does not fit the probes that its settings describe")
+    sites = {source.name: SiteEvaluation(episode=_episode(ins, source)) for source in ins.sources}
+    return Packet(Evaluation(nonce=ins.request.nonce, sites=sites))
+
+
+def network_batches(ins: Instruction, source: Source, rows: np.ndarray) -> Iterator[Tensor]:
+    """The images as a bundle with probes shows them to its network: read large, and then shrunk."""
+    steps = input_steps(ins.plan)
+    for part in np.array_split(rows, -(-len(rows) // BATCH)):
+        pixels = np.stack([source.site.read(row, steps) for row in part])
+        yield resized(to_tensor(pixels, ins.learner.device), ins.plan.data.image_shape)
+
+
+def with_probes(ins: Instruction, source: Source, rows: np.ndarray, network: np.ndarray | None) -> np.ndarray:
+    """The logits of the probes that the request brings, averaged with any of the `network`."""
+    probes = read_probes(ins.terms[protocol.PROBES], Readout.of(ins.plan), ins.plan)
+    logits = torch.cat([probes.logits(features) for _, features in _features(ins, source, rows)])
+    if network is not None and probes.network_temperature is not None:
+        findings = ins.plan.task == "multilabel"
+        logits = averaged(torch.from_numpy(network), logits, probes.network_temperature, findings)
+    return logits.numpy()
+
+
+def _features(ins: Instruction, source: Source, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Some rows at a time, with what the probes read of each. A dry run has no weights, and invents that."""
+    readout = Readout.of(ins.plan)
+    if ins.setup.dry_run:
+        for part in np.array_split(rows, len(rows) // BATCH + 1):
+            yield part, readout(torch.randn(len(part), sum(readout.offered.values())))
+        return
+    for part, features in Features(source.site, ins.plan, partial(open_backbone, ins)).chunks(rows):
+        yield part, readout(features)
+
+
+def _sums(ins: Instruction, source: Source) -> Tensor:
+    layout, rows, noise = layout_of(ins.plan), source.train, probe_noise(ins.plan)
+    targets = source.targets(ins.learner.task)
+    if noise is None and not ins.plan.privacy.secure_aggregation:  # the server will read them as they are
+        groups = groups_of(targets[rows], layout.classes)
+        rows = rows[outside_small_groups(groups, layout.findings, ins.policy.min_class_images).numpy()]
+
+    def chunks() -> Chunks:
+        for part, features in _features(ins, source, rows):
+            yield features, groups_of(targets[part], layout.classes)
+
+    return layout.flat(
+        sums_of(chunks(), layout) if noise is None else noisy_sums(chunks, layout, noise, normal)
+    )
+
+
+def _episode(ins: Instruction, source: Source) -> Episode:
+    """A private run has not paid for scores of training images, so only validation images are scored."""
+    layout, noise, total = layout_of(ins.plan), probe_noise(ins.plan), ins.sent_banks[protocol.TOTAL]
+    others = total
+    if source.name in ins.request.summed:
+        others = total - (_sums(ins, source) if noise is None else released_sums(ins)[source.name])
+    candidates = solve(layout.read(others), layout, noise) if layout.read(others).sites else None
+    left_out = candidates is not None and candidates.known.sum().item() >= (1 if layout.findings else 2)
+    if candidates is None or not left_out:
+        candidates = solve(layout.read(total), layout, noise)
+    rows = np.union1d(source.train, source.validation) if left_out and noise is None else source.validation
+    if len(rows) < ins.setup.min_images:
+        return Episode(len(rows), left_out)
+    return _scored(ins, source, rows, candidates, left_out)
+
+
+def _scored(
+    ins: Instruction, source: Source, rows: np.ndarray, candidates: Candidates, left_out: bool
+) -> Episode:
+    """Without the probes' shares, each one's score. With them, the score and the losses of them all."""
+    task, least, shares = ins.learner.task, ins.setup.min_images, torch.tensor(ins.request.shares).double()
+    weighed = candidates.weighed(shares) if len(shares) else None
+    logits, distances = [], []
+    for _, features in _features(ins, source, rows):
+        if weighed is None:
+            logits.append(candidates.logits(features.double()))
+        else:
+            logits.append(weighed.logits(features.double())[:, None])
+            distances += [found for found in [weighed.distances(features.double())] if found is not None]
+    spread = log_spread(torch.cat(distances)) if distances else []
+    targets, known = source.targets(task)[rows], candidates.known.numpy()
+    findings = targets.ndim == 2
+    targets = np.where(known if findings else known[targets] & (targets >= 0), targets, UNKNOWN)
+    outputs, targets = task.scorable(torch.cat(logits).numpy(), targets, least)
+    scores = (
+        [task.score(each, targets).score for each in outputs.swapaxes(0, 1)] if len(targets) >= least else []
+    )
+    if not scores or None in scores:
+        return Episode(len(rows), left_out, log_distance=spread)
+    groups = groups_of(targets, len(task.classes))
+    losses = [] if weighed is None else balanced_losses(torch.from_numpy(outputs[:, 0]), groups, findings)
+    return Episode(len(rows), left_out, [score or 0.0 for score in scores], losses, spread)

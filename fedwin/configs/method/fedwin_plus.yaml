@@ -1,0 +1,2 @@
+defaults: [fedwin, _self_]
+name: fedwin_plus

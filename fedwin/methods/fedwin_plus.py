@@ -1,0 +1,5 @@
+"""FedWIN's network with probes: its name switches `probe.enabled` on."""
+
+from fedwin.methods.fedwin import METHOD
+
+__all__ = ["METHOD"]

@@ -1,0 +1,1 @@
+"""Linear probes on a frozen network's window statistics. Nothing here knows of sites' messages."""
