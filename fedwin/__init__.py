@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from fedwin.store.bundle.predictor import Bundle
     from fedwin.workflows.api import FinishedRun, FinishedStudy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These libraries call home unless told not to, and read their switches on import.
 os.environ.update(

@@ -1,7 +1,7 @@
-"""Every Flower internal that deployment uses. Pinned to 1.39, the last release whose nodes speak gRPC.
+"""Every Flower internal that deployment uses. Pinned to 1.42, whose SuperLink still speaks gRPC.
 
 - The Fleet API's messages and stubs: `flwr.proto`, and `message_to_proto`, `message_from_proto`.
-- Node authentication: both interceptors, `PUBLIC_KEY_HEADER`, `public_key_to_bytes`.
+- Node authentication: the server's interceptor, the headers that it reads, and `sign_message`.
 - The SuperLink: `FleetServicer`, its error translation, and the in-memory state and object store.
 - Messages as trees of hashed objects: `flwr.supercore.inflatable`, `Metadata._message_id`.
 - `TaskIdentity`, without which no `Message` can be made.
@@ -9,20 +9,22 @@
 
 import json
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Message, Metadata, RecordDict
 from flwr.app.message import make_message, remove_content_from_message
-from flwr.client.grpc_rere_client.node_auth_client_interceptor import NodeAuthClientInterceptor
 from flwr.common.constant import (
     FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE,
     NOOP_ACCOUNT_NAME,
     NOOP_FLWR_AID,
     PUBLIC_KEY_HEADER,
+    SIGNATURE_HEADER,
     SUPERLINK_NODE_ID,
+    TIMESTAMP_HEADER,
     Status,
 )
 from flwr.common.serde import message_from_proto, message_to_proto
@@ -35,6 +37,7 @@ from flwr.server.superlink.fleet.grpc_rere.fleet_servicer import FleetServicer
 from flwr.server.superlink.fleet.grpc_rere.node_auth_server_interceptor import NodeAuthServerInterceptor
 from flwr.server.superlink.linkstate import InMemoryLinkState, LinkStateFactory
 from flwr.supercore.constant import FLWR_IN_MEMORY_DB_NAME, NOOP_FEDERATION_ID, TaskType
+from flwr.supercore.date import now
 from flwr.supercore.inflatable.inflatable_object import (
     get_all_nested_objects,
     get_object_head_values_from_object_content,
@@ -45,7 +48,7 @@ from flwr.supercore.inflatable.inflatable_object import (
 from flwr.supercore.inflatable.inflatable_utils import inflate_object_from_contents
 from flwr.supercore.interceptors import RpcErrorTranslationServerInterceptor
 from flwr.supercore.object_store import NoObjectInStoreError, ObjectStoreFactory
-from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_message
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.federation import NoOpFederationManager
@@ -120,8 +123,24 @@ def local_message(content: RecordDict, kind: str) -> Message:
     return make_message(Metadata(0, "local", SUPERLINK_NODE_ID, 0, "", "", time.time(), 86400, kind), content)
 
 
+class _Signer(grpc.UnaryUnaryClientInterceptor):
+    """Adds to each call a node's public key, the time, and its signature of that time."""
+
+    def __init__(self, key: ec.EllipticCurvePrivateKey) -> None:
+        self._key = key
+
+    def intercept_unary_unary(self, continuation: Callable[..., Any], details: Any, request: Any) -> Any:
+        moment = now().isoformat()
+        proof = [
+            (PUBLIC_KEY_HEADER, public_key_to_bytes(self._key.public_key())),
+            (TIMESTAMP_HEADER, moment),
+            (SIGNATURE_HEADER, sign_message(self._key, moment.encode())),
+        ]
+        return continuation(details._replace(metadata=[*(details.metadata or ()), *proof]), request)
+
+
 def signed_stub(channel: grpc.Channel, key: ec.EllipticCurvePrivateKey) -> FleetStub:
-    return FleetStub(grpc.intercept_channel(channel, NodeAuthClientInterceptor(key, key.public_key())))
+    return FleetStub(grpc.intercept_channel(channel, _Signer(key)))
 
 
 class SuperLinkState:

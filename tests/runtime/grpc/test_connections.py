@@ -8,7 +8,6 @@ from datetime import UTC, datetime, timedelta
 import grpc
 import pytest
 from flwr.app import Error, Message
-from flwr.client.grpc_rere_client import node_auth_client_interceptor
 
 from fedwin import node, serve, status
 from fedwin.federation.protocol import DESCRIBE, TRAIN, DataReport, Failure, Request, encode
@@ -74,7 +73,7 @@ def test_the_server_refuses_a_plaintext_node(kits, grid):
 
 
 def test_a_wrong_clock_is_named(grid, refusal, monkeypatch):
-    monkeypatch.setattr(node_auth_client_interceptor, "now", lambda: datetime.now(UTC) + timedelta(hours=1))
+    monkeypatch.setattr(flower, "now", lambda: datetime.now(UTC) + timedelta(hours=1))
     assert "clock" in refusal()
 
 
