@@ -2,13 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from flwr.common.secure_aggregation.crypto.shamir import combine_shares
-
 from fedwin.federation.secure.cohort import Cohort, public_key
 from fedwin.federation.secure.layout import terms_counted
 from fedwin.federation.secure.messages import Breach
 from fedwin.federation.secure.participant import pair_sign
 from fedwin.federation.secure.ring import Numbers
+from fedwin.federation.secure.shamir import combine_shares
 
 Shares = Mapping[str, bytes]  # by the site whose secret it is
 
