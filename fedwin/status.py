@@ -69,6 +69,8 @@ def _status(config: StatusConfig) -> int:
         return 0 if status["state"] in (*ALIVE, "finished") else 3
     except KeyError as error:
         raise UserError(f"{folder / STATUS} is damaged: it has no {error}.") from error
+    except (TypeError, AttributeError) as error:
+        raise UserError(f"{folder / STATUS} is damaged: a value is of the wrong kind.") from error
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

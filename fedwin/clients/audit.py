@@ -51,6 +51,8 @@ def _shapes(tensors: Tensors) -> dict[str, list[int]]:
 
 
 def _append(store: Store, kind: str, request: Request | None, values: dict[str, Any]) -> None:
+    with store.open(AUDIT) as log:
+        head = head_of(log)
     entry = {
         "format": FORMAT,
         "time": timestamp(),
@@ -58,6 +60,6 @@ def _append(store: Store, kind: str, request: Request | None, values: dict[str, 
         "round": request and request.round,
         "kind": kind,
         **values,
-        LINK: head_of(store.read(AUDIT) or b""),
+        LINK: head,
     }
     store.append(AUDIT, json.dumps(entry, separators=(",", ":")).encode() + b"\n")

@@ -7,11 +7,13 @@ however it ends, and blank lines are left out. The head is what the next line's 
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
+import os
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, BinaryIO
 
 LINK = "previous"
+FIRST_LOOK = 2**16  # bytes at the end of a log
 
 
 @dataclass
@@ -27,13 +29,20 @@ class Chain:
     loose: int = 0  # the lines that follow the last chained one
 
 
-def head_of(log: bytes) -> str:
-    since = []
-    for line in _backwards(log):
-        since.append(line + b"\n")
-        if LINK in (_entry(line) or {}):
-            break
-    return hashlib.sha256(b"".join(reversed(since))).hexdigest()
+def head_of(log: BinaryIO) -> str:
+    """The head of an open log. It reads only the end, and further back until that holds a chained line."""
+    size, look = log.seek(0, os.SEEK_END), FIRST_LOOK
+    while True:
+        if start := log.seek(max(size - look, 0)):
+            log.readline()  # it may have begun earlier
+        digest, chained = hashlib.sha256(), False
+        for line in filter(None, map(bytes.strip, log)):
+            if LINK in (_entry(line) or {}):
+                digest, chained = hashlib.sha256(), True
+            digest.update(line + b"\n")
+        if chained or not start:
+            return digest.hexdigest()
+        look *= 8
 
 
 def read_chain(lines: Iterable[bytes]) -> Chain:
@@ -57,15 +66,6 @@ def read_chain(lines: Iterable[bytes]) -> Chain:
         chain.head = digest.hexdigest()
         chain.lines[chain.head] = number
     return chain
-
-
-def _backwards(log: bytes) -> Iterator[bytes]:
-    end = len(log)
-    while end > 0:
-        start = log.rfind(b"\n", 0, end)
-        if line := log[start + 1 : end].strip():
-            yield line
-        end = start
 
 
 def _entry(line: bytes) -> dict[str, Any] | None:

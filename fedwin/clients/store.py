@@ -1,26 +1,37 @@
 """Where a client keeps its private files: a folder, or `Context.state` where no disk is its own."""
 
+import io
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, BinaryIO, Protocol, TypeVar, cast
 
 from flwr.app import ConfigRecord, Context
 
 from fedwin.clients.setup import Setup
 from fedwin.errors import UserError
-from fedwin.files import append_line, check_format, write_atomically
+from fedwin.files import (
+    append_line,
+    check_format,
+    make_folder,
+    open_regular,
+    read_small,
+    read_tensor_file,
+    write_atomically,
+)
 
 T = TypeVar("T")
 
 STATE_KEY = "files"
+MOST_BYTES = 2**30  # of a file without tensors, such as the scores of every image
 
 
 class Store(Protocol):
-    """Names are relative, with forward slashes."""
+    """Names are relative, with forward slashes. A file that is absent reads as None, and opens as empty."""
 
     def names(self, folder: str) -> list[str]: ...
     def read(self, name: str) -> bytes | None: ...
+    def open(self, name: str) -> BinaryIO: ...
     def write(self, name: str, content: bytes) -> None: ...
     def append(self, name: str, content: bytes) -> None: ...
     def delete(self, name: str) -> None: ...
@@ -29,7 +40,7 @@ class Store(Protocol):
 class FolderStore:
     def __init__(self, root: Path) -> None:
         self.root = root
-        root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(root)
 
     def names(self, folder: str) -> list[str]:
         found = (path for path in (self.root / folder).rglob("[!.]*") if path.is_file())
@@ -37,7 +48,13 @@ class FolderStore:
 
     def read(self, name: str) -> bytes | None:
         path = self.root / name
-        return path.read_bytes() if path.is_file() else None
+        if not path.exists():
+            return None
+        return read_tensor_file(path) if path.suffix == ".safetensors" else read_small(path, MOST_BYTES)
+
+    def open(self, name: str) -> BinaryIO:
+        path = self.root / name
+        return open_regular(path) if path.exists() else io.BytesIO()
 
     def write(self, name: str, content: bytes) -> None:
         write_atomically(self.root / name, content)
@@ -58,6 +75,9 @@ class ContextStore:
 
     def read(self, name: str) -> bytes | None:
         return cast(bytes | None, self.files.get(name))
+
+    def open(self, name: str) -> BinaryIO:
+        return io.BytesIO(self.read(name) or b"")
 
     def write(self, name: str, content: bytes) -> None:
         self.files[name] = content

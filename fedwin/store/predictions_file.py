@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedwin.errors import UserError
-from fedwin.files import csv_line
+from fedwin.files import csv_line, make_folder, owner_only
 from fedwin.store.bundle.predictor import Prediction
 from fedwin.tasks import Segmentation, Task
 
@@ -51,8 +51,10 @@ def write_predictions(path: Path, rows: Iterable[Sequence[object]]) -> Path | No
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         _holds_predictions(path)  # before the work, as well as after it
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("x", encoding="utf-8", errors="surrogateescape", newline="") as file:
+        make_folder(path.parent)
+        with open(
+            partial, "x", encoding="utf-8", errors="surrogateescape", newline="", opener=owner_only
+        ) as file:
             file.writelines(map(csv_line, rows))
             file.flush()
             os.fsync(file.fileno())

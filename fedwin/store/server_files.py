@@ -50,7 +50,7 @@ class ServerFiles:
     def status(self) -> dict[str, Any]:
         """The last one stored. A server that ended without a word has the state `killed`."""
         path = self.folder / STATUS
-        if not path.is_file():
+        if not path.exists():
             raise UserError(f"No server has worked in {self.folder}. Name the out= of fedwin serve.")
         status = load_json(read_file(path), FORMAT, path)
         if status.get("state") in ALIVE and not self.is_served():

@@ -30,6 +30,7 @@ class MLflow(Tracker):
         home = study.path if study else folder
         address = "sqlite:///" + (home / "mlflow.db").as_posix().replace("%", "%25").replace("?", "%3F")
         with FileLock(home / ".mlflow.lock"):  # two runs must not both create the tables
+            (home / "mlflow.db").touch(0o600)
             self.client = client = MlflowClient(address, address)
             found = client.get_experiment_by_name(EXPERIMENT)
             artifacts = (home / "mlflow_artifacts").as_uri()

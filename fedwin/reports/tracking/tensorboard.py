@@ -16,7 +16,7 @@ class TensorBoard(Tracker):
 
     def start(self, folder: Path, settings: dict[str, Any]) -> int:
         place = (folder / "tensorboard").absolute()
-        place.mkdir(exist_ok=True)
+        place.mkdir(mode=0o700, exist_ok=True)
         earlier = EventAccumulator(str(place)).Reload()
         self.settings, self.writer = settings, SummaryWriter(str(place))
         return earlier.Scalars(ROUND)[-1].step if ROUND in earlier.Tags()["scalars"] else 0

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedwin.errors import UserError, os_errors
-from fedwin.files import load_json, read_file, write_json
+from fedwin.files import load_json, make_folder, owner_only, read_file, write_json
 
 FORMAT = 1
 DESCRIPTION, AUTHORITY = "kit.json", "ca.crt"
@@ -42,8 +42,8 @@ def read_secret(path: Path) -> bytes:
 def write_secret(path: Path, content: bytes) -> None:
     """A new file that is its owner's alone from the start."""
     with os_errors(f"Cannot write {path}"):
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        make_folder(path.parent)
+        with open(path, "xb", opener=owner_only) as file:
             file.write(content)
 
 
