@@ -20,6 +20,7 @@ from fedwin.errors import UserError
 
 T = TypeVar("T")
 
+_NO_MEMORY = "Memory ran out. Lower the size of the images, the batch or model.args, or workers=."
 _FLAGS = """Hydra's flags:
   --cfg job                        print the configuration, and run nothing
   --multirun seed=0,1 ...          run every combination, one after another
@@ -61,6 +62,14 @@ def run_command(
         if os.environ.get("FEDWIN_TRACEBACK"):
             raise
         print(f"Error: {error}", file=sys.stderr)
+        return 1
+    except (MemoryError, RuntimeError) as error:
+        short = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(
+            error
+        )  # PyTorch has no kind for it
+        if not short or os.environ.get("FEDWIN_TRACEBACK"):
+            raise
+        print(f"Error: {_NO_MEMORY}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("\nStopped.", file=sys.stderr)

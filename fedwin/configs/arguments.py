@@ -1,18 +1,20 @@
 """`key=value` arguments as values, in Hydra's grammar, except that text needs no quotes."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
 from typing import Any, get_origin
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Glob
+from hydra.core.override_parser.types import Glob, RangeSweep
 from hydra.errors import HydraException
 
 from fedwin.configs.groups import group_options, groups_of
 from fedwin.configs.typed import alternatives, hint_of
 from fedwin.errors import UserError, raise_problems
 
+MOST_JOBS = 1000  # of one --multirun; each is composed before the first starts
 ALIASES = {"objective": "method.objective", "bank": "method.bank"}
 _LIST_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)"|([^,]+?))\s*(?:,|$)""")
 
@@ -38,7 +40,14 @@ def read_arguments(schema: type, arguments: Sequence[str]) -> dict[str, Any]:
 
 def sweep(arguments: Sequence[str], folder: str | None = None) -> list[tuple[str, ...]]:
     """The arguments of each job of `--multirun`: every combination, with the last key changing fastest."""
-    return list(itertools.product(*(_choices(argument, folder) for argument in arguments)))
+    choices = [_choices(argument, folder) for argument in arguments]
+    _require_few(math.prod(map(len, choices)), " ".join(arguments))
+    return list(itertools.product(*choices))
+
+
+def _require_few(jobs: float, arguments: str) -> None:
+    if jobs > MOST_JOBS:
+        raise UserError(f"--multirun {arguments:.200} makes over {MOST_JOBS:,} jobs. Sweep fewer values.")
 
 
 def _choices(argument: str, folder: str | None) -> list[str]:
@@ -51,6 +60,9 @@ def _choices(argument: str, folder: str | None) -> list[str]:
         return [argument]
     if not override.is_discrete_sweep():
         raise UserError(f"{argument} has no end of values. List them, or use range(start,stop,step).")
+    if isinstance(span := override.value(), RangeSweep):
+        length = (span.stop or 0) - (span.start or 0)
+        _require_few(length / span.step if span.step else math.inf, argument)
     if isinstance(glob := override.value(), Glob):
         values = glob.filter(group_options(key.lstrip("+"), folder))
     else:

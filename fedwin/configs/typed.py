@@ -33,6 +33,8 @@ def must_be(words: str) -> GetPydanticSchema:
 Whole = Annotated[int, Field(strict=True)]
 Natural = Annotated[Whole, Field(ge=0)]
 Count = Annotated[Whole, Field(ge=1)]
+Amount = Annotated[Count, Field(le=10_000)]  # a count that costs time or memory in proportion
+Threads = Annotated[Count, Field(le=256)]
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Positive = Annotated[Number, Field(gt=0)]
@@ -110,6 +112,8 @@ def _worded(schema: Any, error: ErrorDetails, prefix: str) -> list[str]:
 
 
 def unknown_key(key: str, known: Iterable[str]) -> str:
+    if key.split(".")[0] == "hydra":
+        return f"{key:.200} is not a key: fedwin takes none of Hydra's own, and out= names where it writes"
     close = difflib.get_close_matches(key[:200], list(known), n=1, cutoff=0.7)
     return f"{key:.200} is not a key" + (f"; did you mean {close[0]}?" if close else "; --help lists them")
 

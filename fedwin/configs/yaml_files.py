@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ from fedwin.files import read_small
 
 MOST_BYTES = 2**20
 MOST_LEVELS = 20
+# A space that is not ASCII, as from a web page, in an indent, after a dash, or beside a key's colon.
+_ODD_SPACE = re.compile(r"(?: *-?| *(?:- )?[\w.]+(?=\s*:) *:? *)[\xa0\u2000-\u200b\u202f\u3000]")
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -25,6 +28,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 def load_yaml(content: bytes, name: str) -> dict[str, Any]:
     try:
+        _check_spaces(content)
         _check_shape(yaml.compose(content, yaml.SafeLoader), 10_000 + len(content))
         values = yaml.safe_load(content)
     except RecursionError as error:
@@ -39,6 +43,13 @@ def load_yaml(content: bytes, name: str) -> dict[str, Any]:
 def to_yaml(config: Any) -> str:
     values = config if isinstance(config, dict) else dataclasses.asdict(config)
     return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)
+
+
+def _check_spaces(content: bytes) -> None:
+    """YAML would take such a space as part of a key or a value."""
+    for number, line in enumerate(content.decode("utf-8-sig", "replace").split("\n"), 1):
+        if _ODD_SPACE.match(line):
+            raise ValueError(f"line {number} has a no-break or other special space. Type a plain one there.")
 
 
 def _check_shape(root: yaml.Node, most_values: int) -> None:

@@ -112,3 +112,9 @@ def test_a_dataset_may_hold_any_usual_form_of_an_item():
     ]:
         with pytest.raises(UserError, match=f"Item 1 of the dataset of s: .*{cause}"):
             DatasetSite("s", [items[0], item], ["a", "b"], data)
+
+
+def test_a_server_says_that_it_waits_for_nodes(caplog):
+    with pytest.raises(UserError, match="2 of 3 sites"):
+        FedWin(model=make_net, sites=3).start(PlainGrid(flower_app.client_app, 2), timeout=0.3)
+    assert caplog.text.count("2 of sites=3 are here") == 1
