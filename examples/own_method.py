@@ -18,5 +18,5 @@ class QuietLogits(Method):
         self.penalty = penalty
 
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
-        logits = model(images)
+        logits = model(images)  # of both draws, where a run has two
         return criterion(logits) + self.penalty * logits.square().mean()

@@ -1,5 +1,7 @@
 """What a method can change, at a site and on the server. The defaults are FedAvg's."""
 
+import functools
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -14,9 +16,10 @@ from fedwin.federation.aggregators import Combination, Terms
 from fedwin.federation.bank import Bank
 from fedwin.federation.roles import Roles
 from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
-from fedwin.nn import Window, convert, find_stages, nt_xent, record_features, summarise, win_win_loss
+from fedwin.nn import Window, convert, find_stages, nt_xent, record_features, summarise
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.tasks import Criterion
+from fedwin.tasks.joint_draws import apart, joined
 
 # Each call starts a new pass over a site's unaugmented images.
 Batches = Callable[[], Iterable[Tensor]]
@@ -35,6 +38,18 @@ def in_place(hook: Hook) -> Hook:
     return hook
 
 
+def _with_both_draws(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`loss`, given the two draws apart if its code reads `criterion.second`, and else as one batch."""
+    arrange = apart if "second" in inspect.unwrap(loss).__code__.co_names else joined
+
+    @functools.wraps(loss)
+    def arranged(method: "Method", model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
+        return loss(method, model, *arrange(images, criterion))
+
+    vars(arranged)["has_both_draws"] = True
+    return arranged
+
+
 class Method(ReleasedHooks):
     """Subclass it and override what differs.
 
@@ -47,6 +62,11 @@ class Method(ReleasedHooks):
 
     def __init__(self, settings: MethodConfig) -> None:
         self.settings = settings
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if not hasattr(cls.loss, "has_both_draws"):
+            cls.loss = _with_both_draws(cls.loss)  # type: ignore[method-assign]
 
     def check(self, config: RunConfig, sites: int) -> None:
         """Raise a `UserError` if it cannot serve this run, which has so many training sites."""
@@ -90,12 +110,14 @@ class Method(ReleasedHooks):
     def start_site(self, model: nn.Module) -> None:
         """Called in training when the model has been turned to another site's DSBN and bank."""
 
+    @_with_both_draws
     def loss(self, model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:
-        """A batch's loss. `criterion(logits)` is the task's, and `criterion.second` any second draw."""
-        if criterion.second is None:
-            return criterion(model(images))
-        first, second = model(torch.cat([images, criterion.second])).chunk(2)
-        return win_win_loss(second, first, criterion, divergence=criterion.consistency)
+        """A batch's loss, of which `criterion(logits)` is the task's.
+
+        With `data.augment.twice`, `images` holds both draws and `criterion` adds their disagreement. An
+        override that reads `criterion.second` gets the second draw there instead, and combines them itself.
+        """
+        return criterion(model(images))
 
     def contribute(self, model: nn.Module, site: SiteRound) -> Extras:
         """What the site sends and remembers after training, besides its weights."""

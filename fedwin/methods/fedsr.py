@@ -71,7 +71,7 @@ class FedSr(Method):
         ):
             loss = super().loss(model, images, criterion)
         encoded, z = seen
-        divergence = head.divergence(encoded, criterion.targets.repeat(len(z) // len(images)))
+        divergence = head.divergence(encoded, criterion.targets)
         return loss + self.l2r * z.float().norm(dim=1).mean() + self.cmi * divergence
 
 

@@ -45,10 +45,9 @@ class Rsc(Method):
         maps: list[Tensor] = []
 
         def hook(head: nn.Linear, inputs: tuple[Tensor]) -> Tensor:
-            targets = criterion.targets.repeat(len(inputs[0]) // len(images))
             by_position = torch.rand((), device=images.device) < 0.5
             last = maps[-1].flatten(2) if maps else inputs[0][..., None]
-            return self.challenge(last, head, targets, by_position & bool(maps))
+            return self.challenge(last, head, criterion.targets, by_position & bool(maps))
 
         with ExitStack() as hooks:
             if self._last_map:

@@ -20,6 +20,7 @@ from fedwin.models.classifier import find_classifier, require_one_class
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.nn.blended import over_map, own_moments
 from fedwin.tasks import Criterion
+from fedwin.tasks.joint_draws import apart
 
 REDUCTION, NARROWEST = 16, 4  # of the attention's hidden layer
 
@@ -85,7 +86,8 @@ class Snr(Method):
                     layer.register_forward_pre_hook(lambda layer, x: judged.append(layer.judged(*x)))
                 )
             loss = super().loss(model, images, criterion)
-        labelled = sum(criterion(logits[1, : len(images)]) for logits in judged[-1:])  # the last one's
+        first, labels = apart(images, criterion)
+        labelled = sum(labels(logits[1, : len(first)]) for logits in judged[-1:])  # the last one's
         return loss + self.weight * (sum(map(restitution_loss, judged)) + labelled)
 
 

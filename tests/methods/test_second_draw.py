@@ -6,15 +6,16 @@ import pytest
 import torch
 
 import fedwin
+from examples.own_method import QuietLogits
 from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.configs.groups import group_options
 from fedwin.configs.schema import RunConfig, TrainConfig
 from fedwin.data.tensors import MEAN, STD, apply_changes, apply_second_draw, draw_changes, with_second_draw
 from fedwin.federation.rounds import SiteRound
-from fedwin.methods import build_method
-from fedwin.nn import forward_views, use_reference
-from fedwin.tasks import Criterion
+from fedwin.methods import Method, build_method
+from fedwin.nn import forward_views, seed_layers, use_reference
+from fedwin.tasks import Classification, Criterion
 
 OFF = AugmentConfig(**{field.name: field.name == "crop" for field in fields(AugmentConfig)})
 PIXELS = torch.randint(30, 220, (16, 8, 8, 3), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -72,3 +73,38 @@ def test_the_unseen_view_gets_the_second_draw():
         site, unseen, _ = forward_views(model, first, second)
         assert torch.allclose(site, forward_views(model, first)[0], atol=1e-5)
         assert torch.allclose(unseen, forward_views(model, second)[1], atol=1e-5)
+
+
+def adding_nothing(parent):
+    class Own(parent):
+        def loss(self, model, images, criterion):
+            return super().loss(model, images, criterion) + 0 * images.sum()
+
+    return Own
+
+
+@pytest.mark.parametrize("name", ["fedavg", "win_win", "fedwin", "snr"])
+def test_a_plug_in_that_adds_nothing_has_its_parents_gradient(name):
+    keys = [f"method={name}", "data.image_size=32", "model.args.widths=[8,8,8,8]"]
+    parent, (first, second) = build_method(compose(RunConfig, keys).method), torch.randn(2, 3, 3, 32, 32)
+    plug_ins = [adding_nothing(type(parent))(parent.settings, **parent.settings.args)]
+    plug_ins += [QuietLogits(parent.settings, penalty=0)] * (name == "fedavg")
+    task, gradients = Classification(["a", "b"]), []
+    criterion = Criterion(
+        task.loss_with(torch.randn(3, 2), True), task.consistency, torch.arange(3) % 2, second
+    )
+    for method in (parent, *plug_ins):
+        seed_layers(model := fedwin.network(*keys).train(), 0)
+        with use_reference():
+            method.loss(model, first, criterion).backward()
+        gradients.append(next(model.parameters()).grad)
+    assert all(gradient.equal(gradients[0]) for gradient in gradients)
+
+
+def test_a_plug_in_that_reads_the_second_draw_gets_it_apart():
+    class Own(Method):
+        def loss(self, model, images, criterion):
+            return criterion(images) - criterion.second
+
+    criterion = Criterion(lambda x, _: x, None, torch.zeros(1), torch.tensor([5.0]))
+    assert Own(RunConfig().method).loss(None, torch.tensor([1.0]), criterion) == -4
