@@ -17,6 +17,7 @@ from fedwin.federation.aggregators import Combination, Terms
 from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
 from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.methods.base import Method, in_place
+from fedwin.models.tuning import backbone_parameters
 from fedwin.tasks import Criterion
 
 CONTROL = "control_variates"
@@ -54,9 +55,13 @@ class Scaffold(Method):
         return super().loss(model, images, criterion) + (linear - linear.detach())
 
     def contribute(self, model: nn.Module, site: SiteRound) -> Extras:
-        own, distance, changes = site.memory(), reach(site.rates, site.train), {}
+        own, changes, backbone = site.memory(), {}, backbone_parameters(model)
+        head_reach = reach(site.rates, site.train)
+        backbone_reach = head_reach * ((site.train.backbone_lr or site.train.lr) / site.train.lr)
         for name, server in site.terms[CONTROL].items():
-            moved = site.weights[name] - model.get_parameter(name).detach().cpu()
+            parameter = model.get_parameter(name)
+            moved = site.weights[name] - parameter.detach().cpu()
+            distance = backbone_reach if parameter in backbone else head_reach
             changes[name] = (moved / distance - server).contiguous() if distance else torch.zeros_like(server)
         return Extras({CONTROL: changes}, {name: own.get(name, 0) + by for name, by in changes.items()})
 

@@ -71,6 +71,18 @@ def test_scaffold_at_a_site_on_three_numbers():
     assert extras.terms[CONTROL]["w"].tolist() == [1, 1, 6]
 
 
+def test_scaffold_finds_the_gradient_whatever_rate_a_parameter_has():
+    keys = ["method=scaffold", "train.lr=0.5", "train.backbone_lr=0.125", "train.momentum=0"]
+    config, model = compose(RunConfig, keys), fedwin.network(*keys)
+    start = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    for name, parameter in model.named_parameters():
+        parameter.data -= 0.5 if name.startswith("head") else 0.125  # a step down a gradient of 1
+    control = {CONTROL: {name: torch.zeros_like(tensor) for name, tensor in start.items()}}
+    site = SiteRound(start, control, config.train, [0.5], dict, None)
+    found = build_method(config.method).contribute(model, site).memory
+    assert all(gradient.allclose(T(1.0)) for gradient in found.values())
+
+
 def test_scaffold_on_the_server_on_three_numbers():
     method, server = on_three_numbers("method=scaffold", "method.args.lr=2")
     state = RuleState(
