@@ -38,13 +38,15 @@ class GateRule(Method):
 
 
 class Win(GateRule):
-    reads: tuple[str, ...] = ("keep_last", "stages", "window", "gate")
+    reads: tuple[str, ...] = ("keep_last", "stages", "window", "gate", "affine")
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         return self.replace_norms(
             network,
             image_size,
-            lambda bn, stage: WindowNorm2d(bn.num_features, window=self.window, eps=bn.eps),
+            lambda bn, stage: WindowNorm2d(
+                bn.num_features, window=self.window, eps=bn.eps, affine=self.settings.affine
+            ),
         )
 
 

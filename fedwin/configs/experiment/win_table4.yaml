@@ -8,5 +8,9 @@ defaults:
   - _self_
 rounds: 180
 select: last  # the validation images are the test set
+model:
+  mean: [0.5, 0.5, 0.5]
+  std: [0.5, 0.5, 0.5]
 train:
   lr: 0.3
+  weight_decay: 0.0005

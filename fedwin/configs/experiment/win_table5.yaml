@@ -1,7 +1,7 @@
 # @package _global_
 # Digits-DG, leaving one domain out. The paper gives no learning rate.
 defaults:
-  - shared/paper
+  - shared/win
   - override /data: digits_dg
   - override /model: resnet18
   - override /method: win_win

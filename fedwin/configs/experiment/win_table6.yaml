@@ -1,13 +1,15 @@
 # @package _global_
 # Optic disc and cup on the DoFE set, leaving one site out. The paper's figures are the group `test`.
 defaults:
-  - shared/paper
+  - shared/win
   - override /data: dofe
   - override /model: unet
   - override /method: win
   - _self_
 task: segmentation
 rounds: 80
+method:
+  consistency: 4.8  # 0.3 for each image of a batch
 model:
   args:
     widths: [16, 32, 64, 128, 256]

@@ -1,7 +1,7 @@
 # @package _global_
 # Re-identification: train on one data set, and rank the other's gallery with evaluate_on=. Its other network is model=osnet.
 defaults:
-  - shared/paper
+  - shared/win
   - override /data: market1501
   - override /model: resnet50
   - override /method: win
@@ -9,6 +9,7 @@ defaults:
 rounds: 60
 select: last
 method:
+  consistency: 9.6  # 0.3 for each image of a batch
   window:
     ratio: 0.5
 data:

@@ -16,4 +16,4 @@ variants:
   mask: method=win method.window.mix=false method.window.region=mask
   speckle: method=win method.window.mix=false method.window.region=speckle
   win_win_unmixed: method=win_win method.window.mix=false
-  win_win_features: method=win_win method.consistency_on=features
+  win_win_features: method=win_win method.consistency_on=features method.consistency=1

@@ -1,7 +1,7 @@
 # @package _global_
 # The WIN paper's binary classification: train at one site, and test at the others.
 defaults:
-  - paper
+  - win
   - _self_
 data:
   augment:
