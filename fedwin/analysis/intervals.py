@@ -27,11 +27,12 @@ class Estimate:
     high: float | None = None
     sd: float | None = None
     seeds: int = 0
+    ranks: bool = True  # False for a difference from which nothing may be concluded
 
     @property
     def sign(self) -> int:
-        """1 or -1 if the whole interval lies on that side of zero, and otherwise 0."""
-        if self.low is None or self.high is None:
+        """1 or -1 if the whole interval lies on that side of zero, and it `ranks`. Otherwise 0."""
+        if self.low is None or self.high is None or not self.ranks:
             return 0
         return int(self.low > 1e-12) - int(self.high < -1e-12)
 
@@ -62,7 +63,8 @@ def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0) -> Estim
 
     With one seed that is the plain percentile bootstrap; where resampling changes nothing, it is the
     t interval over seeds. `bounded` is for a score: its interval stays within 0 and `most`, and is withheld
-    if it has no width, as when every image is right, because that would claim certainty.
+    if it has no width, as when every image is right, because that would claim certainty. Any other
+    interval, such as that of two scores' difference, stays within `most` either side of 0.
     """
     rows = np.array([values for values in draws.values() if np.isfinite(values[0])])
     if not len(rows):
@@ -72,10 +74,10 @@ def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0) -> Estim
         sd = float(rows[:, 0].std(ddof=1))
         replicates = replicates + sd / np.sqrt(len(rows)) * _student(len(rows) - 1, len(replicates))
     defined = replicates[np.isfinite(replicates)]
-    if len(defined) <= len(replicates) / 2:
+    if len(defined) <= 0.975 * len(replicates):  # the undefined ones could fill a tail
         return Estimate(value, sd=sd, seeds=len(rows))
     ends = np.quantile(defined, [0.025, 0.975], method="hazen")
-    low, high = (ends.clip(0, most) if bounded else ends).tolist()
+    low, high = ends.clip(0 if bounded else -most, most).tolist()
     if bounded and high - low < 1e-12:
         return Estimate(value, sd=sd, seeds=len(rows))
     return Estimate(value, low, high, sd, len(rows))

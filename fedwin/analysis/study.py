@@ -1,7 +1,9 @@
 """From a study's runs to estimates: by site, over sites, and against another method."""
 
+import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +17,7 @@ from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE
 from fedwin.store.study_runs import Candidate, Run, chosen_runs
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import BY_PATIENT, largest
+from fedwin.words import counted
 
 Place = tuple[str, str]  # a fold, and one of its held-out sites
 _KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
@@ -44,6 +47,8 @@ class Analysis:
         self.runs = chosen_runs(candidates)
         self.methods = sorted(design.arms, key=lambda name: _KINDS.index(design.arms[name].kind))
         self.reference = compare_to if compare_to in design.arms and len(design.arms) > 1 else None
+        faults = {name: _fault([run for run in self.runs if run.job.method == name]) for name in self.methods}
+        self.unranked = {name: fault for name, fault in faults.items() if fault}  # each with the reason
         self.deepall = DEEPALL if DEEPALL in design.arms else None
         # Folds differ in their metric only if some have two classes and others more.
         self.metric = max(run.summary["metric"] for run in self.runs)
@@ -85,8 +90,21 @@ class Analysis:
         """The paired difference from the reference. DeepAll has none: it is scored on other images."""
         if self.reference is None or method in (self.reference, self.deepall):
             return Estimate()
-        own, other = (self.draws(name, metric or self.metric, places) for name in (method, self.reference))
-        return estimate(difference(own, other))
+        return self.lead(method, self.reference, metric, places)
+
+    def lead(
+        self, method: str, rival: str, metric: str | None = None, places: list[Place] | None = None
+    ) -> Estimate:
+        """The paired difference of two methods. It is never clear if either is not ranked."""
+        metric = metric or self.metric
+        own, other = (self.draws(name, metric, places) for name in (method, rival))
+        found = estimate(difference(own, other), most=largest(metric))
+        return replace(found, ranks=not self.unranked.keys() & {method, rival})
+
+    def ranked(self, methods: Iterable[str]) -> list[str]:
+        """The methods by their mean score, best first, less those that are not ranked."""
+        sound = (name for name in methods if name not in self.unranked)
+        return sorted(sound, key=lambda name: -(self.score(name).value or 0))
 
     def worst_site(self, method: str) -> tuple[str, Estimate]:
         """The held-out site with the lowest mean over seeds."""
@@ -101,7 +119,8 @@ class Analysis:
             own, top = ([self._at(name, "auc", place) for place in places] for name in (method, DEEPALL))
             return mean_corrected_auc(own, top)
 
-        return estimate(mean_of([over(part) for part in self._parts("auc", None)]))
+        ratio = estimate(mean_of([over(part) for part in self._parts("auc", None)]), most=math.inf)
+        return ratio if ratio.low is None else replace(ratio, low=max(ratio.low, 0.0))
 
     def _at(self, method: str, metric: str, place: Place) -> Draws:
         return self._draws.get(metric, {}).get((method, place), {})
@@ -141,6 +160,25 @@ class Analysis:
                 "/" not in name or name.startswith(("auc/", "dice/", "hd95/", "hd95_mm/", "group/"))
             ):
                 self._draws[name][one.run.job.method, (one.run.fold, one.site)][one.run.job.seed] = values
+
+
+def _fault(runs: list[Run]) -> str | None:
+    """Why a method's scores must not be ranked.
+
+    One class at an unseen site alone is what a shift does to a sound model, so that counts only in most runs.
+    """
+    counts = {
+        "training diverged": sum(run.diverged for run in runs),
+        "its model predicts one class for every image": sum(
+            run.collapsed(run.summary["sites"]) for run in runs
+        ),
+    }
+    if 2 * (blind := sum(run.collapsed(run.held_out) for run in runs)) > len(runs):
+        counts["its model predicts one class for every unseen image"] = blind
+    faults = (
+        f"{fault} in {count} of {counted(len(runs), 'run')}" for fault, count in counts.items() if count
+    )
+    return next(faults, None)
 
 
 def _read_scores(runs: list[Run], design: Design) -> list[Scored]:

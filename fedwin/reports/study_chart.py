@@ -11,7 +11,7 @@ from fedwin.analysis.study import Analysis
 from fedwin.reports import plotting
 from fedwin.reports.for_print import printed_names
 from fedwin.reports.plotting import COLOURS, GREY, INK, legend, pictures, plot_style, shortened
-from fedwin.reports.study_tables import SECTIONS
+from fedwin.reports.study_tables import sections
 from fedwin.tasks.metrics import LABELS
 
 _MARKERS = "os^DvPX<>"  # with more columns than these, they are drawn alike
@@ -70,11 +70,10 @@ def _rows(analysis: Analysis) -> tuple[dict[str, int], dict[str, int]]:
     """The line of each method, best first within its section, and of each section's heading."""
     rows: dict[str, int] = {}
     headings: dict[str, int] = {}
-    for heading in dict.fromkeys(SECTIONS.values()):
-        methods = [name for name, arm in analysis.design.arms.items() if SECTIONS[arm.kind] == heading]
-        if methods and heading:
+    for heading, methods in sections(analysis).items():
+        if heading:
             headings[heading] = len(rows) + len(headings)
-        for method in sorted(methods, key=lambda name: -(analysis.score(name).value or 0)):
+        for method in analysis.ranked(methods) or methods:
             rows[method] = len(rows) + len(headings)
     return rows, headings
 

@@ -23,6 +23,7 @@ SECTIONS = {
     POOLED: "References that pool images",
     DEEPALL: "References that pool images",
 }
+UNRANKED = "Not ranked: diverged, or predicting one class"
 VERDICTS = {1: "better", -1: "worse", 0: "no clear difference"}
 _PARTS = {
     "findings": ("auc", "finding"),
@@ -69,12 +70,22 @@ def write_tables(folder: Path, analysis: Analysis, tables: dict[str, Table]) -> 
     write_atomically(folder / "all.tex", article([*tables], chart))
 
 
+def sections(analysis: Analysis) -> dict[str, list[str]]:
+    """The methods under each heading of a table or chart."""
+    found: dict[str, list[str]] = {}
+    for name in sorted(analysis.methods, key=lambda name: name in analysis.unranked):
+        heading = UNRANKED if name in analysis.unranked else SECTIONS[analysis.design.arms[name].kind]
+        found.setdefault(heading, []).append(name)
+    return found
+
+
 def _by_method(
     analysis: Analysis, title: str, columns: list[Column], cells: Callable[[str], list[Cell]], note: str
 ) -> Table:
     rows = [
-        Row([method, *found], SECTIONS[analysis.design.arms[method].kind])
-        for method in analysis.methods
+        Row([method, *found], heading)
+        for heading, methods in sections(analysis).items()
+        for method in methods
         if (found := cells(method))
     ]
     return Table(title, [Column("method"), *columns], rows, note, analysis.design.synthetic)
@@ -121,6 +132,8 @@ def _unseen_sites(analysis: Analysis) -> Table:
             return own
         if method in (reference, analysis.deepall):
             return [*own, "", ""]
+        if not gain.ranks:
+            return [*own, gain, "not ranked"]
         return [*own, gain, "" if gain.low is None else VERDICTS[gain.sign]]
 
     return _by_method(analysis, f"{_label(analysis)} at unseen sites", columns, cells, note)

@@ -1,6 +1,6 @@
 """What a study found, in words: which method to use, and how sure that is."""
 
-from fedwin.analysis.intervals import Estimate, difference, estimate
+from fedwin.analysis.intervals import Estimate
 from fedwin.analysis.study import Analysis
 from fedwin.reports.table import Column
 from fedwin.store.study_folder import SINGLE_IMAGE
@@ -10,10 +10,21 @@ FEDWIN = "fedwin"
 
 
 def study_verdict(analysis: Analysis) -> list[str]:
+    """Sentences: the methods whose models failed, and then the answer among the others."""
+    return [*failures(analysis), *comparison(analysis)]
+
+
+def failures(analysis: Analysis) -> list[str]:
+    """A sentence for each method that is not ranked, and then what may help."""
+    found = [f"{name} is not ranked: {fault}." for name, fault in analysis.unranked.items()]
+    return found + ["Try more rounds, or a lower train.lr."] * bool(found)
+
+
+def comparison(analysis: Analysis) -> list[str]:
     """Sentences, the answer first. Only federated methods that predict from one image compete."""
     scores = {
         name: score
-        for name in analysis.methods
+        for name in analysis.ranked(analysis.methods)
         if analysis.design.arms[name].kind == SINGLE_IMAGE
         and (score := analysis.score(name)).value is not None
     }
@@ -21,7 +32,7 @@ def study_verdict(analysis: Analysis) -> list[str]:
         return []
     best, second, *others = sorted(scores, key=lambda name: (-(scores[name].value or 0), name == FEDWIN))
     rival = FEDWIN if FEDWIN in others else second
-    lead = estimate(difference(*(analysis.draws(name, analysis.metric) for name in (best, rival))))
+    lead = analysis.lead(best, rival)
     sentences = ["FedWIN is not ahead on these data."] * (rival == FEDWIN)
     sentences.append(
         f"The best method at unseen sites is {best}, with a mean {LABELS[analysis.metric]} of "

@@ -1,10 +1,12 @@
 """A study's finished runs, the sweep's choice among them, and `results.csv`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from fedwin.errors import UserError
 from fedwin.files import csv_text, write_atomically
+from fedwin.store.run_faults import diverged, predicts_one_class
 from fedwin.store.run_folder import RunFolder
 from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
 from fedwin.tasks.metrics import mean
@@ -40,6 +42,14 @@ class Run:
     def validation_mean(self) -> float | None:
         """What a sweep chooses by. DeepAll's own would include the images that it is scored on."""
         return self.train_mean if self.deepall else self.summary["validation_mean"]
+
+    @property
+    def diverged(self) -> bool:
+        return diverged(self.summary)
+
+    def collapsed(self, sites: Iterable[str]) -> bool:
+        """Whether the model predicts one class for every image at each of these sites."""
+        return predicts_one_class(self.folder, self.summary, sites)
 
 
 @dataclass(frozen=True)
@@ -108,7 +118,7 @@ def write_results(folder: StudyFolder, design: Design, runs: list[Run]) -> None:
 def _choose(method: str, fold: str, runs: dict[str, list[Run]], *, swept: bool) -> list[Candidate]:
     """The best mean validation score wins, over the seeds that scored every setting; of equals, the first.
 
-    A setting without a score is never chosen over another.
+    A setting without a score is never chosen over another, nor one that failed at the training sites.
     """
     scored = [{run.job.seed for run in found if run.validation_mean is not None} for found in runs.values()]
     common = set.intersection(*filter(None, scored)) if any(scored) else set()
@@ -117,7 +127,11 @@ def _choose(method: str, fold: str, runs: dict[str, list[Run]], *, swept: bool) 
         for setting, found in runs.items()
     }
     competing = [setting for setting, score in scores.items() if score is not None or not swept]
-    best = max(competing, key=lambda setting: scores[setting] or 0, default=None)
+    failed = {
+        setting: swept and any(run.diverged or run.collapsed(run.training_sites) for run in runs[setting])
+        for setting in competing
+    }
+    best = max(competing, key=lambda setting: (not failed[setting], scores[setting] or 0), default=None)
     return [Candidate(method, fold, key, runs[key], scores[key], key == best) for key in runs]
 
 

@@ -190,3 +190,9 @@ def test_distances_are_in_deviations_of_the_pool():
 def test_groups(values, sizes):
     scores = binary([0] * len(values), [0.5] * len(values), extra=values)
     assert {name: len(part) for name, part in Groups("extra", [scores]).divide(scores).items()} == sizes
+
+
+@pytest.mark.parametrize(("ill", "has_interval"), [(1, False), (2, False), (6, True)])
+def test_a_class_of_very_few_patients_gives_no_interval(ill, has_interval):
+    scores = binary([1] * ill + [0] * 60, np.random.default_rng(0).random(ill + 60))
+    assert (estimate({0: resampled_metrics(scores)["auc"]}).low is not None) == has_interval

@@ -2,10 +2,17 @@
 
 import shutil
 
+import numpy as np
+import pandas as pd
+
+from fedwin.analysis.intervals import difference, estimate
 from fedwin.analysis.study import Analysis
+from fedwin.files import write_json
 from fedwin.reports.study_verdict import study_verdict
+from fedwin.store.image_scores import scores_path
 from fedwin.store.study_folder import MANY_IMAGES, RunKey
 from fedwin.store.study_runs import finished_runs
+from fedwin.strategies.plausibility import divergence
 from fedwin.study import main
 
 BEHIND = "FedWIN is not ahead on these data."
@@ -52,3 +59,51 @@ def test_an_unfinished_study_says_how_little_it_rests_on(invented_study, tmp_pat
     assert "cannot be compared yet" in study_verdict(analyse(folder))[1]
     shutil.rmtree(folder.run(RunKey("fedavg", "", "b", 0)).path)
     assert study_verdict(analyse(folder)) == []
+
+
+def collapse(folder, method, sites=("a", "b"), setting="", seeds=(0, 1), folds=("a", "b")):
+    for run in (folder.run(RunKey(method, setting, fold, seed)) for fold in folds for seed in seeds):
+        for path in (scores_path(run, site) for site in sites):
+            pd.read_csv(path).assign(prediction="well").to_csv(path, index=False)
+
+
+def test_a_collapsed_or_diverged_method_is_not_ranked_whatever_its_score(invented_study, tmp_path, capsys):
+    folder = invented_study(tmp_path, {"flat": 9, "wild": 9, "fedwin": 3, "fedavg": 0})
+    collapse(folder, "flat", seeds=[1], folds=["a"])
+    collapse(folder, "fedavg", sites=["a"], seeds=[0], folds=["a"])  # as a shift does to a sound model
+    run = folder.run(RunKey("wild", "", "b", 0))
+    write_json(run.path / "summary.json", run.summary() | {"notes": [*divergence(1, {"a": 1e9}, [])]})
+    assert main([f"resume={tmp_path}", "report_only=true", "resamples=100"]) == 0
+    terminal, page = " ".join(capsys.readouterr().out.split()), (tmp_path / "report.html").read_text()
+    for text in (terminal, page):
+        flat = text.index("flat is not ranked: its model predicts one class for every image in 1 of 4 runs.")
+        wild = text.index("wild is not ranked: training diverged in 1 of 4 runs.")
+        assert flat < wild < text.index("best method at unseen sites is fedwin") < text.index("AUC at unseen")
+    assert "A model of fedavg predicts one class for every image at a." in page
+    rows = (tmp_path / "tables/unseen_sites.md").read_text().splitlines()
+    assert [row[-12:] for row in rows if row.startswith(("| flat", "| wild")) and "**" not in row] == [
+        "not ranked |"
+    ] * 2
+
+
+def test_no_method_is_best_where_all_predict_one_class(invented_study, tmp_path):
+    folder = invented_study(tmp_path, {"fedwin": 3, "fedavg": 0})
+    collapse(folder, "fedwin")
+    for site in "ab":
+        collapse(folder, "fedavg", sites=[site], folds=[site])
+    verdict = " ".join(study_verdict(analyse(folder)))
+    assert verdict.count("is not ranked") == 2 and "best" not in verdict
+
+
+def test_a_sweep_passes_over_a_setting_that_collapsed_at_the_training_sites(invented_study, tmp_path):
+    folder = invented_study(tmp_path, {"fedavg": {"x=1": (1, 0.9), "x=2": (1, 0.6)}})
+    collapse(folder, "fedavg", sites=["b"], setting="x=1")
+    chosen = {one.fold: one.setting for one in finished_runs(folder, folder.design()) if one.chosen}
+    assert chosen == {"a": "x=2", "b": "x=1"}  # where b is held out, it decides nothing
+
+
+def test_a_difference_of_two_aucs_stays_within_one():
+    gain = estimate(
+        difference({0: np.full(200, 0.9), 1: np.full(200, 0.4)}, dict.fromkeys([0, 1], np.full(200, 0.5)))
+    )
+    assert (gain.low, gain.high) == (-1, 1)

@@ -11,7 +11,7 @@ from fedwin.reports.html.examples import Example, run_examples
 from fedwin.reports.html.page import write_page
 from fedwin.reports.plotting import FOR_PRINT
 from fedwin.reports.study_chart import main_chart
-from fedwin.reports.study_verdict import study_verdict
+from fedwin.reports.study_verdict import comparison, failures
 from fedwin.reports.table import Table
 from fedwin.store.image_scores import AnyScores
 from fedwin.store.study_folder import SINGLE_IMAGE, StudyFolder
@@ -38,9 +38,9 @@ def write_study_report(
         earlier.unlink(missing_ok=True)
     figures.keep_for_print(kept / "chart", chart)
     ranked = sorted(
-        analysis.methods,
-        key=lambda name: (design.arms[name].kind != SINGLE_IMAGE, -(analysis.score(name).value or 0)),
+        analysis.ranked(analysis.methods), key=lambda name: design.arms[name].kind != SINGLE_IMAGE
     )
+    ranked += analysis.unranked
     featured = [name for name in ranked if name != analysis.reference][: FEATURED - bool(analysis.reference)]
     featured += [analysis.reference] if analysis.reference else []
     runs = {name: [run for run in analysis.runs if run.job.method == name] for name in ranked}
@@ -67,8 +67,8 @@ def write_study_report(
         synthetic=design.synthetic,
         headline={},
         facts=_facts(analysis),
-        notes=_notes(folder, analysis),
-        verdict=study_verdict(analysis),
+        notes=[*failures(analysis), *_notes(folder, analysis)],
+        verdict=comparison(analysis),
         chart=figures.data_uri(chart["svg"], "svg+xml"),
         tables=tables,
         selection=""
@@ -147,6 +147,8 @@ def _notes(folder: StudyFolder, analysis: Analysis) -> list[str]:
     notes += [f"The sweep chose no setting for {each}." for each in undecided(analysis.candidates)]
     for run in analysis.runs:
         for site in run.held_out:
+            if run.job.method not in analysis.unranked and run.collapsed([site]):
+                notes.append(f"A model of {run.job.method} predicts one class for every image at {site}.")
             if reason := run.summary["sites"][site]["reason"]:
                 notes.append(f"{site} has no score{' for deepall' * run.deepall}: {reason}.")
     for key in ("data_notes", "notes"):
