@@ -9,7 +9,7 @@ from support import write_sites
 
 import fedwin
 from fedwin.errors import UserError
-from fedwin.reports.tracking import by_round
+from fedwin.reports.tracking import Tracking, by_round
 from fedwin.store.checkpoint import Measurement
 from fedwin.strategies import rounds
 
@@ -126,3 +126,18 @@ def test_an_unknown_tracker_is_refused_before_the_start(tiny, tmp_path, name, ca
     with pytest.raises(UserError, match=cause):
         fedwin.run(*tiny, track=name, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_resume_brings_the_final_scores_that_a_kill_withheld_and_only_once(tiny, tmp_path, monkeypatch):
+    def killed(tracking):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Diary, "calls", [])
+    monkeypatch.setattr(fedwin, "Diary", Diary, raising=False)
+    monkeypatch.setattr("fedwin.workflows.run.write_run_report", lambda *_, **__: None)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Tracking, "finish", killed)
+        fedwin.run(*tiny, method="fedavg", rounds=1, track="fedwin.Diary", out=tmp_path)
+    for _ in range(2):
+        fedwin.run(resume=tmp_path)
+        assert [when for when, _ in Diary.calls].count("finish") == 1

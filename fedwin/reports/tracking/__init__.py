@@ -10,6 +10,7 @@ from typing import Any, Self
 from fedwin import plugins
 from fedwin.configs.typed import flatten
 from fedwin.errors import UserError, require_extra
+from fedwin.files import load_json, read_file, write_json
 from fedwin.store.checkpoint import Measurement, load_checkpoint
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks.metrics import mean
@@ -21,6 +22,7 @@ BUILT_IN = {  # each one's class, and the modules that its extra installs
     "tensorboard": (f"{__name__}.tensorboard.TensorBoard", ["tensorboard"]),
     "mlflow": (f"{__name__}.mlflow.MLflow", ["mlflow", "sqlalchemy", "alembic"]),
 }
+FORMAT, TRACKED = 1, "tracked.json"  # it names the trackers that hold a run's final scores
 _SECTIONS = {"unseen": "validation", "site": "validation_site_view", "": "train"}  # by a measurement's view
 
 
@@ -43,6 +45,7 @@ class Tracking:
         self.folder, self.names = folder, dict.fromkeys(folder.config().track if names is None else names)
         self._open: dict[str, Tracker] = {}
         self._told: dict[str, int] = {}  # the last round that each one holds
+        self._finished: set[str] = set()
 
     def __enter__(self) -> Self:
         for name in self.names:
@@ -56,6 +59,9 @@ class Tracking:
         for name, tracker in list(self._open.items()):
             with self._guarded(name):
                 tracker.close()
+                if name in self._finished:  # only now, since a tracker may write as it closes
+                    names = sorted({name, *_tracked(self.folder)})
+                    write_json(self.folder.path / TRACKED, {"format": FORMAT, "trackers": names})
 
     def catch_up(self, history: list[Measurement]) -> None:
         """Send each tracker the rounds that it lacks."""
@@ -70,6 +76,7 @@ class Tracking:
         for name, tracker in list(self._open.items()):
             with self._guarded(name):
                 tracker.finish(final_scores(summary := self.folder.summary()), summary)
+                self._finished.add(name)
 
     @contextmanager
     def _guarded(self, name: str) -> Iterator[None]:
@@ -95,11 +102,16 @@ def track_finished(folder: RunFolder, names: list[str] | None = None) -> None:
 
 
 def track_afterwards(folder: RunFolder, names: list[str]) -> None:
-    """Tell of a finished run those of `names` that it did not have while it ran."""
-    if new := [name for name in names if name not in folder.config().track]:
+    """Tell of a finished run those of `names` that lack its final scores, as new ones do, or after a kill."""
+    if new := [name for name in names if name not in _tracked(folder)]:
         for name in new:
             tracker_class(name)
         track_finished(folder, new)
+
+
+def _tracked(folder: RunFolder) -> list[str]:
+    path = folder.path / TRACKED
+    return load_json(read_file(path), FORMAT, path).get("trackers", []) if path.exists() else []
 
 
 def by_round(history: Iterable[Measurement]) -> dict[int, dict[str, float]]:
