@@ -46,7 +46,7 @@ def time_rounds(processes: Processes, run: Path, rounds: int) -> tuple[float, fl
 def measure(names: list[str], rounds: int, *, stock: bool) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as place, Processes(Path(place)) as processes:
         kits, run, port = Path(place, "kits"), Path(place, "run"), free_port()
-        provision(ProvisionConfig(out=str(kits), sites=names, host="127.0.0.1", port=port))
+        provision(ProvisionConfig(str(kits), names, "127.0.0.1", port, passphrase_file=f"{place}/passphrase"))
         keys = [f"kit={kits / 'server'}", f"out={run}", f"rounds={rounds}", *TRAINING]
         server = processes.fedwin("serve", *keys, f"flower_app={stock}")
         if stock:

@@ -19,9 +19,9 @@ services:
   provision:
     <<: *fedwin
     profiles: [tools]
-    command: [provision, "sites=[a,b,c]", host=server, port=9092, out=/kits]
+    command: [provision, "sites=[a,b,c]", host=server, port=9092, out=/kits, passphrase_file=/secret/ca-passphrase]
     network_mode: none
-    volumes: [../kits:/kits, /tmp]
+    volumes: [../kits:/kits, "~/.local/share/fedwin:/secret", /tmp]
 
   server:
     <<: *fedwin

@@ -36,6 +36,9 @@ class ProvisionConfig(Keys):
     """The `site.pub` of each new site that made its own key: `public_keys.NAME=FILE`."""
     renew: bool = False
     """Renew the server's certificate, and the CA's if that would end first. All keys stay."""
+    passphrase_file: str | None = None
+    """The file with the passphrase of the CA's key, outside `out`. A random one is made if it is absent.
+    Unset, it is `fedwin/ca-passphrase` in `$XDG_DATA_HOME`, or else in `~/.local/share`."""
     new_key: str | None = None
     """At a site: the folder for a key pair of its own."""
 

@@ -10,14 +10,13 @@ from fedwin.configs.provision_schema import ProvisionConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.files import read_file, safe_name, write_atomically
 from fedwin.runtime.grpc.kits import certificates, server, site
-from fedwin.runtime.grpc.kits.certificates import PublicKey
+from fedwin.runtime.grpc.kits.authority import Authority
+from fedwin.runtime.grpc.kits.certificates import PrivateKey, PublicKey
 from fedwin.runtime.grpc.kits.expiry import NOTICE
 from fedwin.runtime.grpc.kits.folder import AUTHORITY, describe_kit, write_secret
 from fedwin.runtime.grpc.kits.server import Registration, Registry, ServerKit
 from fedwin.runtime.grpc.kits.vouching import certify_sites
 from fedwin.words import counted
-
-AUTHORITY_KEY = "authority/ca.key"  # needed only to sign: the server's certificate, and the sites' keys
 
 
 def provision(config: ProvisionConfig) -> list[str]:
@@ -40,13 +39,20 @@ def provision(config: ProvisionConfig) -> list[str]:
     raise_problems("Cannot add these sites", _clashes(registry, names, given))
 
     done = [f"Revoked {name}." for name in config.revoke]
+    authority, signer = Authority.of(root, config.passphrase_file), None
     if config.sites:
-        _new_federation(root, str(config.host), config.port)
+        _new_federation(root, signer := authority.create(), str(config.host), config.port)
+        done.append(
+            f"The CA's key is encrypted with the passphrase in {authority.passphrase_file}. Back that up, "
+            "and keep it from the server's operator."
+        )
     kit = ServerKit.open(root / "server")
-    if config.renew:
-        done += _renew_authority(root, kit, config.days)
-    if config.sites or config.renew:
-        _certify(root, kit, config.days)
+    if config.renew or (config.add and authority.key_file.exists()):
+        signer = _signer(authority, kit)
+    if signer and config.renew:
+        done += _renew_authority(root, kit, signer, config.days)
+    if signer and (config.sites or config.renew):
+        _certify(kit, signer, config.days)
         done.append(f"Server: {kit.folder}, with a certificate for {counted(config.days, 'day')}.")
     added = []
     for name in names:
@@ -54,11 +60,11 @@ def provision(config: ProvisionConfig) -> list[str]:
         added.append(Registration(name, _site_kit(kit, folder, name, given.get(name))))
         done.append(f"{name}: {folder}, key {certificates.fingerprint(added[-1].key)}")
     keys = {one.name: one.key for one in [*(registry.active if config.renew else []), *added]}
-    if keys and (root / AUTHORITY_KEY).exists():
-        certify_sites(kit, keys, certificates.read_private_key(root / AUTHORITY_KEY), config.days)
+    if keys and signer:
+        certify_sites(kit, keys, signer, config.days)
     elif keys:
         done.append(
-            f"Without {root / AUTHORITY_KEY}, no key was signed for secure aggregation. renew=true does that."
+            f"Without {authority.key_file}, no key was signed for secure aggregation. renew=true does that."
         )
     kit.store_registry(Registry(registry.sites + added))
     return done
@@ -83,20 +89,23 @@ def _clashes(registry: Registry, names: list[str], given: dict[str, PublicKey]) 
         keys += [given[name]] if name in given else []
 
 
-def _new_federation(root: Path, host: str, port: int) -> None:
-    authority = certificates.new_key()
-    write_secret(root / AUTHORITY_KEY, certificates.private_bytes(authority))
+def _new_federation(root: Path, authority: PrivateKey, host: str, port: int) -> None:
     write_secret(root / "server" / server.KEY, certificates.private_bytes(certificates.new_key()))
     write_atomically(root / "server" / AUTHORITY, certificates.authority_certificate(authority))
     describe_kit(root / "server", "server", host, port)
 
 
-def _renew_authority(root: Path, kit: ServerKit, days: int) -> list[str]:
+def _signer(authority: Authority, kit: ServerKit) -> PrivateKey:
+    key, path = authority.key(), kit.folder / AUTHORITY
+    if certificates.read_certificate(path).public_key() != key.public_key():
+        raise UserError(f"{authority.key_file} is not the key of {path}. Restore this federation's own.")
+    return key
+
+
+def _renew_authority(root: Path, kit: ServerKit, key: PrivateKey, days: int) -> list[str]:
     """Only if it would end before the server's new certificate. Its key stays, so what it signed holds."""
-    key, path = certificates.read_private_key(root / AUTHORITY_KEY), kit.folder / AUTHORITY
+    path = kit.folder / AUTHORITY
     old, content = certificates.read_certificate(path), read_file(path)
-    if old.public_key() != key.public_key():
-        raise UserError(f"{root / AUTHORITY_KEY} is not the key of {path}. Restore this federation's own.")
     if old.not_valid_after_utc > datetime.now(UTC) + timedelta(days=days) + NOTICE:
         return []
     renewed = certificates.authority_certificate(key)
@@ -109,8 +118,7 @@ def _renew_authority(root: Path, kit: ServerKit, days: int) -> list[str]:
     ]
 
 
-def _certify(root: Path, kit: ServerKit, days: int) -> None:
-    authority = certificates.read_private_key(root / AUTHORITY_KEY)
+def _certify(kit: ServerKit, authority: PrivateKey, days: int) -> None:
     key = certificates.read_private_key(kit.folder / server.KEY).public_key()
     certificate = certificates.server_certificate(key, authority, kit.host, days)
     write_atomically(kit.folder / server.CERTIFICATE, certificate)

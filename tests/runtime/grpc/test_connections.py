@@ -77,9 +77,10 @@ def test_a_wrong_clock_is_named(grid, refusal, monkeypatch):
     assert "clock" in refusal()
 
 
-def test_another_release_is_named(grid, refusal, monkeypatch):
-    monkeypatch.setattr(joining, "__version__", "99.0.0")
-    assert "the node runs fedwin '99.0.0'" in refusal()
+@pytest.mark.parametrize("version", ["0.1.0", "99.0.0"])
+def test_another_release_is_named(grid, refusal, monkeypatch, version):
+    monkeypatch.setattr(joining, "__version__", version)
+    assert f"the node runs fedwin '{version}'" in refusal()
 
 
 def test_a_name_comes_from_the_key(kits, grid, refusal):

@@ -13,6 +13,8 @@ import yaml
 from fedwin import __main__, provision, serve
 from fedwin.errors import UserError
 from fedwin.runtime.grpc.kits import certificates
+from fedwin.runtime.grpc.kits.authority import Authority
+from fedwin.runtime.grpc.kits.folder import write_secret
 from fedwin.runtime.grpc.kits.server import ServerKit
 from fedwin.runtime.grpc.kits.site import SiteKit
 
@@ -27,6 +29,32 @@ def test_each_key_is_in_one_kit_and_only_its_owner_reads_it(kits):
     assert {stat.S_IMODE(path.stat().st_mode) for path in keys.values()} == {0o600}
     assert len({path.read_bytes() for path in keys.values()}) == 4
     assert SiteKit.open(kits.site("a")).address == f"127.0.0.1:{kits.port}"
+
+
+def test_a_copy_of_the_kits_cannot_sign(kits, tmp_path, monkeypatch):
+    with pytest.raises(UserError, match="passphrase"):
+        certificates.read_private_key(kits.root / "authority/ca.key")
+    own, before = Authority.of(kits.root, None).passphrase_file, files(kits.root)
+    assert not any(own.read_bytes().strip() in content for content in before.values())
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another user"))
+    write_secret(tmp_path / "wrong", b"guess")
+    for keys in (["renew=true"], ["add=[c]"], ["add=[c]", f"passphrase_file={tmp_path / 'wrong'}"]):
+        with pytest.raises(UserError, match="passphrase_file="):
+            kits.change(*keys)
+    assert files(kits.root) == before
+    kits.change("add=[c]", "renew=true", f"passphrase_file={own}")
+
+
+def test_the_passphrase_is_not_put_among_the_kits(tmp_path, capsys):
+    assert provision.main(["sites=[a]", "host=localhost", f"out={tmp_path}", f"passphrase_file={tmp_path}/p"])
+    assert "would travel with the kits" in capsys.readouterr().err and not files(tmp_path)
+
+
+def test_kits_whose_ca_key_has_no_passphrase_are_renewed(kits, tmp_path, monkeypatch):
+    authority = Authority.of(kits.root, None)
+    authority.key_file.write_bytes(certificates.private_bytes(authority.key()))
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "another user"))
+    kits.change("add=[c]", "renew=true")
 
 
 def test_a_site_can_keep_its_own_key(kits, tmp_path):

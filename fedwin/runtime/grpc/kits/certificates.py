@@ -40,13 +40,13 @@ def fingerprint(key: PublicKey) -> str:
     return serialization.ssh_key_fingerprint(key, hashes.SHA256()).hex()
 
 
-def read_private_key(path: Path) -> PrivateKey:
+def read_private_key(path: Path, passphrase: bytes | None = None) -> PrivateKey:
     content = read_secret(path)
     try:
         if b"OPENSSH" in content:
             key: object = serialization.load_ssh_private_key(content, None)
         else:
-            key = serialization.load_pem_private_key(content, None)
+            key = serialization.load_pem_private_key(content, passphrase)
     except (ValueError, TypeError, UnsupportedAlgorithm):
         key = None
     if not isinstance(key, PrivateKey):
