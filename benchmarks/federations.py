@@ -128,8 +128,9 @@ class StockFederation:
         self.processes, self.kits, self.address = processes, kits, f"127.0.0.1:{port}"
         self.home, control, server = processes.folder / "flwr", free_port(), kits / "server"
         self.home.mkdir()
+        self.http_address = f"127.0.0.1:{control}"  # for `flwr` and SuperNodes; `fedwin node` speaks gRPC
         (self.home / "config.toml").write_text(
-            f"[superlink.hospitals]\naddress = '127.0.0.1:{control}'\n"
+            f"[superlink.hospitals]\naddress = '{self.http_address}'\n"
             f"root-certificates = '{server / 'ca.crt'}'\n"
         )
         self.superlink = processes.start(
@@ -139,6 +140,7 @@ class StockFederation:
             *("--ssl-ca-certfile", server / "ca.crt", "--ssl-certfile", server / "server.crt"),
             *("--ssl-keyfile", server / "server.key", "--disable-runtime-dependency-installation"),
             FLWR_HOME=str(self.home),
+            FLWR_INTERNAL_GRPC_FLEET_API="1",
         )
         self.superlink.expect("Uvicorn running")
 
@@ -157,7 +159,8 @@ class StockFederation:
         kit = self.kits / "sites" / name
         return self.processes.start(
             "supernode",
-            *(BIN / "flower-supernode", "--superlink", self.address, "--root-certificates", kit / "ca.crt"),
+            *(BIN / "flower-supernode", "--superlink", self.http_address),
+            *("--root-certificates", kit / "ca.crt"),
             *("--auth-supernode-private-key", kit / "site.key", "--host", "127.0.0.1", "--port", free_port()),
             *("--node-config", " ".join([f"name='{name}'", f"folder='{kit}'", *node_config])),
             FLWR_HOME=str(self.processes.folder / f"flwr-{name}"),

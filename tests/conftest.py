@@ -17,6 +17,7 @@ torch.set_num_threads(1)
 def private_cache(tmp_path_factory):
     """Keep decoded images out of the user's own cache."""
     os.environ["FEDWIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))  # and the CA's passphrase
 
 
 @pytest.fixture(scope="session")

@@ -46,6 +46,8 @@ def print_study(scores: results.Table, verdict: list[str], folder: Path) -> None
     table = Table(box=box.SIMPLE_HEAD)
     for index in shown:
         table.add_column(Text(scores.columns[index].heading), overflow="fold")
+    if verdict:
+        console.print(Text(f"\n{' '.join(verdict)}", "bold"), soft_wrap=False)
     console.print(f"\n{scores.heading}")
     for section, rows in scores.sections():
         if section:
@@ -56,10 +58,8 @@ def print_study(scores: results.Table, verdict: list[str], folder: Path) -> None
             table.add_row(texts[0] + Text(" *" * bool(section)), *texts[1:])
     console.print(table)
     if any(row.section for row in scores.rows):
-        console.print("* pools images, or needs many from the unseen site.")
+        console.print("* pools images, or needs many from the unseen site, or is not ranked.")
     console.print(scores.note, soft_wrap=False)
-    if verdict:
-        console.print(Text(f"\n{' '.join(verdict)}\n", "bold"), soft_wrap=False)
     console.print(f"Report: {folder / 'report.html'}\nTables: {folder / 'tables'}")
     console.print(f"Plots:  {folder / 'figures'}")
     console.print(f"Runs:   {folder / 'results.csv'}")

@@ -25,6 +25,7 @@ AS_RELEASED: dict[str, Any] = {
     "data.volumes.patch": [96, 96, 16],
     "data.volumes.shrink_patch": True,
     "data.volumes.foreground": 0.5,
+    "method.affine": True,
     "method.episodes.shift": "fixed",
     "method.gate.open": 0.5,  # this and the next are idle with batch norm
     "method.gate.speed": 30.0,

@@ -16,6 +16,7 @@ from fedwin.configs.typed import (
     NonNegative,
     Number,
     Positive,
+    Threads,
     Whole,
 )
 
@@ -93,7 +94,7 @@ class NodeConfig(DataKeys):
     """This site's kit. The node keeps its state and logs there."""
     device: Device = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:N` or `mps`."""
-    threads: Count = 1
+    threads: Threads = 1
     """PyTorch's threads."""
     address: str | None = None
     """`HOST:PORT` in place of the kit's, for a forwarded port. The host must be the certificate's."""

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedwin.configs.schema import HUB, WEIGHT_SUFFIXES, is_local
 from fedwin.errors import UserError, os_errors
-from fedwin.files import read_small
+from fedwin.files import read_small, read_tensor_file
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -112,7 +112,7 @@ class Published:
                     if all(found):
                         return [file for file in found if file]
         if self.path:
-            others = [file for file in self.path.iterdir() if file.suffix in WEIGHT_SUFFIXES]
+            others = [one for one in self.path.iterdir() if one.suffix in WEIGHT_SUFFIXES and one.is_file()]
             if len(others) == 1:
                 return others
         where = "has" if self.path or self.download else "is not downloaded: the Hugging Face cache has"
@@ -129,7 +129,7 @@ class Published:
         """The weights as one safetensors file: the published one itself, if it is that."""
         if self._is_one_safetensors_file():
             with os_errors(f"Cannot read {self.files()[0]}"):
-                return self.files()[0].read_bytes()
+                return read_tensor_file(self.files()[0])
         from safetensors.torch import save
 
         return save({name: tensor.contiguous().clone() for name, tensor in self.tensors().items()})
@@ -238,3 +238,5 @@ def _from_file(path: Path) -> dict[str, "Tensor"]:
         IndexError,
     ) as error:
         raise UserError(f"model.pretrained: {path} is not a safetensors file or a state dict.") from error
+    except MemoryError as error:
+        raise UserError(f"model.pretrained: {path} is too large for this machine's memory.") from error

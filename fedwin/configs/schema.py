@@ -13,6 +13,7 @@ from fedwin.configs.aggregation_schema import AggregationConfig
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.privacy_schema import PrivacyConfig
 from fedwin.configs.typed import (
+    Amount,
     Count,
     Device,
     Keys,
@@ -21,6 +22,7 @@ from fedwin.configs.typed import (
     Number,
     Positive,
     Share,
+    Threads,
     Whole,
     flatten,
     must_be,
@@ -112,6 +114,8 @@ class ModelConfig(Keys):
             keys = self.architecture | self.args
             if odd := [key for key, value in keys.items() if not is_plain(value, key)]:
                 yield f"model: {odd[0]:.60} must be a number, switch or word ({MOST_LAYERS} layers at most)"
+        elif deep := [key for key, n in self.args.items() if isinstance(n, int) and not is_plain(n, key)]:
+            yield f"model.args.{deep[0]:.60} must be at most {MOST_LAYERS}"
         if self.decoder and (self.architecture is not None or self.name in OWN_MODELS or self._target_):
             yield "model.decoder needs an encoder of timm's as model.name, such as resnet18 or convnext_tiny"
         if self.pretrained is True and self.name in OWN_MODELS:
@@ -121,6 +125,8 @@ class ModelConfig(Keys):
             widths = self.args["widths"]
             if not (isinstance(widths, list) and widths and all(type(w) is int and w >= 8 for w in widths)):
                 yield f"model.args.widths={widths} must be a list of channel counts, each at least 8"
+            elif max(widths) > 2048 or len(widths) > 16:
+                yield f"model.args.widths={widths!s:.80} is too wide or long: at most 16 stages of 2,048"
 
 
 @dataclass
@@ -194,9 +200,9 @@ class ConditioningConfig:
 class EpisodesConfig:
     every: Natural = 5
     """Rounds between meta-episodes; 0 for none."""
-    steps: Count = 30
+    steps: Amount = 30
     """Episodes each time."""
-    images: Count = 32
+    images: Amount = 32
     """Images' moments drawn for each episode."""
     lr: Positive = 0.001
     """Adam's rate."""
@@ -247,6 +253,8 @@ class MethodConfig(Keys):
     args: dict[str, Any] = field(default_factory=dict)
     """The method's own arguments."""
     gate: GateConfig = field(default_factory=GateConfig)
+    affine: bool = True
+    """In `win`, `win_win` and `instance_norm`, the layers learn a scale and a shift."""
 
     def conflicts(self) -> Iterator[str]:
         if self.consistency_on == "features" and self.detach_plain:
@@ -274,7 +282,7 @@ def _method_file(option: str) -> dict[str, Any]:
 
 @dataclass
 class TrainConfig:
-    epochs: Count = 1
+    epochs: Amount = 1
     """Passes over a site's images in a round."""
     batch_size: Count = 16
     """The largest batch. An epoch is cut into batches of near-equal size, so every image trains."""
@@ -333,7 +341,7 @@ class TrainingKeys(DataKeys):
 
     seed: Natural = 0
     """Decides the first weights, the validation splits and every draw."""
-    rounds: Count = 30
+    rounds: Annotated[Count, Field(le=1_000_000)] = 30
     """Rounds of local training and averaging."""
     model: ModelConfig = field(default_factory=ModelConfig)
     method: MethodConfig = field(default_factory=_default_method)
@@ -414,7 +422,7 @@ class RunConfig(TrainingKeys):
     """Seconds to wait for a round's replies. Unset, a simulation waits for all."""
     device: Device = "auto"
     """`auto` (CUDA where there is one), `cpu`, `mps`, `cuda` (all visible GPUs) or `cuda:N`."""
-    threads: Count = 1
+    threads: Threads = 1
     """Threads of each hospital. It changes the last bits of results, so it is recorded."""
     workers: Annotated[Count | Literal["auto"], must_be("auto or at least 1")] = "auto"
     """Hospitals, or a study's runs, at once: a core each, or eight a GPU. It changes no result."""

@@ -1,6 +1,7 @@
 """The keys of a study: those of a run, and those that say which runs to do. See docs/study.md."""
 
 import copy
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,6 +67,11 @@ class StudyConfig(RunConfig):
         for key, values in flatten(self.sweep).items():
             if not (isinstance(values, list) and values):
                 yield f"sweep.{key}={values} must be a [list] of values"
+        if (
+            math.prod(len(values) for values in flatten(self.sweep).values() if isinstance(values, list))
+            > 1000
+        ):
+            yield "sweep must have at most 1,000 combinations"
         if self.sources and self.protocol != "train_on_one":
             yield "sources needs protocol=train_on_one"
         if self.splits and self.protocol != "fixed":

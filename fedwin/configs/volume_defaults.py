@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedwin.configs.typed import flatten, nested
+from fedwin.files import read_file
 
 DATASET_FILE = "dataset.json"  # of the Medical Segmentation Decathlon and nnU-Net
 
@@ -50,8 +51,9 @@ def volume_defaults(tree: dict[str, Any], task: str) -> dict[str, Any]:
 
 def declared_channels(folder: Path) -> list[str] | None:
     """The kind of each channel by the folder's `dataset.json`, if it has one that names them."""
-    with suppress(OSError, ValueError, TypeError, AttributeError):
-        stored = json.loads((folder / DATASET_FILE).read_bytes())
+    content = read_file(folder / DATASET_FILE) if os.access(folder / DATASET_FILE, os.F_OK) else b""
+    with suppress(ValueError, TypeError, AttributeError):
+        stored = json.loads(content)
         names = stored.get("channel_names") or stored.get("modality")
         return ["ct" if names[key].strip().lower() == "ct" else "mr" for key in sorted(names, key=int)]
     return None

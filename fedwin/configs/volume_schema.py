@@ -1,13 +1,16 @@
 """The `data.volumes.*` keys. docs/volumes.md explains them."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fedwin.configs.typed import Number, Share, Whole, must_be
+from fedwin.configs.typed import Keys, Number, Share, Whole, must_be
 
 MOST_CHANNELS = 16
+MOST_VOXELS = 256**3  # in a patch
 
 Spacing = Annotated[
     list[Annotated[Number, Field(ge=0.01, le=100)]],
@@ -27,7 +30,7 @@ Channels = Annotated[
 
 
 @dataclass
-class VolumesConfig:
+class VolumesConfig(Keys):
     """How CT and MRI volumes are read. x runs from left to right, y from back to front, and z upwards."""
 
     enabled: bool = False
@@ -42,3 +45,7 @@ class VolumesConfig:
     """Shrink the patch to a volume that is smaller. Off, as for a network of your own, it is padded."""
     foreground: Share = 0.5
     """The share of training patches that are centred on a structure."""
+
+    def conflicts(self) -> Iterator[str]:
+        if math.prod(self.patch) > MOST_VOXELS:
+            yield f"data.volumes.patch={self.patch} must hold at most {MOST_VOXELS:,} voxels"

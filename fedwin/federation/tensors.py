@@ -43,7 +43,7 @@ def load(content: bytes, supported: int, source: Path | str) -> tuple[dict[str, 
             blanked = content.replace(_CHECKSUM_KEY + checksum.encode(), _CHECKSUM_KEY + _BLANK, 1)
             if zlib.crc32(blanked) != int(checksum, 16):
                 raise ValueError("the checksum differs")
-    except (SafetensorError, ValueError, KeyError) as error:
+    except (SafetensorError, ValueError, KeyError, RecursionError) as error:
         raise DamagedFile(f"{source} is damaged or cut short.") from error
     check_format(header.pop("format", None), supported, source)
     return header, tensors

@@ -1,6 +1,7 @@
 """The learning-curve plot."""
 
 import csv
+import io
 from collections import defaultdict
 
 import numpy as np
@@ -9,7 +10,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from fedwin.errors import UserError
-from fedwin.files import plain_cell, write_atomically
+from fedwin.files import plain_cell, read_small, write_atomically
 from fedwin.reports.plotting import COLOURS, picture, plot_style
 from fedwin.store.checkpoint import Measurement
 from fedwin.store.run_folder import RunFolder
@@ -20,7 +21,7 @@ def read_history(folder: RunFolder) -> list[Measurement]:
     """The rows of the run's `metrics.csv`."""
     path = folder.path / "metrics.csv"
     try:
-        with path.open(newline="", encoding="utf-8", errors="surrogateescape") as file:
+        with io.StringIO(read_small(path, 2**30).decode(errors="surrogateescape"), newline="") as file:
             return [
                 Measurement(int(number), plain_cell(site), view, metric, float(value) if value else None)
                 for number, site, view, metric, value in list(csv.reader(file))[1:]

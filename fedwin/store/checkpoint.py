@@ -9,7 +9,7 @@ from fedwin.errors import UserError, os_errors
 from fedwin.federation import tensors
 from fedwin.federation.rounds import RuleState
 from fedwin.federation.tensors import DamagedFile, Tensors, prefixed, under
-from fedwin.files import write_atomically
+from fedwin.files import read_tensor_file, write_atomically
 from fedwin.turns import off_turn
 
 FORMAT = 2
@@ -81,7 +81,8 @@ def load_checkpoint(folder: Path) -> ServerState | None:
     if path is None:
         return None
     try:
-        header, stored = tensors.load(path.read_bytes(), FORMAT, path)
+        with os_errors(f"Cannot read {path}"):
+            header, stored = tensors.load(read_tensor_file(path), FORMAT, path)
     except DamagedFile as error:
         if path.name == LATEST and (folder / PREVIOUS).exists():
             raise UserError(
@@ -114,4 +115,4 @@ def _unchanged(folder: Path, state: ServerState, names: Collection[str]) -> list
 def _frozen(folder: Path) -> Tensors:
     path = folder / FROZEN
     with os_errors(f"Cannot read {path}, which the checkpoint needs", "Restore it from a backup."):
-        return tensors.load(path.read_bytes(), FORMAT, path)[1]
+        return tensors.load(read_tensor_file(path), FORMAT, path)[1]

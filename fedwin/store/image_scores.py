@@ -9,7 +9,7 @@ import numpy as np
 
 from fedwin.data import Site, match_classes
 from fedwin.errors import UserError, os_errors
-from fedwin.files import csv_text, plain_cell, safe_name
+from fedwin.files import csv_text, plain_cell, read_small, safe_name
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Classification, Segmentation, Task
 from fedwin.tasks.metrics import IN_MM, patient_numbers
@@ -109,7 +109,7 @@ def withheld_scores(folder: RunFolder, task: Task) -> dict[str, AnyScores]:
 def read_image_scores(path: Path, task: Task, min_images: int = 1) -> AnyScores:
     """Undo `image_scores_text`. A finding or structure with fewer than `min_images` images is left out."""
     with os_errors(f"Cannot read {path}"):
-        text = path.read_bytes().decode(errors="surrogateescape")
+        text = read_small(path, 2**30).decode(errors="surrogateescape")
     return parse_image_scores(text, task, min_images, path)
 
 

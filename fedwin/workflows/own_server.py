@@ -1,5 +1,6 @@
 """The strategy inside a user's own `ServerApp`, where Flower's `Strategy.start` runs the rounds."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -24,6 +25,8 @@ from fedwin.strategies.rounds import describe_sites, first_state
 from fedwin.workflows.api import compose_keys
 from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model, check_rounds
+
+logger = logging.getLogger(__name__)
 
 
 class FedWin(FedWinStrategy):
@@ -104,11 +107,15 @@ class FedWin(FedWinStrategy):
         return ArrayRecord(torch_state_dict=dict(self.state.latest.weights))
 
     def _gather(self, grid: Grid, timeout: float) -> dict[int, str]:
-        limit = time.monotonic() + timeout
+        limit, said = time.monotonic() + timeout, None
         while len(nodes := list(grid.get_node_ids())) < self._sites:
             if time.monotonic() > limit:
                 raise UserError(
                     f"After timeout={timeout:g} seconds, {len(nodes)} of {self._sites} sites are here."
+                )
+            if said != (said := len(nodes)):
+                logger.warning(
+                    f"Waiting up to {timeout:g} s for nodes: {said} of sites={self._sites} are here."
                 )
             time.sleep(0.25)
         return {node: f"node {node}" for node in nodes}

@@ -7,16 +7,16 @@ from typing import Literal
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
-from flwr.common.secure_aggregation.crypto.shamir import create_shares
 from pydantic import BaseModel, ConfigDict
 
 from fedwin.federation.secure.cohort import Cohort, offer_statement, public_key
 from fedwin.federation.secure.identity import certified_key, sign, verify
 from fedwin.federation.secure.messages import Breach, Offer, Rules, TooFew
 from fedwin.federation.secure.ring import Numbers
+from fedwin.federation.secure.shamir import create_shares
 
 SEED_BYTES, KEY_BYTES = 16, 32
-SEED_SHARE_BYTES, KEY_SHARE_BYTES = 36, 52  # Flower's: an index, and the secret padded to the next 16
+SEED_SHARE_BYTES, KEY_SHARE_BYTES = 36, 52  # an index, and a value 16 bytes wider than the secret
 SEALED_BYTES = SEED_SHARE_BYTES + KEY_SHARE_BYTES + 16
 _NONCE = bytes(12)  # each key seals one message
 

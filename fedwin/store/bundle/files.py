@@ -14,7 +14,7 @@ from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
 from fedwin.errors import UserError, os_errors
 from fedwin.federation.tensors import Tensors, prefixed, under
-from fedwin.files import write_atomically, write_json
+from fedwin.files import read_tensor_file, write_atomically, write_json
 from fedwin.methods import build_method
 from fedwin.probes.readout import input_steps
 from fedwin.store.bundle.metadata import (
@@ -111,7 +111,7 @@ def training_record(number: int, facts: dict[str, Any], entries: dict[str, Any])
 def read_weights(folder: Path, description: BundleMetadata) -> bytes:
     path = folder / WEIGHTS
     with os_errors(f"Cannot read {path}", f"{REMEDY}."):
-        content = path.read_bytes()
+        content = read_tensor_file(path)
     if hashlib.sha256(content).hexdigest() != description.weights_sha256:
         raise UserError(f"{path} is damaged: its hash is not the one in {DESCRIPTION}. {REMEDY}.")
     return content

@@ -10,7 +10,7 @@ from fedwin.data import match_classes
 from fedwin.errors import UserError, os_errors
 from fedwin.federation import tensors
 from fedwin.federation.tensors import Tensors
-from fedwin.files import safe_name
+from fedwin.files import read_tensor_file, safe_name
 
 FORMAT = 1
 SITE_MODEL = "site_state.safetensors"
@@ -47,7 +47,7 @@ def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> Sit
         "Give a training hospital's own folder, such as RUN/sites/<name>; a hospital that did not train "
         "needs none.",
     ):
-        content = path.read_bytes()
+        content = read_tensor_file(path)
     header, own = tensors.load(content, FORMAT, path)
     if isinstance(names := header.get("shared"), list):
         shared = {name: tensor for name, tensor in shared.items() if name in names}

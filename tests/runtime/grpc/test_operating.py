@@ -10,7 +10,6 @@ from types import SimpleNamespace
 
 import pytest
 from flwr.app import Context, Message, RecordDict
-from flwr.client.grpc_rere_client import node_auth_client_interceptor
 from flwr.supercore.corestate import in_memory_corestate
 
 from benchmarks.federations import wait_until
@@ -72,7 +71,7 @@ def test_a_preflight_names_each_fault(kits, grid, try_node, step, tmp_path, monk
     elif step == "certificate":
         (kits.site("a") / "ca.crt").write_bytes(certificates.authority_certificate(certificates.new_key()))
     elif step == "clock":
-        monkeypatch.setattr(node_auth_client_interceptor, "now", lambda: in_days(1).now(UTC))
+        monkeypatch.setattr(flower, "now", lambda: in_days(1).now(UTC))
     elif step == "name":
         (kits.site("a") / "site.key").write_bytes((kits.site("b") / "site.key").read_bytes())
     else:
