@@ -31,6 +31,7 @@ DEVELOPMENT = ("wbc", "glaucoma", "office")
 HELD_BACK = ("skin", "pacs")
 RECIPE_0_1 = "train.optimizer=sgd data.augment.twice=false"  # the defaults of release 0.1.0
 VARIANTS = {
+    "last_layer": "method=probe probe.features=last",  # the probe that other tools would give
     "no_window": "method.window.enabled=false",
     "no_consistency": "objective=win",
     "no_dsbn": "method=win_win method.keep_last=3",  # and so no DCN: WIN in FedWIN's stages

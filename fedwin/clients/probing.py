@@ -57,9 +57,8 @@ def with_probes(ins: Instruction, source: Source, rows: np.ndarray, network: np.
     """The logits of the probes that the request brings, averaged with any of the `network`."""
     probes = read_probes(ins.terms[protocol.PROBES], Readout.of(ins.plan), ins.plan)
     logits = torch.cat([probes.logits(features) for _, features in _features(ins, source, rows)])
-    if network is not None and probes.network_temperature is not None:
-        findings = ins.plan.task == "multilabel"
-        logits = averaged(torch.from_numpy(network), logits, probes.network_temperature, findings)
+    if network is not None:
+        logits = averaged(torch.from_numpy(network), logits, probes, ins.plan.task == "multilabel")
     return logits.numpy()
 
 

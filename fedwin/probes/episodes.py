@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from scipy.special import expit
 from torch import Tensor
 
 HALF_SAY = 100  # a site of n images counts n / (n + HALF_SAY)
-SOFTNESS = 0.05  # a probe that scores so much less gets 1/e of the weight
+SOFTNESS = 0.03  # a probe that scores so much less gets 1/e of the weight
 SCALES = np.geomspace(1 / 16, 16, 33)  # candidates for the factor on the weighed logits
 FAMILIAR_DEVIATIONS = 2.33
+OPTIMISM = 0.1  # by about so much, a network's validation score overstates its score at an unseen site
+NETWORK_SOFTNESS, NETWORK_SHARES = 0.075, (0.1, 0.5)
 LARGEST_LOG_DISTANCE = 30.0
 
 
@@ -75,6 +78,19 @@ def shares_of(scores: np.ndarray | None, probes: int) -> Tensor:
 def best_scale(episodes: Sequence[Episode]) -> float:
     losses = mean_over(episodes, "losses")
     return 1.0 if losses is None else float(SCALES[losses.argmin()])
+
+
+def network_share(validation: float | None, episodes: Sequence[Episode]) -> float:
+    """The network's weight beside the weighed probes: half, or less if it should do worse at a new site.
+
+    It is never more, since only the probes were tried at sites that they had not seen.
+    """
+    scores = mean_over(episodes, "scores")
+    if validation is None or scores is None:
+        return NETWORK_SHARES[1]
+    left_out = any(episode.left_out and episode.scores for episode in episodes)
+    lead = validation - (OPTIMISM if left_out else 0) - scores[0]
+    return float(np.clip(expit(lead / NETWORK_SOFTNESS), *NETWORK_SHARES))
 
 
 def cut_off(episodes: Sequence[Episode]) -> float | None:

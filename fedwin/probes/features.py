@@ -15,6 +15,7 @@ from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing, Site, to_tensor
 from fedwin.data.cache import Cache, _progress, cache_folder, digest
 from fedwin.errors import UserError, os_errors, raise_problems
+from fedwin.files import make_folder
 from fedwin.probes import backbone
 from fedwin.probes.backbone import Backbone
 from fedwin.probes.readout import input_steps, resized
@@ -48,8 +49,7 @@ class Features:
         missing = np.array([row for row in np.sort(rows) if not self._file(row).exists()], int)
         if not len(missing):
             return
-        for folder in (self.folder.parent.parent, self.folder.parent, self.folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(self.folder)
         blocks = np.split(missing, np.flatnonzero(np.diff(missing // BLOCK)) + 1)
         report, done = _progress(f"Computing the features of {self.site.name}", len(missing)), 0
         for waits in (False, True):

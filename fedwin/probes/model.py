@@ -21,20 +21,25 @@ def read_probes(tensors: dict[str, Tensor], readout: Readout, plan: Plan) -> Pro
     else:
         shapes |= {"typical": (widths[-1],), "whitening": (widths[-1], widths[-1])}
     if plan.has_network:
-        shapes["network_temperature"] = ()
+        shapes |= {"network_temperature": (), "network_share": ()}
     sound = all(tensor.dtype == torch.float32 and tensor.isfinite().all() for tensor in tensors.values())
     if not sound or {name: tuple(tensor.shape) for name, tensor in tensors.items()} != shapes:
         raise UserError("The probes do not fit the frozen network and the classes of their settings.")
     return Probes(**tensors)
 
 
-def averaged(network: Tensor, probes: Tensor, temperature: Tensor, findings: bool) -> Tensor:
-    """The logits of the mean of two calibrated probabilities. `temperature` calibrates the network's."""
-    network = network / temperature
+def averaged(network: Tensor, logits: Tensor, probes: Probes, findings: bool) -> Tensor:
+    """The logits of the weighted mean of the `network`'s calibrated probabilities and the probes'."""
+    assert probes.network_temperature is not None and probes.network_share is not None
+    network, share = network / probes.network_temperature, probes.network_share
+
+    def log_mean(first: Tensor, second: Tensor) -> Tensor:
+        return (share * first + (1 - share) * second + TINY).log()
+
     if findings:
-        present, absent = ((sign * network).sigmoid() + (sign * probes).sigmoid() for sign in (1, -1))
-        return (present + TINY).log() - (absent + TINY).log()
-    return (network.softmax(1) + probes.softmax(1) + TINY).log()
+        present = log_mean(network.sigmoid(), logits.sigmoid())
+        return present - log_mean((-network).sigmoid(), (-logits).sigmoid())
+    return log_mean(network.softmax(1), logits.softmax(1))
 
 
 class Resized(nn.Module):
@@ -81,7 +86,7 @@ class WithProbes(nn.Module):
 
     def logits_and_distance(self, images: Tensor) -> tuple[Tensor, Tensor | None]:
         probes, features = self.probed.probes, self.probed.features(images)
-        logits, temperature = probes.logits(features), probes.network_temperature
-        if self.network is not None and temperature is not None:
-            logits = averaged(self.network(images).float(), logits, temperature, self.findings)
+        logits = probes.logits(features)
+        if self.network is not None:
+            logits = averaged(self.network(images).float(), logits, probes, self.findings)
         return logits, probes.distances(features)

@@ -26,6 +26,7 @@ class Probes:
     typical: Tensor | None = None  # the last probe's mean, for `distances`
     whitening: Tensor | None = None
     network_temperature: Tensor | None = None  # it calibrates the network, before the two are averaged
+    network_share: Tensor | None = None  # its weight in that average
 
     def tensors(self) -> dict[str, Tensor]:
         held = {key.name: getattr(self, key.name) for key in fields(self)}

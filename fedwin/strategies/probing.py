@@ -16,7 +16,7 @@ from fedwin.federation.secure.layout import Layout, as_tensor
 from fedwin.federation.secure.messages import Breach
 from fedwin.federation.secure.ring import LONG_BYTES
 from fedwin.federation.tensors import mismatch
-from fedwin.probes.episodes import Episode, best_scale, cut_off, mean_over, shares_of
+from fedwin.probes.episodes import Episode, best_scale, cut_off, mean_over, network_share, shares_of
 from fedwin.probes.readout import Readout, layout_of
 from fedwin.probes.solving import Probes, solve
 from fedwin.probes.sums import SumsLayout
@@ -80,7 +80,9 @@ def fit_probes(grid: Grid, strategy: FedWinStrategy) -> Fitted | None:
     scores = mean_over([*play([], len(names)).values()], "scores")
     shares = shares_of(scores, len(names))
     played = play(shares.tolist(), 1)
+    episodes = [*played.values()]
     record = ProbesRecord(
+        network_share=network_share(strategy.state.best.score, episodes) if plan.has_network else None,
         probes={
             name: ProbeRecord(weight=shares[row].item(), score=None if scores is None else float(scores[row]))
             for row, name in enumerate(names)
@@ -93,7 +95,6 @@ def fit_probes(grid: Grid, strategy: FedWinStrategy) -> Fitted | None:
         },
     )
     logger.info(f"Weighed {counted(len(names), 'probe')} by {counted(len(played), 'episode')}.")
-    episodes = [*played.values()]
     return Fitted(candidates.weighed(shares * best_scale(episodes)), cut_off(episodes), record)
 
 

@@ -98,8 +98,10 @@ def _decided(grid: Grid, strategy: FedWinStrategy) -> tuple[Decision, Tensors, P
     network = decide(_tunings(grid, strategy, {}), plan.classes) if plan.has_network else Decision()
     if not plan.probe.enabled or (fitted := fit_probes(grid, strategy)) is None:
         return network, {}, None
-    temperature = torch.tensor(network.temperature) if plan.has_network else None
-    probes = replace(fitted.probes, network_temperature=temperature).tensors()
+    probes = fitted.probes.tensors()
+    if fitted.record.network_share is not None:
+        probes["network_temperature"] = torch.tensor(network.temperature)
+        probes["network_share"] = torch.tensor(fitted.record.network_share)
     whole = decide([replace(tuning, loss=[]) for tuning in _tunings(grid, strategy, probes)], plan.classes)
     return replace(whole, unfamiliar_above=fitted.unfamiliar_above), probes, fitted.record
 

@@ -116,6 +116,8 @@ def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], tas
         facts["round kept"] = summary["selected_round"]
     if summary.get("probes"):
         facts["probes on"] = f"{config.probe.model}, frozen, {config.probe.image_size} px"
+        if (share := summary["probes"]["network_share"]) is not None:
+            facts["shares of a prediction"] = f"network {share:.2f}, probes {1 - share:.2f}"
     if isinstance(task, Segmentation):
         facts["structures"] = ", ".join(task.structures)
     else:

@@ -65,6 +65,7 @@ class ProbesRecord(_Stored):
 
     probes: dict[str, ProbeRecord]
     episodes: dict[str, EpisodeRecord]
+    network_share: float | None  # the trained network's weight beside the probes, if there is one
 
 
 class Refit(_Stored):

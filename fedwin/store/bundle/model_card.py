@@ -167,6 +167,8 @@ def _probes(record: ProbesRecord, metric: str) -> Iterator[str]:
         ),
     )
     yield EPISODES_NOTE
+    if (share := record.network_share) is not None:
+        yield f"In a prediction, the trained network counts {share:.2f}, and the probes {1 - share:.2f}."
     yield _table(
         ["Layer and window", "Weight", f"Mean {metric} alone"],
         ([_literal(name), _number(each.weight), _number(each.score)] for name, each in record.probes.items()),
@@ -205,7 +207,7 @@ def _decision(description: BundleMetadata, plan: Plan) -> Iterator[str]:
     lines = [f"Logits are divided by the temperature {decision.temperature:.3g}."]
     if description.has_probes and plan.has_network:
         shape = " x ".join(map(str, plan.data.image_shape))
-        average = "Logits are those of the mean of the network's and the probes' calibrated probabilities."
+        average = "Logits are those of a mean of the network's and the probes' calibrated probabilities."
         lines = [f"The network sees the image at {shape} pixels.", average, *lines]
     if decision.offsets:
         offsets = (f"{_literal(name)} {value:+.3f}" for name, value in decision.offsets.items())
