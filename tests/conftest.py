@@ -52,6 +52,20 @@ def tiny():
 
 
 @pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    """The folder of a tiny random DINOv2, for `probe.model=`. It has four blocks, and takes 28 px."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    folder = tmp_path_factory.mktemp("weights") / "tiny-dino"
+    sizes = {"hidden_size": 16, "num_hidden_layers": 4, "num_attention_heads": 2, "mlp_ratio": 2}
+    Dinov2Model(Dinov2Config(**sizes, image_size=28, patch_size=7, initializer_range=0.2)).save_pretrained(
+        folder
+    )
+    return folder
+
+
+@pytest.fixture(scope="session")
 def simulate(tiny):
     """`simulate(out, "key=value", ...)` does a tiny run in this process and returns its `RunFolder`."""
     from fedwin.configs.compose import compose

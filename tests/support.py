@@ -18,6 +18,8 @@ REPLY_KINDS = {
     protocol.DESCRIBE: protocol.DataReport,
     protocol.CALIBRATE: protocol.Update,
     protocol.TRAIN: protocol.Update,
+    protocol.BACKBONE: protocol.Holding,
+    protocol.SUMS: protocol.Update,
 }
 
 

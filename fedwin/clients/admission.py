@@ -22,7 +22,6 @@ from fedwin.probes.readout import input_steps
 from fedwin.words import counted
 
 LONGEST_MODEL_KEYS = 4000  # characters: a long list could describe any number of layers
-_PROBING = (protocol.BACKBONE, protocol.SUMS, protocol.EPISODE)
 _from_timm = functools.lru_cache(maxsize=8)(from_timm)  # it is asked for every message
 
 
@@ -43,7 +42,7 @@ def admit(kind: str, ins: Instruction, policy: Policy, ledger: Ledger) -> None:
     if policy.expires and datetime.now(UTC).date() > date.fromisoformat(policy.expires):
         raise Refusal("expires", f"the policy expired on {policy.expires}.")
     _check_role(kind, ins.request, policy, ledger)
-    if kind in _PROBING and not ins.plan.probe.enabled:
+    if kind in protocol.PROBE_KINDS and not ins.plan.probe.enabled:
         raise Refusal("settings", f"the request is {kind}, and the settings have no probes.")
     if kind == protocol.TRAIN and not ins.plan.has_network:
         raise Refusal("settings", f"the request is {kind}, and the settings have no network.")

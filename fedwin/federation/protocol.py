@@ -35,10 +35,13 @@ TRAIN = "train"  # -> Update, with weights and summaries
 VALIDATE = "evaluate"  # -> Evaluation of the headline metric
 TUNE = "evaluate.tune"  # -> Evaluation of candidate thresholds and temperatures
 SCORE = "evaluate.score"  # -> Evaluation of every metric
+KINDS = (DESCRIBE, CALIBRATE, TRAIN, VALIDATE, TUNE, SCORE)
+
+# With probes, these come after the rounds.
 BACKBONE = "query.backbone"  # -> Holding. Any weights are the probes' frozen network, as one file
 SUMS = "query.sums"  # -> Update, whose statistics are the probes' sums
 EPISODE = "evaluate.episode"  # -> Evaluation of the probes that the other sites' sums give
-KINDS = (DESCRIBE, CALIBRATE, TRAIN, VALIDATE, BACKBONE, SUMS, EPISODE, TUNE, SCORE)
+PROBE_KINDS = (BACKBONE, SUMS, EPISODE)
 FILE, TOTAL = "file", "total"  # the one tensor of a BACKBONE request, and the one of an EPISODE request
 PROBES = "probes"  # the term in which TUNE and SCORE bring the solved probes
 
@@ -49,7 +52,7 @@ CONFIRM = "query.confirm"  # -> StepReply, with a signature
 UNMASK = "query.unmask"  # -> StepReply, with the terms SEED_SHARES and KEY_SHARES
 STEPS = (KEYS, SHARES, CONFIRM, UNMASK)
 SEALED, SEED_SHARES, KEY_SHARES = "sealed_shares", "seed_shares", "key_shares"  # each by site
-ALL_KINDS = (*KINDS, *STEPS)
+ALL_KINDS = (*KINDS, *PROBE_KINDS, *STEPS)
 
 LONGEST_HEADER = 2**22  # characters
 MOST_CLASSES = 10_000

@@ -287,7 +287,10 @@ def test_a_dry_run_rehearses_the_sum_that_a_policy_demands(tiny, tmp_path, capsy
     own, before = [key for key in tiny if key.startswith("data.synthetic.m")], (kit / "site.key").read_bytes()
     print_dry_run(dry_run(compose(NodeConfig, [f"kit={kit}", *own, "dry_run=true", f"settings={settings}"])))
     listing = capsys.readouterr().out
-    assert all(f"\n{kind}: " in listing for kind in protocol.ALL_KINDS) and "only the error" not in listing
+    assert (
+        all(f"\n{kind}: " in listing for kind in (*protocol.KINDS, *protocol.STEPS))
+        and "only the error" not in listing
+    )
     assert listing.count("masked: ") == 2 and "summary of" not in listing
     assert (kit / "site.key").read_bytes() == before
 
