@@ -3,6 +3,7 @@
 from fedwin.data.checks.before_run import warn_of_data
 from fedwin.data.checks.quick import quick_problems
 from fedwin.data.federation import Federation, open_federation, open_site, site_names
+from fedwin.data.fingerprints import same_data
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import instance_uid, read_image
 from fedwin.data.labels import default_positive, match_classes, merge_classes
@@ -26,6 +27,7 @@ __all__ = [
     "open_site",
     "quick_problems",
     "read_image",
+    "same_data",
     "site_names",
     "split_site",
     "to_tensor",

@@ -23,7 +23,7 @@ import numpy as np
 from filelock import FileLock
 
 from fedwin.data.walk import absolute
-from fedwin.errors import UserError
+from fedwin.errors import UserError, os_errors
 
 _CHUNK_BYTES = 1 << 20
 
@@ -63,7 +63,7 @@ class Decoded:
     failures: dict[int, str]  # the other rows, with the cause
     traits: dict[str, list[int]] = field(default_factory=dict)  # what decoding noticed, and in which rows
     slot: str = ""
-    state: str = ""
+    state: str = ""  # it changes whenever the pixels do
 
 
 @dataclass(frozen=True)
@@ -78,20 +78,15 @@ class Cache:
 
         The index is renamed into place last, so an entry that has one is whole whatever killed its writer.
         """
-        folder = cache_folder(self.folder)
-        base = folder / slot[:32]
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(base.with_suffix(".lock"), mode=0o600), warnings.catch_warnings(action="ignore"):
-                stored = _load(base, state, rows, shape)
-                if stored and not any(_decodes(decode, row) for row in stored.failures):
-                    return stored
-                return _entry(base, self._write(base, state, rows, shape, decode, title), rows, shape)
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the image cache in {folder}: {error.strerror}. "
-                f"It needs {rows * math.prod(shape) / 1e6:,.0f} MB. Choose another folder with data.cache."
-            ) from error
+        base, needs = (
+            cache_folder(self.folder) / slot[:32],
+            f"It needs {rows * math.prod(shape) / 1e6:,.0f} MB. ",
+        )
+        with locked(base, needs), warnings.catch_warnings(action="ignore"):
+            stored = _load(base, state, rows, shape)
+            if stored and not any(_decodes(decode, row) for row in stored.failures):
+                return stored
+            return _entry(base, self._write(base, state, rows, shape, decode, title), rows, shape)
 
     def _write(
         self, base: Path, state: str, rows: int, shape: tuple[int, ...], decode: Decode, title: str
@@ -100,7 +95,7 @@ class Cache:
         traits: dict[str, list[int]] = {}
         checksum = 0
         base.with_suffix(".json").unlink(missing_ok=True)
-        report = _progress(title, rows)
+        report = progress(title, rows)
         with private_file(base.with_suffix(".u8")) as file:
             for row, result in enumerate(self._in_parallel(decode, rows, math.prod(shape))):
                 if isinstance(result, str):
@@ -113,8 +108,7 @@ class Cache:
                         traits.setdefault(trait, []).append(row)
                 report(row + 1)
         index = {"state": state, "failures": failures, "traits": traits, "crc32": checksum}
-        with private_file(base.with_suffix(".json")) as file:
-            file.write(json.dumps(index).encode())
+        write_index(base.with_suffix(".json"), index)
         return index
 
     def _in_parallel(self, decode: Decode, rows: int, row_bytes: int) -> Iterator[Result | str]:
@@ -153,18 +147,46 @@ def _entry(base: Path, index: dict[str, Any], rows: int, shape: tuple[int, ...])
     pixels = (
         np.memmap(base.with_suffix(".u8"), np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, "u1")
     )
-    return Decoded(pixels, failures, index["traits"], base.name, index["state"])
+    return Decoded(
+        pixels, failures, index["traits"], base.name, digest([index["state"], index["crc32"], failures])
+    )
 
 
 def _load(base: Path, state: str, rows: int, shape: tuple[int, ...]) -> Decoded | None:
     try:
-        index = json.loads(base.with_suffix(".json").read_bytes())
+        index = read_index(base.with_suffix(".json"))
         if index["state"] != state:
             return None
         stored = _entry(base, index, rows, shape)
         return stored if zlib.crc32(stored.pixels.reshape(-1).data) == index["crc32"] else None
     except (OSError, ValueError, KeyError, TypeError):  # absent or damaged: it is made again
         return None
+
+
+@contextmanager
+def locked(entry: Path, needs: str = "") -> Iterator[None]:
+    """Keep other processes from an entry of the cache, and say what to do if it cannot be written."""
+    remedy = f"{needs}Choose another folder with data.cache."
+    with os_errors(f"Cannot write the cache in {entry.parent}", remedy):
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(entry.with_suffix(".lock"), mode=0o600):
+            yield
+
+
+def write_index(path: Path, index: dict[str, Any]) -> None:
+    """Write it as JSON, with a checksum."""
+    text = json.dumps(index)
+    with private_file(path) as file:
+        file.write(f"[{zlib.crc32(text.encode())},{text}]".encode())
+
+
+def read_index(path: Path) -> dict[str, Any]:
+    """What `write_index` wrote, or nothing if it is absent or damaged."""
+    try:
+        checksum, _, text = path.read_bytes()[1:-1].partition(b",")
+        return json.loads(text) if int(checksum) == zlib.crc32(text) else {}
+    except (OSError, ValueError):
+        return {}
 
 
 @contextmanager
@@ -181,7 +203,7 @@ def private_file(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def _progress(title: str, total: int) -> Callable[[int], None]:
+def progress(title: str, total: int) -> Callable[[int], None]:
     """Logs the count done: often for a terminal's bar, seldom for a log file, never for a short job."""
     interval = 0.5 if sys.stderr and sys.stderr.isatty() else 30.0
     start = last = time.monotonic()

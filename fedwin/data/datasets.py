@@ -1,5 +1,6 @@
 """A site whose images come from a `torch.utils.data.Dataset`."""
 
+import hashlib
 import operator
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ import torch
 from torch.utils.data import Dataset, IterableDataset
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.cache import Decoded
+from fedwin.data.cache import Decoded, digest
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import read_image
 from fedwin.data.listing import Listing, text_table
@@ -56,7 +57,16 @@ class DatasetSite(Site):
             raise UserError(f"The dataset of {name} is empty.")
         columns = {"path": [*map(str, range(len(labels)))], "label": labels, "patient": patients}
         super().__init__(name, Listing(text_table(columns)), replace(data, skip_bad=False))
-        self._decoded = {steps: Decoded(np.stack(pixels), {}) for steps, pixels in images.items()}
+        self._hashes = [
+            hashlib.sha256(image.tobytes()).hexdigest() for image in images[Preprocessing.of(data)]
+        ]
+        self._decoded = {
+            steps: Decoded(np.stack(pixels), {}, {}, digest([name, steps]), digest([steps, *self._hashes]))
+            for steps, pixels in images.items()
+        }
+
+    def _contents(self) -> list[str]:
+        return self._hashes
 
     def read(self, row: int, preprocessing: Preprocessing) -> np.ndarray:
         return self.images(preprocessing)[row]

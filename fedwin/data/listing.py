@@ -1,6 +1,5 @@
 """What a reader finds, before labels are mapped and rows are checked against each other."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,13 +27,9 @@ class Store:
         """What `read_image` takes."""
         return path
 
-    def stamp(self, path: str) -> tuple[int, ...]:
-        """The image's size in bytes, then whatever else changes when the image does."""
-        try:
-            status = os.stat(path)  # noqa: PTH116  (a Path for every image is measurably slow)
-        except OSError:
-            return (-1,)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    def files(self, path: str) -> list[str]:
+        """The files that hold it."""
+        return [path]
 
 
 @dataclass

@@ -4,7 +4,7 @@ import os
 import warnings
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -16,8 +16,9 @@ from PIL import Image
 
 from fedwin.configs.data_schema import OWN_STEPS, DataConfig
 from fedwin.data import traits
-from fedwin.data.cache import Cache, Decoded, decoding_code, digest
+from fedwin.data.cache import Cache, Decoded, cache_folder, decoding_code, digest
 from fedwin.data.duplicates import Place, cached_duplicates
+from fedwin.data.fingerprints import Stamp, file_hashes, fingerprint_of
 from fedwin.data.images.pixels import looks_like_mask
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import describe, open_image
@@ -194,11 +195,6 @@ class Site:
         masks = self.listing.table["mask"].tolist() if self.has_masks else []
         reader = MaskReader(self.name, masks, self._data)
 
-        def state() -> Iterator[object]:
-            yield decoding_code()
-            yield from ((path, store.stamp(path)) for path in paths)
-            yield from ((mask, *map(store.stamp, mask.split(SEPARATOR))) for mask in masks)
-
         def read(row: int) -> tuple[np.ndarray, list[str]]:
             image = open_image(store.fetch(paths[row]), preprocessing)
             pixels, placement = preprocessing.apply(image.picture, image.aspect)
@@ -216,7 +212,7 @@ class Site:
 
         return self._cache.get(
             slot=digest([self.folder, self.name, preprocessing, masks and reader.settings]),
-            state=digest(state()),
+            state=self._state(self._contents()),
             rows=len(paths),
             shape=(*preprocessing.shape, 4 if masks else 3),
             decode=read,
@@ -229,15 +225,39 @@ class Site:
         start = os.path.commonprefix(self.listing.table["path"].tolist())  # noqa: RUF071
         return start[: start.rfind(os.sep) + 1]
 
+    def _contents(self) -> list[str]:
+        """For each row of the listing, a digest of the bytes of its image and of its masks."""
+        table, store = self.listing.table, self.listing.store
+        masks = table["mask"] if self.has_masks else [""] * len(table)
+        rows = [
+            store.files(path) + mask.split(SEPARATOR) * bool(mask)
+            for path, mask in zip(table["path"], masks, strict=True)
+        ]
+        index = cache_folder(self._data.cache) / f"{digest([self.folder, self.name])[:32]}-files.json"
+        hashes = file_hashes(chain.from_iterable(rows), index)
+        return [digest(map(hashes.get, files)) for files in rows]
+
+    def _state(self, contents: list[str]) -> str:
+        """What the cached pixels rest on, beside the keys."""
+        names = self.listing.table[["path", *["mask"] * self.has_masks]].itertuples(False, None)
+        return digest(chain([decoding_code()], names, contents))
+
     def fingerprint(self) -> str:
-        """Changes with the images' names, sizes, labels, masks, patients and splits, not their place."""
+        """Changes with the images' and masks' bytes, names, labels, patients and splits, not their place.
+
+        `same_data` compares two.
+        """
+
+        def size(path: str) -> int:
+            return sum(Stamp.of(file).size for file in self.listing.store.files(path))
+
         rows = self.table[["path", "label", "patient", "split", *self.findings]].itertuples(False, None)
-        start, store = len(self.folder), self.listing.store
-        images = ((path[start:].replace(os.sep, "/"), store.stamp(path)[0], *rest) for path, *rest in rows)
+        images = ((path[len(self.folder) :].replace(os.sep, "/"), size(path), *rest) for path, *rest in rows)
         masks = (
             path for cell in (self.table["mask"] if self.has_masks else ()) for path in cell.split(SEPARATOR)
         )
-        return digest(chain(images, (store.stamp(path)[0] for path in masks)))
+        contents = (content for row, content in enumerate(self._contents()) if row not in self._unreadable)
+        return fingerprint_of(chain(images, map(size, masks)), contents)
 
     def part(self, name: str, rows: np.ndarray, *, first: bool) -> "Site":
         """Some of the listing's rows as a site of their own. The first part answers for the skipped ones."""

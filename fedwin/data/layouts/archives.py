@@ -7,14 +7,15 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.cache import Cache, digest
+from fedwin.data.cache import Cache, cache_folder, digest
+from fedwin.data.fingerprints import file_hashes
 from fedwin.data.images.pixels import check_size
 from fedwin.data.listing import Catalogue, Listing, Store, text_table
 from fedwin.data.tables.sheets import MOST_ROWS
@@ -46,7 +47,7 @@ def _array(file: str, name: str) -> Iterator[tuple[IO[bytes], tuple[int, ...], n
 
 
 @lru_cache(maxsize=8)
-def _unpacked(file: str, split: str, stamp: tuple[int, ...], folder: str | None) -> np.ndarray:
+def _unpacked(file: str, split: str, content: str, folder: str | None) -> np.ndarray:
     """A compressed array can only be read from its start, so it goes through the cache as it is."""
     with _array(file, f"{split}_images") as (stream, (count, *shape), _):
 
@@ -54,24 +55,26 @@ def _unpacked(file: str, split: str, stamp: tuple[int, ...], folder: str | None)
             return np.frombuffer(stream.read(math.prod(shape)), np.uint8).reshape(shape)
 
         slot, title = digest([file, split]), f"Unpacking {Path(file).name}"
-        return (
-            Cache(folder, threads=1).get(slot, digest(stamp), count, tuple(shape), next_image, title).pixels
-        )
+        return Cache(folder, threads=1).get(slot, content, count, tuple(shape), next_image, title).pixels
 
 
 @dataclass
 class _Archive(Store):
     file: str
-    file_stamp: tuple[int, ...]
     cache: str | None
+
+    @cached_property
+    def _content(self) -> str:
+        index = cache_folder(self.cache) / f"{digest([self.file])[:32]}-files.json"
+        return file_hashes([self.file], index)[self.file]
 
     def fetch(self, path: str) -> np.ndarray:
         split, number = path.rpartition("#")[2].split("/")
         with _UNPACKING:
-            return _unpacked(self.file, split, self.file_stamp, self.cache)[int(number)]
+            return _unpacked(self.file, split, self._content, self.cache)[int(number)]
 
-    def stamp(self, path: str) -> tuple[int, ...]:
-        return self.file_stamp
+    def files(self, path: str) -> list[str]:
+        return [self.file]
 
 
 def _labels(file: str, split: str, findings: list[str]) -> np.ndarray:
@@ -104,7 +107,7 @@ def _listing(file: str, data: DataConfig) -> Listing:
     table = text_table(columns)
     for place, finding in enumerate(data.findings):
         table[finding] = values[:, place]
-    return Listing(table, store=_Archive(file, Store().stamp(file), data.cache))
+    return Listing(table, store=_Archive(file, data.cache))
 
 
 def read_medmnist(path: Path, data: DataConfig) -> Catalogue:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fedwin.data.fingerprints import Stamp
 from fedwin.data.listing import Catalogue, Listing, Store, text_table
 from fedwin.data.walk import inside
 from fedwin.errors import UserError
@@ -21,10 +22,10 @@ _PIXELS = 3 * 32 * 32
 
 
 @lru_cache(maxsize=8)
-def _records(file: str, stamp: tuple[int, ...]) -> np.ndarray:
+def _records(file: str, stamp: Stamp) -> np.ndarray:
     """A row an image: its label, after a coarse one in CIFAR-100, then its three planes."""
     width = _PIXELS + (1 if "batch" in Path(file).name else 2)
-    if stamp[0] <= 0 or stamp[0] % width:
+    if stamp.size <= 0 or stamp.size % width:
         raise UserError(f"{file} is damaged: its size is not a multiple of {width} bytes.")
     return np.memmap(file, np.uint8, "r").reshape(-1, width)
 
@@ -33,7 +34,7 @@ def _records(file: str, stamp: tuple[int, ...]) -> np.ndarray:
 class _Batches(Store):
     """An image's path is `<file>#<number>`."""
 
-    stamps: dict[str, tuple[int, ...]]
+    stamps: dict[str, Stamp]
 
     def fetch(self, path: str) -> np.ndarray:
         file, _, row = path.rpartition("#")
@@ -41,8 +42,8 @@ class _Batches(Store):
             _records(file, self.stamps[file])[int(row), -_PIXELS:].reshape(3, 32, 32).transpose(1, 2, 0)
         )
 
-    def stamp(self, path: str) -> tuple[int, ...]:
-        return self.stamps[path.rpartition("#")[0]]
+    def files(self, path: str) -> list[str]:
+        return [path.rpartition("#")[0]]
 
 
 def read_cifar(root: Path) -> Catalogue:
@@ -54,7 +55,7 @@ def read_cifar(root: Path) -> Catalogue:
             f"{root} holds no data_batch_1.bin or train.bin. Unpack CIFAR's binary version: the Python "
             "version is a pickle, which could run code."
         )
-    stamps = {str(file): Store().stamp(str(file)) for file in (*train, *test)}
+    stamps = {str(file): Stamp.of(str(file)) for file in (*train, *test)}
     columns: dict[str, list[str]] = {"path": [], "label": [], "split": []}
     for file, stamp in stamps.items():
         labels = _records(file, stamp)[:, -_PIXELS - 1]

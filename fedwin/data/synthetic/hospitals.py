@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.cache import Cache, Decoded, digest
+from fedwin.data.cache import Cache, Decoded, decoding_code, digest
 from fedwin.data.cleaning import cleaned
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import read_image
@@ -74,7 +74,7 @@ class SyntheticSite(Site):
     ) -> Decoded:
         return Cache(self._data.cache, threads=1).get(  # drawing holds the interpreter's lock
             slot=digest([self._data.synthetic.seed, self.name, len(self.eyes), kind]),
-            state=digest([_drawing_code(), self.fingerprint()]),
+            state=digest([_drawing_code(), decoding_code(), self.fingerprint()]),
             rows=len(self.eyes),
             shape=shape,
             decode=lambda row: draw(self.eyes[row]),

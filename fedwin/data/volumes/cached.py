@@ -1,26 +1,26 @@
 """Volumes as a network sees them. Each is read once, into files of which only a patch is mapped at a time."""
 
-import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 
 from fedwin.data import traits
-from fedwin.data.cache import decoding_code, digest, private_file
+from fedwin.data.cache import decoding_code, digest, locked, private_file, read_index, write_index
+from fedwin.data.fingerprints import file_hashes
 from fedwin.data.listing import SEPARATOR
 from fedwin.data.volumes.grid import Grid, likeliest, oriented
 from fedwin.data.volumes.masks import read_mask
 from fedwin.data.volumes.names import VolumeStore
 from fedwin.data.volumes.reader import as_seen, open_volume
 from fedwin.data.volumes.steps import Shape, VolumeSteps
-from fedwin.errors import os_errors
 
 _CENTRES = 2000  # voxels of each class, on which a training patch may be centred
 
@@ -34,6 +34,7 @@ class Volume:
     folder: Path
     masks: str = ""
     mask_values: Mapping[int, int] = field(default_factory=dict)
+    content: str = ""  # a digest of its files' bytes, if that is known already
 
     def read(self) -> None:
         """Raise now the `UnreadableImage` that its first use would."""
@@ -105,37 +106,32 @@ class Volume:
     @cached_property
     def _facts(self) -> dict[str, Any]:
         """They are written last, so that an entry which has them is whole."""
-        steps, store = self.steps, VolumeStore(len(self.steps.channels))
+        steps = self.steps
         settings = steps.channels, steps.spacing or steps.patch, steps.window, self.masks, self.mask_values
-        stamps = map(store.stamp, [self.path, *filter(None, self.masks.split(SEPARATOR))])
         new: dict[str, Any] = {"slot": digest([self.path, *settings])[:32]}
-        new["state"] = digest([decoding_code(), *stamps])
-        index = self._file("facts.json", new)
-        with os_errors(f"Cannot keep volumes in {self.folder}", "Choose another folder with data.cache."):
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with FileLock(index.with_suffix(".lock"), mode=0o600):
-                if stored := self._whole_entry(index, new["state"]):
-                    return stored
-                index.unlink(missing_ok=True)
-                self._write(new)
-                with private_file(index) as file:
-                    file.write(json.dumps(new).encode())
+        new["state"] = digest([decoding_code(), self.content or self._own_content(new)])
+        with locked(index := self._file("facts.json", new)):
+            stored = read_index(index)
+            if stored.get("state") == new["state"] and self._is_whole(stored):
+                return stored
+            index.unlink(missing_ok=True)
+            self._write(new)
+            write_index(index, new)
         return new
 
-    def _whole_entry(self, index: Path, state: str) -> dict[str, Any] | None:
-        try:
-            facts = json.loads(index.read_bytes())
-            sizes = {name: self._file(name, facts).stat().st_size for name in facts["sizes"]}
-            return facts if (facts["state"], facts["sizes"]) == (state, sizes) else None
-        except (OSError, ValueError, KeyError, TypeError):  # absent or damaged: it is made again
-            return None
+    def _own_content(self, facts: Mapping[str, Any]) -> str:
+        files = VolumeStore(len(self.steps.channels)).files(self.path) + self.masks.split(SEPARATOR)
+        return digest(file_hashes(files, self._file("files.json", facts)).values())
+
+    def _is_whole(self, facts: Mapping[str, Any]) -> bool:
+        return all(_checksum(self._file(name, facts)) == crc32 for name, crc32 in facts["crc32"].items())
 
     def _write(self, facts: dict[str, Any]) -> None:
         volume = open_volume(self.path, self.steps)
         arrays = {"image.npy": as_seen(volume, self.steps)}
         volume.values = torch.empty(0)  # free before the mask is read
         shape = arrays["image.npy"].shape[1:]
-        facts |= {"shape": shape, "classes": [], "traits": volume.traits, "sizes": {}}
+        facts |= {"shape": shape, "classes": [], "traits": volume.traits, "crc32": {}}
         for key, grid in (("grid", volume.grid), ("stored", volume.stored)):
             facts[key] = grid.shape, grid.affine.tolist()
         if self.masks:
@@ -154,7 +150,14 @@ class Volume:
                     np.savez_compressed(file, mask=array)
                 else:
                     np.save(file, array)
-            facts["sizes"][name] = self._file(name, facts).stat().st_size
+            facts["crc32"][name] = _checksum(self._file(name, facts))
+
+
+def _checksum(path: Path) -> int | None:
+    """The CRC-32 of a file, read a piece at a time. None if it cannot be read."""
+    with suppress(OSError), path.open("rb") as file:
+        return reduce(lambda crc32, piece: zlib.crc32(piece, crc32), iter(lambda: file.read(1 << 20), b""), 0)
+    return None
 
 
 @dataclass(frozen=True)

@@ -63,11 +63,9 @@ class VolumeStore(Store):
     def __init__(self, channels: int) -> None:
         self.channels = channels
 
-    def stamp(self, path: str) -> tuple[int, ...]:
+    def files(self, path: str) -> list[str]:
         try:
             parts = parts_of(path, self.channels)
-            files = [file for part in parts for file in (files_in(part) if Path(part).is_dir() else [part])]
+            return [file for part in parts for file in (files_in(part) if Path(part).is_dir() else [part])]
         except OSError:
-            return (-1,)
-        stamps = [Store.stamp(self, file) for file in files]
-        return sum(stamp[0] for stamp in stamps), *(value for stamp in stamps for value in stamp)
+            return [path]

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.cache import Cache, Decoded, cache_folder, decoding_code, digest
+from fedwin.data.cache import Cache, Decoded, cache_folder, digest
 from fedwin.data.images.preprocessing import Preprocessing
-from fedwin.data.listing import SEPARATOR, Listing
+from fedwin.data.listing import Listing
 from fedwin.data.masks.values import given_values
 from fedwin.data.site import Site
 from fedwin.data.site_keys import site_entries
@@ -66,14 +66,13 @@ class VolumeSite(Site):
             masks = table["mask"] if self.has_masks else [""] * len(table)
             meaning = given_values(site_entries(self._data.mask_values, self.name))
             self._listed[steps] = [
-                Volume(path, steps, folder, cell, meaning)
-                for path, cell in zip(table["path"], masks, strict=True)
+                Volume(path, steps, folder, cell, meaning, content)
+                for path, cell, content in zip(table["path"], masks, self._contents(), strict=True)
             ]
         return self._listed[steps]
 
     def _decode(self, preprocessing: Preprocessing) -> Decoded:
-        volumes, store = self._volumes(preprocessing), self.listing.store
-        paths = [path for one in volumes for path in (one.path, *one.masks.split(SEPARATOR)) if path]
+        volumes = self._volumes(preprocessing)
         highest = max((max(parts) for parts in self._data.structures.values()), default=None)
 
         def read(row: int) -> tuple[np.ndarray, list[str]]:
@@ -87,7 +86,7 @@ class VolumeSite(Site):
             self._data.cache, self._data.decode_threads or 1
         ).get(  # each thread holds a whole volume
             slot=digest(["volumes", self.folder, self.name, settings]),
-            state=digest([decoding_code(), *((path, store.stamp(path)) for path in paths)]),
+            state=self._state([volume.content for volume in volumes]),
             rows=len(volumes),
             shape=(PREVIEW, PREVIEW, 4 if self.has_masks else 3),
             decode=read,
