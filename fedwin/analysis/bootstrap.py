@@ -5,14 +5,14 @@ sparse product gives it for all resamples at once. `fedwin.tasks.metrics` is the
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
 
 from fedwin.seeding import derive_seed
 from fedwin.store.image_scores import AnyScores, MaskScores
-from fedwin.tasks.metrics import CALIBRATION_BINS
+from fedwin.tasks.metrics import CALIBRATION_BINS, recall_names
 
 RESAMPLES = 2000
 FEWEST_PATIENTS = 5  # with fewer, resampling says too little for an interval
@@ -42,7 +42,7 @@ def weighted_metrics(scores: AnyScores, patients: np.ndarray, counts: np.ndarray
         return _mask_means(scores.values, _Weights(patients, counts))
     if not scores.multilabel:
         arrays = scores.targets, scores.predicted, scores.probabilities
-        return _one_class_each(*arrays, scores.positive, _Weights(patients, counts))
+        return _one_class_each(*arrays, scores.positive, _Weights(patients, counts), scores.classes)
     findings = {}
     for index, name in enumerate(scores.classes):
         known = scores.targets[:, index] >= 0
@@ -93,6 +93,7 @@ def _one_class_each(
     probabilities: np.ndarray,
     positive: int | None,
     weights: _Weights,
+    classes: Sequence[str] = (),
 ) -> dict[str, np.ndarray]:
     size, confidence = probabilities.shape[1], probabilities.max(axis=1)
     members, hits = weights.sums(targets, size), weights.sums(targets, size, predicted == targets)
@@ -105,8 +106,7 @@ def _one_class_each(
         "accuracy": _ratio(hits.sum(axis=0), total),
         "balanced_accuracy": _mean(recalls) if len(np.unique(targets)) > 1 else np.full_like(total, np.nan),
     }
-    if positive is not None:
-        metrics |= {"sensitivity": recalls[positive], "specificity": recalls[1 - positive]}
+    metrics |= {name: recalls[index] for name, index in recall_names(classes, positive).items()}
     return metrics | {"calibration_error": _ratio(np.abs(gaps).sum(axis=0), total)}
 
 

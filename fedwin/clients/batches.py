@@ -13,6 +13,7 @@ from fedwin.clients.step import Batch
 from fedwin.configs.data_schema import BLENDS
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import TrainConfig
+from fedwin.data.sides import settle_flip
 from fedwin.data.tensors import CHOSEN, draw_changes, rand_augmented, with_second_draw
 from fedwin.data.transforms import Transforms, draw_blend
 from fedwin.devices.rows import DeviceRows
@@ -31,7 +32,8 @@ def round_batches(
     device: torch.device,
 ) -> Iterator[Batch]:
     """A batch for each of `steps`, in round `number`."""
-    augment, transforms = plan.data.augment, Transforms(plan.data.augment)
+    augment = settle_flip(plan, [(source.site, source.images, source.train) for source in sources])
+    transforms = Transforms(augment)
     sizes = [sum(len(rows) for _, rows in parts) for parts in steps]
     generator = torch.Generator().manual_seed(seed)
     changes = draw_changes(sum(sizes), augment, generator)

@@ -150,8 +150,8 @@ class AugmentConfig:
     """The least share of the area that is kept; 1 is off."""
     fixed_crop: bool = False
     """Always keep just that share, as a square."""
-    flip: bool = True
-    """Mirror left to right."""
+    flip: Annotated[bool | Literal["auto"], must_be("auto, true or false")] = "auto"
+    """Mirror left to right. `auto` leaves out masks, volumes, private runs and classes that have a side."""
     vertical_flip: bool = False
     """Mirror top to bottom."""
     rotation: Annotated[Number, Field(ge=0, le=180)] = 15.0
@@ -270,7 +270,7 @@ class DataConfig(Keys):
     val_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.2
     """The share of each class that a training site sets aside for validation."""
     positive_class: str | None = None
-    """Of two classes, the one that sensitivity is of. Unset, guessed from the names."""
+    """Of two classes, the one that sensitivity is of. Unset, only where the names leave no doubt."""
     findings: list[str] = field(default_factory=list)
     """With `task=multilabel`, the manifest's column for each finding."""
     masks: bool = False

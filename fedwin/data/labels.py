@@ -5,6 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import permutations
 
 import numpy as np
 
@@ -15,10 +16,10 @@ _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
 _DIGITS = re.compile(r"[0-9]{1,18}")
 _TOKENS = re.compile(r"[^\W\d]+|\d+|[+<>]|^-|-$")  # ER+ is not ER-, nor is 1-11 the same as 11-1
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\u200e\u200f\u2060\ufeff]")
-_NEGATIVE = re.compile(
-    r"0|n|-|false|neg|negative|normal|benign|healthy|controls?|none|absent|uninfected|unaffected|nrg"
-    r"|no|(no|not|non|without)[ -].*|.*[ -](negative|free)"
+_HEALTHY = re.compile(
+    r"normal|healthy|benign|controls?|neg(ative)?|none|absent|uninfected|unaffected|nofindings?"
 )
+_OPPOSITES = {"0": "1", "-": "+", "n": "y", "no": "yes", "false": "true", "nrg": "rg"}
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trn"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "crossval", "dev"), "val"),
@@ -82,22 +83,22 @@ def match_classes(labels: Iterable[str], classes: list[str]) -> np.ndarray:
     return np.array([index.get(name_key(str(label)), -1) for label in labels], dtype=np.int64)
 
 
-def default_positive(classes: list[str]) -> str:
-    """Of two classes, the one whose name is not evidently negative; otherwise the last."""
-    others = [name for name in classes if not _NEGATIVE.fullmatch(name_key(name))]
-    return others[0] if len(classes) == 2 and len(others) == 1 else classes[-1]
+def default_positive(classes: list[str]) -> str | None:
+    """Of two classes, the positive one if their names leave no doubt, as beside `normal` or `no_dr`."""
 
+    def is_negative(name: str, other: str) -> bool:
+        name, other = (re.sub(r"[ -]+(?=.)", "", name_key(one)) for one in (name, other))
+        denials = (
+            f"no{other}",
+            f"non{other}",
+            f"without{other}",
+            f"{other.removesuffix('positive')}negative",
+        )
+        return bool(_HEALTHY.fullmatch(name)) or _OPPOSITES.get(name) == other or name in denials
 
-def guessed_positive(classes: list[str], given: str | None) -> list[str]:
-    """A warning, if there are two classes and nobody said which is the positive one."""
-    if given is not None or len(classes) != 2:
-        return []
-    guess = default_positive(classes)
-    other = classes[1 - classes.index(guess)]
-    return [
-        f"The positive class is a guess: {guess}. Sensitivity is then that of finding {guess}. Set "
-        f"data.positive_class={guess} or data.positive_class={other}."
-    ]
+    pairs = permutations(classes) if len(classes) == 2 else ()
+    found = [other for name, other in pairs if is_negative(name, other)]
+    return found[0] if len(found) == 1 else None
 
 
 def split_named(text: str) -> str | None:

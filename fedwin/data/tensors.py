@@ -193,7 +193,7 @@ def _geometry(draws: Tensor, config: AugmentConfig) -> Tensor:
     aspect = torch.exp((2 * aspect - 1) * (-area.log()).clamp(max=math.log(_LARGEST_ASPECT)))
     width, height = (area * aspect).sqrt(), (area / aspect).sqrt()
     left, top = (2 * across - 1) * (1 - width), (2 * down - 1) * (1 - height)
-    if config.flip:
+    if config.flip is True:  # `settle_flip` decides `auto`
         width = torch.where(mirror < 0.5, -width, width)
     if config.vertical_flip:
         height = torch.where(upend < 0.5, -height, height)

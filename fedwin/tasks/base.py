@@ -1,7 +1,7 @@
 """What a task provides: targets, a loss, probabilities and metrics."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -56,7 +56,7 @@ class Task(ABC):
     """`classes` are the federation's, in the order of the model's outputs."""
 
     metric: str
-    positive: int | None = None  # the index of the positive class, where there are two
+    positive: int | None = None  # the index of the positive class, where there are two and it is known
 
     def __init__(self, classes: list[str], positive_class: str | None = None) -> None:
         self.classes = classes
@@ -143,9 +143,11 @@ class Task(ABC):
     def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning: ...
 
 
-def withheld_metrics(truth: np.ndarray, min_images: int) -> list[str]:
+def withheld_metrics(
+    truth: np.ndarray, min_images: int, recalls: Mapping[str, int] = metrics.OF_A_FINDING
+) -> list[str]:
     """Of two classes: a small one's recall, and the metrics from which that would follow."""
-    counts = {"sensitivity": int(truth.sum()), "specificity": int((~truth).sum())}
+    counts = {name: int((truth == index).sum()) for name, index in recalls.items()}
     small = [name for name, count in counts.items() if 0 < count < min_images]
     follows = len(small) == 1 or (bool(small) and min(counts.values()) < FEWEST_OF_A_CLASS)
     return small + ["accuracy", "balanced_accuracy"] * follows

@@ -15,7 +15,10 @@ from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning
 
 
 class Classification(Task):
-    """The headline metric is AUC for two classes, and balanced accuracy for more."""
+    """The headline metric is AUC for two classes, and balanced accuracy for more.
+
+    Of two classes of which neither is known to be the positive one, each has a threshold and a recall.
+    """
 
     def __init__(self, classes: list[str], positive_class: str | None = None) -> None:
         super().__init__(classes)
@@ -24,8 +27,8 @@ class Classification(Task):
         self.metric = "auc" if len(classes) == 2 else "balanced_accuracy"
         if positive_class is not None and match_classes([positive_class], classes)[0] < 0:
             raise UserError(f"data.positive_class={positive_class} is not one of the classes {classes}.")
-        if len(classes) == 2:
-            self.positive = int(match_classes([positive_class or default_positive(classes)], classes)[0])
+        if len(classes) == 2 and (name := positive_class or default_positive(classes)):
+            self.positive = int(match_classes([name], classes)[0])
 
     def targets(self, site: Site) -> np.ndarray:
         if site.has_masks:
@@ -61,10 +64,11 @@ class Classification(Task):
     def score(self, logits: np.ndarray, targets: np.ndarray, decision: Decision | None = None) -> Scores:
         probabilities = self.probabilities(logits, decision or Decision())
         predicted = self.predicted(probabilities, decision or Decision())
-        if self.positive is None:
+        if len(self.classes) > 2:
             score = metrics.balanced_accuracy(targets, predicted)
         else:
-            score = metrics.auc(targets == self.positive, probabilities[:, self.positive])
+            ranked = 1 if self.positive is None else self.positive
+            score = metrics.auc(targets == ranked, probabilities[:, ranked])
         return Scores(
             images=len(targets),
             score=score,
@@ -74,21 +78,23 @@ class Classification(Task):
         )
 
     def disclosed(self, scores: Scores, targets: np.ndarray, min_images: int) -> Scores:
-        if self.positive is None or not scores.metrics:
+        if len(self.classes) > 2 or not scores.metrics:
             return scores
-        return replace(
-            scores,
-            metrics=scores.metrics | dict.fromkeys(withheld_metrics(targets == self.positive, min_images)),
+        withheld = withheld_metrics(
+            targets == 1, min_images, metrics.recall_names(self.classes, self.positive)
         )
+        return replace(scores, metrics=scores.metrics | dict.fromkeys(withheld))
 
     def measure(
         self, probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray
     ) -> dict[str, float | None]:
-        return metrics.measure(probabilities, predicted, targets, self.positive)
+        return metrics.measure(probabilities, predicted, targets, self.positive, self.classes)
 
     def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning:
         loss = [self.mean_loss(logits / temperature, targets) for temperature in TEMPERATURES]
-        if self.positive is None:
+        if len(self.classes) > 2:
             return Tuning(loss)
-        margins = logits[:, self.positive] - logits[:, 1 - self.positive]
-        return Tuning(loss, threshold_curve(targets == self.positive, margins))
+        curves = [threshold_curve(targets == own, logits[:, own] - logits[:, 1 - own]) for own in range(2)]
+        if self.positive is not None:
+            return Tuning(loss, curves[self.positive])
+        return Tuning(loss, findings=dict(zip(self.classes, curves, strict=True)) if curves[0] else {})

@@ -19,8 +19,8 @@ LARGEST_LOG_DISTANCE = 30.0
 class Decision:
     """Probabilities come from `logits / temperature + offsets`, and predictions from the thresholds.
 
-    `threshold` is the positive class's, of two. `thresholds` has one for each finding; or, of three
-    classes or more, the class wins whose probability is the highest multiple of its own. An image
+    `threshold` is the positive class's, of two. `thresholds` has one for each finding; or, with no
+    positive class, the class wins whose probability is the highest multiple of its own. An image
     whose distance from the bank is above `unfamiliar_above` is flagged.
     """
 
@@ -54,7 +54,7 @@ class Tuning:
 
     loss: list[float]  # at each of TEMPERATURES; masks have none
     balanced_accuracy: list[float] = field(default_factory=list)  # at each of MARGINS, for two classes
-    findings: dict[str, list[float]] = field(default_factory=dict)  # the same for each finding
+    findings: dict[str, list[float]] = field(default_factory=dict)  # for each finding, or each of two classes
     log_distance: list[float] = field(default_factory=list)  # its mean and deviation, if there is a bank
 
     def problem(self) -> str | None:

@@ -15,6 +15,7 @@ LABELS = {
     "balanced_accuracy": "balanced accuracy",
     "sensitivity": "sensitivity",
     "specificity": "specificity",
+    "recall": "recall",
     "calibration_error": "calibration error",
     "dice": "Dice",
     "hd95": "95% Hausdorff distance",
@@ -22,17 +23,28 @@ LABELS = {
 }
 IN_MM = "hd95_mm"
 BY_PATIENT = "by_patient"  # the headline metric, with each patient counted once
+OF_A_FINDING = {"sensitivity": 1, "specificity": 0}
+
+
+def recall_names(classes: Sequence[str], positive: int | None) -> dict[str, int]:
+    """The name of each class's recall, if there are two classes. A sensitivity needs a `positive` one."""
+    if positive is not None:
+        return {"sensitivity": positive, "specificity": 1 - positive}
+    return {f"recall/{name}": index for index, name in enumerate(classes) if len(classes) == 2}
 
 
 def label_of(name: str, positive: str | None) -> str:
     """A sensitivity or a specificity is of finding the `positive` class, and says so."""
+    if name.startswith("recall/"):
+        return name.replace("/", " of ", 1)
     return LABELS[name] + f" for {positive}" * bool(positive and name in ("sensitivity", "specificity"))
 
 
 def headings_of(names: Collection[str], metric: str, positive: str | None) -> dict[str, str]:
     """Of the `names` that a table shows, in order. The headline `metric` is followed by that by patient."""
     headings = {}
-    for name in filter(names.__contains__, LABELS):
+    recalls = sorted(name for name in names if name.startswith("recall/"))
+    for name in filter(names.__contains__, [*LABELS, *recalls]):
         headings[name] = label_of(name, positive)
         if name == metric and BY_PATIENT in names:
             headings[BY_PATIENT] = f"{LABELS[name]} by patient"
@@ -81,22 +93,22 @@ def calibration_error(targets: np.ndarray, probabilities: np.ndarray) -> float:
 
 
 def measure(
-    probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray, positive: int | None
+    probabilities: np.ndarray,
+    predicted: np.ndarray,
+    targets: np.ndarray,
+    positive: int | None,
+    classes: Sequence[str] = (),
 ) -> dict[str, float | None]:
-    """Every metric, for one class an image. Sensitivity and specificity need a `positive` class, of two."""
+    """Every metric, for one class an image."""
     values = {
         "accuracy": float((predicted == targets).mean()) if len(targets) else None,
         "balanced_accuracy": balanced_accuracy(targets, predicted),
         "calibration_error": calibration_error(targets, probabilities) if len(targets) else None,
     }
+    values |= {name: recall(targets, predicted, at) for name, at in recall_names(classes, positive).items()}
     if positive is None:
         return {"auc": mean_auc(targets, probabilities), **values}
-    return {
-        "auc": auc(targets == positive, probabilities[:, positive]),
-        **values,
-        "sensitivity": recall(targets, predicted, positive),
-        "specificity": recall(targets, predicted, 1 - positive),
-    }
+    return {"auc": auc(targets == positive, probabilities[:, positive]), **values}
 
 
 def dice(truth: np.ndarray, found: np.ndarray) -> float | None:

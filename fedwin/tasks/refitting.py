@@ -37,10 +37,12 @@ def check(task: Task, targets: np.ndarray, patients: Sequence[str], sensitivity:
         counts = zip(task.classes, np.bincount(targets, minlength=len(task.classes)), strict=True)
         if few := [f"{name} has {count}" for name, count in counts if count < FOLDS]:
             raise UserError(f"refit=true needs at least {FOLDS} images of each class, and {', '.join(few)}.")
-        if sensitivity is not None and task.positive is None:
+        if sensitivity is not None and len(task.classes) > 2:
             raise UserError(
                 f"sensitivity= needs two classes or findings, and this bundle has {len(task.classes)}."
             )
+        if sensitivity is not None and task.positive is None:
+            raise UserError(f"sensitivity= needs data.positive_class={' or '.join(task.classes)}.")
     if (count := len(set(patient_numbers(patients)))) < FOLDS:
         raise UserError(f"refit=true needs images of at least {FOLDS} patients, and there are {count}.")
 
@@ -66,6 +68,8 @@ def refit(
     if task.positive is not None:
         cut = _threshold(targets == task.positive, probabilities[:, task.positive], sensitivity)
         return original if cut is None else dataclasses.replace(decision, threshold=cut)
+    if len(task.classes) == 2 and (cut := _threshold(targets == 1, probabilities[:, 1], None)) is not None:
+        return dataclasses.replace(decision, thresholds=dict(zip(task.classes, (1 - cut, cut), strict=True)))
     # Calibrated probabilities over their classes' shares give the best balanced accuracy.
     counts = np.bincount(targets, minlength=len(task.classes)) + 0.5
     shares = dict(zip(task.classes, (counts / counts.sum()).tolist(), strict=True))

@@ -148,7 +148,7 @@ def test_classes():
 
 @pytest.mark.parametrize(
     "classes",
-    ["glaucoma normal", "1 0", "Glaucoma Non-Glaucoma", "DR No_DR", "yes no", "dog cat", "nodule none"],
+    ["glaucoma normal", "1 0", "Glaucoma Non-Glaucoma", "DR No_DR", "yes no", "nodule none"],
 )
 def test_default_positive(classes):
     assert default_positive(sorted(classes.split())) == classes.split()[0]

@@ -1,11 +1,10 @@
 # Retinal photographs: the camera's black margin is trimmed and the field stays round.
-# A mirrored left eye is a right eye. Crops are mild, to keep the disc and the macula.
+# Crops are mild, to keep the disc and the macula.
 image_size: 128
 trim_border: true
 fit: pad
 augment:
   crop: 0.85
-  flip: true
   vertical_flip: false
   rotation: 15
   hue: 0.03

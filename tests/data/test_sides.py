@@ -1,0 +1,51 @@
+"""By default, nothing is mirrored where that would exchange the classes."""
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from fedwin.configs.compose import compose
+from fedwin.configs.plan import Plan
+from fedwin.configs.schema import RunConfig
+from fedwin.data import Preprocessing, augment_with_masks, open_site
+from fedwin.data.sides import settle_flip
+
+
+def mirrors(*keys, classes=None):
+    config = compose(RunConfig, ["data.image_size=16", *keys])
+    site = open_site(config.data, "a")
+    shown = site, site.images(Preprocessing.of(config.data)), np.arange(len(site))
+    return settle_flip(Plan.of(config, classes or site.classes), [shown]).flip
+
+
+def spots(root, columns):
+    """A spot at any height, in one of its class's columns."""
+    rng = np.random.default_rng(0)
+    for label, places in columns.items():
+        (root / label).mkdir(parents=True)
+        for number in range(12):
+            image, top, left = rng.integers(0, 60, (16, 16), np.uint8), rng.integers(13), rng.choice(places)
+            image[top : top + 4, left : left + 4] = 220
+            Image.fromarray(image).save(root / label / f"{number}.png")
+    return f"data.path={root}"
+
+
+def test_classes_that_have_a_side_are_not_mirrored(tmp_path):
+    sided = spots(tmp_path / "sided", {"x": [0, 2, 4], "y": [8, 10, 12]})
+    even = spots(tmp_path / "even", {"x": [0, 12], "y": [4, 8]})
+    assert mirrors(even) and mirrors(sided, "data.augment.flip=true")
+    assert not mirrors(sided) and not mirrors(even, "privacy.epsilon=8")
+    for classes in (["effusion_L", "normal"], ["OD", "OS"], ["LeftLung", "none"]):
+        assert not mirrors(even, classes=classes)
+
+
+@pytest.mark.parametrize("keys", [["task=segmentation"], ["data.volumes.enabled=true", "data.path=."]])
+def test_masks_and_volumes_are_not_mirrored(keys):
+    plan = Plan.of(compose(RunConfig, keys), ["0", "1"])
+    assert settle_flip(plan, []).flip is False
+    masks = torch.ones(32, 16, 16, dtype=torch.uint8)
+    masks[..., 8:] = 2
+    images = np.zeros((32, 16, 16, 3), np.uint8)
+    moved = augment_with_masks(images, masks, plan.data.augment, torch.Generator(), "cpu")[1]
+    assert (moved[:, 8, 1] == 1).all() and (moved[:, 8, -2] == 2).all()
