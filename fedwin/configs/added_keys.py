@@ -46,7 +46,7 @@ AS_RELEASED: dict[str, Any] = {
     "train.graph": "auto",
     **dict.fromkeys(("sites_per_round", "patience"), None),
     "track": [],
-    **dict.fromkeys(("data.guess_columns", "data.join_copies"), False),
+    **dict.fromkeys(("data.guess_columns", "data.join_copies", "data.strict"), False),
     **dict.fromkeys(("data.window", "data.bit_depth", "data.pattern"), None),
     **dict.fromkeys(("data.mask_folder", "data.mask_orientation"), None),
 }

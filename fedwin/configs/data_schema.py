@@ -16,7 +16,6 @@ SHARED_KEYS = (
     "fit",
     "trim_border",
     "greyscale",
-    "frame",
     "augment",
     "val_fraction",
     "positive_class",
@@ -26,7 +25,7 @@ SHARED_KEYS = (
     "volumes",
 )
 # Preprocessing that the federation may set, and in which a site's own value wins.
-OWN_STEPS = ("window", "bit_depth")
+OWN_STEPS = ("window", "bit_depth", "frame")
 # What `data.sites.NAME` can set.
 READING_KEYS = (
     *("path", "layout", "reader", "_target_", "columns", "image_root", "sheet", "encoding", "pattern"),
@@ -46,6 +45,7 @@ ImageSize = Annotated[
     must_be("a side or [height,width], from 8 to 2,048 pixels"),
 ]
 BitDepth = Annotated[Whole, Field(ge=1, le=32)]
+Frame = Literal["middle", "first", "refuse"]
 Sites = Annotated[
     list[str] | dict[str, dict[str, Any]],
     must_be("a [list] of names, or keys under each site's name as text"),
@@ -122,8 +122,8 @@ def _mask_values_problems(key: str, entries: dict[Any, Any], *, per_site: bool) 
             yield from _mask_values_problems(f"{key}.{value}", number, per_site=False)
         elif mask_value(str(value)) is None:
             yield f"{key} names {value}, which is neither a whole number nor a colour such as 255/0/0."
-        elif type(number) is not int or not 0 <= number < MOST_MASK_CLASSES:
-            yield f"{key}.{value}={number} must be a class's number, from 0 to {MOST_MASK_CLASSES - 1}."
+        elif number is not None and (type(number) is not int or not 0 <= number < MOST_MASK_CLASSES):
+            yield f"{key}.{value}={number} must be null, or a class from 0 to {MOST_MASK_CLASSES - 1}."
 
 
 @dataclass
@@ -242,7 +242,7 @@ class DataConfig(Keys):
     label_map: dict[Any, Any] = field(default_factory=dict)
     """The class of each label, or `null` to drop it; for all sites, or under a site's name."""
     mask_values: dict[Any, Any] = field(default_factory=dict)
-    """The class of each mask value; for all sites, or under a site's name."""
+    """The class of each mask value, or `null` for void; for all sites, or under a site's name."""
     snap_masks: bool = False
     """Move a mask's values to the nearest known one, as is done for JPEG."""
     skip_bad: bool = False
@@ -251,6 +251,8 @@ class DataConfig(Keys):
     """Settle by their cells the roles that headings leave open. Runs of 0.1.0 resume without."""
     join_copies: bool = True
     """Keep the copies of a picture on one side of a split. Runs of 0.1.0 resume without."""
+    strict: bool = True
+    """Stop at doubts, ignore void, and keep a patient in one split. Runs of 0.1.0 resume without."""
     cache: str | None = None
     """The folder of decoded images. Unset, `$FEDWIN_CACHE` or the user's cache folder."""
     decode_threads: Annotated[Whole, Field(ge=0, le=256)] = 0
@@ -264,8 +266,8 @@ class DataConfig(Keys):
     """Cut off a dark margin."""
     greyscale: bool = False
     """Drop colour."""
-    frame: Literal["middle", "first", "refuse"] = "middle"
-    """Of multi-frame DICOM."""
+    frame: Frame | None = None
+    """Of multi-frame DICOM, or `first` of a picture's pages. Unset, such a file stops the command."""
 
     val_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.2
     """The share of each class that a training site sets aside for validation."""
@@ -291,9 +293,9 @@ class DataConfig(Keys):
     mask_orientation: Literal["shown", "stored"] | None = None
     """How masks fit images that have an EXIF orientation."""
     window: Window | None = None
-    """`[centre,width]` for grey DICOM and CT volumes. Unset, each file's own, and `[0,2000]` for volumes."""
+    """`[centre,width]` for DICOM, CT and signed values. Unset, a file's own; `[0,2000]` for volumes."""
     bit_depth: BitDepth | None = None
-    """The bits that deep images use. Unset, judged from each image."""
+    """The bits that deep images use. Unset, they stop the command, unless they fill 16 bits."""
     volumes: VolumesConfig = field(default_factory=VolumesConfig)
 
     REPEATED_IN: ClassVar[str] = "sites"

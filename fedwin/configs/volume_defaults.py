@@ -9,7 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fedwin.configs.data_schema import MOST_MASK_CLASSES
 from fedwin.configs.typed import flatten, nested
+from fedwin.errors import UserError, os_errors
+from fedwin.files import read_small
 
 DATASET_FILE = "dataset.json"  # of the Medical Segmentation Decathlon and nnU-Net
 
@@ -50,11 +53,31 @@ def volume_defaults(tree: dict[str, Any], task: str) -> dict[str, Any]:
 
 def declared_channels(folder: Path) -> list[str] | None:
     """The kind of each channel by the folder's `dataset.json`, if it has one that names them."""
-    with suppress(OSError, ValueError, TypeError, AttributeError):
-        stored = json.loads((folder / DATASET_FILE).read_bytes())
+    stored = _dataset(folder)
+    with suppress(ValueError, TypeError, AttributeError):
         names = stored.get("channel_names") or stored.get("modality")
         return ["ct" if names[key].strip().lower() == "ct" else "mr" for key in sorted(names, key=int)]
     return None
+
+
+def declared_void(folder: Path) -> int | None:
+    """The mask value that the folder's `dataset.json` says to ignore."""
+    stored = _dataset(folder)
+    with suppress(ValueError, TypeError, KeyError, OverflowError):
+        return min(int(stored["labels"]["ignore"]), MOST_MASK_CLASSES)
+    return None
+
+
+def _dataset(folder: Path) -> Any:
+    path, remedy = folder / DATASET_FILE, "Copy it again, or remove it."
+    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises where it may not look)
+        return {}
+    with os_errors(f"Cannot read {path}", remedy):
+        content = read_small(path)
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"{path} is damaged: it is not JSON. {remedy}") from error
 
 
 def _site_folders(path: Path, held_out: Collection[str]) -> list[Path]:

@@ -20,9 +20,9 @@ Patch = Annotated[
     must_be("[x,y,z], each from 1 to 512 voxels"),
 ]
 Channels = Annotated[
-    list[Literal["mr", "ct"]],
+    list[Literal["mr", "ct", "other"]],
     Field(min_length=1, max_length=MOST_CHANNELS),
-    must_be(f"a [list] with mr or ct for each of 1 to {MOST_CHANNELS} channels"),
+    must_be(f"a [list] with mr, ct or other for each of 1 to {MOST_CHANNELS} channels"),
 ]
 
 
@@ -33,7 +33,7 @@ class VolumesConfig:
     enabled: bool = False
     """Read 3D volumes. It is on unasked where `data.path` holds NIfTI files."""
     channels: Channels = field(default_factory=lambda: ["mr"])
-    """Each channel's kind: `mr` is scaled for each volume, and `ct` by `data.window`, in Hounsfield units."""
+    """Each channel's kind: `mr` and `other` are scaled for each volume, and `ct` by `data.window`."""
     spacing: Spacing = field(default_factory=lambda: [1.0, 1.0, 3.0])
     """The voxel, in mm, to which volumes are resampled for segmentation."""
     patch: Patch = field(default_factory=lambda: [96, 96, 16])

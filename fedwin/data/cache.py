@@ -52,7 +52,7 @@ def decoding_code() -> str:
     """Part of an entry's state, so that no pixels outlive a change to the code that made them."""
     here = Path(__file__).parent
     files = [file for folder in ("images", "masks", "volumes") for file in here.glob(f"{folder}/*.py")]
-    files += [here / "site.py", here / "duplicates.py"]
+    files += [here / "site.py", here / "duplicates.py", here / "traits.py"]
     libraries = map(metadata.version, ("pillow", "pydicom", "imagecodecs"))
     return digest([*(file.read_bytes() for file in sorted(files)), *libraries])
 

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
+from fedwin.data.doubts import are_measurements
 from fedwin.data.images import dicom
 from fedwin.data.labels import (
     JOINERS,
@@ -34,7 +35,7 @@ def label_map_of(data: DataConfig, site: str) -> dict[str, str | None]:
 
 def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int]:
     """The listing with labels mapped, bad rows out and the rest in order of path; and how many were bad."""
-    result = replace(listing, problems=[*listing.problems], notes=[*listing.notes])
+    result = replace(listing, problems=[*listing.problems], notes=[*listing.notes], asked=[*listing.asked])
     mapping, has_classes = label_map_of(data, name), not (data.masks or data.findings)
     bad = len(listing.problems) + _map_labels(result, mapping, has_classes)
     if not has_classes:  # labels served only to choose rows
@@ -75,10 +76,11 @@ def _map_labels(listing: Listing, mapping: dict[str, str | None], has_classes: b
     table = listing.table
     counts = Counter(table["label"])
     keys = {name_key(label) for label in counts}
+    may_be_lists = listing.origin and has_classes and not are_measurements(counts)  # such as 0,35
     double = {
         label
         for label in counts
-        if listing.origin and has_classes and name_key(label) not in mapping and _holds_two(label, keys)
+        if may_be_lists and name_key(label) not in mapping and _holds_two(label, keys)
     }
     parts = {part.strip() for label in counts for part in LIST_MARKS.split(label)} if double else set()
     parts = {
@@ -99,7 +101,7 @@ def _map_labels(listing: Listing, mapping: dict[str, str | None], has_classes: b
     mapped = {label: None if label in double else mapping.get(name_key(label), label) for label in counts}
     if dropped := in_order(label for label in counts.keys() - double if mapped[label] is None):
         count = sum(counts[label] for label in dropped)
-        listing.notes.append(f"images that data.label_map drops: {count} ({some(dropped)}).")
+        listing.asked.append(f"images that data.label_map drops: {count} ({some(dropped)}).")
     labels = pd.Series([mapped[label] for label in table["label"]], index=table.index, dtype=object)
     listing.table = table.assign(label=labels)[labels.notna()]
     return sum(counts[label] for label in double)

@@ -141,7 +141,7 @@ def _opened(catalogue: Catalogue, names: list[str], data: DataConfig) -> dict[st
     raise_problems(f"Some images cannot be used ({SKIP_HINT})", problems)
     for name, site in sites.items():
         if site.listing.table.empty:
-            causes = site.listing.problems + site.listing.notes or ["it lists none."]
+            causes = site.listing.problems + site.listing.notes + site.listing.asked or ["it lists none."]
             raise_problems(f"Site {name} has no usable image (data.sites chooses the sites)", causes)
     return sites
 

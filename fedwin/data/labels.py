@@ -11,6 +11,7 @@ import numpy as np
 
 LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
 JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
+PERSON = r"(patient|pat|pt|subject|subj|sub|case|participant)[_ -]?\d+"
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
 _DIGITS = re.compile(r"[0-9]{1,18}")
@@ -26,6 +27,10 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing", "tst"), "test"),
 }
 _UNKNOWN = frozenset({"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "unknown"})
+_NO_LABEL = re.compile(
+    r"(un|not?[ -]?)(label|labell?ed|known|specified|defined|assigned|classified|annotated|graded|available)"
+    r"|unk|missing|pending|tbd|todo|n\.a\.?|<na>|\?+|--+"
+)
 _NOBODY = _UNKNOWN | {"none", "anon", "anonymous", "anonymized", "anonymised"}
 
 
@@ -113,5 +118,16 @@ def patient_named(text: str) -> str:
     return "" if text.casefold() in _NOBODY else text
 
 
-def reads_as_unknown(label: str) -> bool:
-    return name_key(label) in _UNKNOWN
+def id_in(path: str) -> str:
+    """What in a path is evidently a person's id, such as `patient_007`, or ""."""
+    found = re.search(rf"(?<![a-z]){PERSON}", path, re.IGNORECASE)
+    return found[0] if found else ""
+
+
+def placeholders(labels: Iterable[str]) -> list[str]:
+    """The labels that stand for none. `-` is a class beside `+`, and so is -1 where no label is 0."""
+    keys = {label: name_key(label) for label in labels if label}
+    others = {"-": "+" not in keys.values(), "-1": "0" in keys.values()}
+    return [
+        label for label, key in keys.items() if others.get(key, key in _UNKNOWN or _NO_LABEL.fullmatch(key))
+    ]

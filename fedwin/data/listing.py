@@ -43,6 +43,8 @@ class Listing:
     store: Store = field(default_factory=Store)
     doubts: list[str] = field(default_factory=list)  # what may have been misread, and the key that settles it
     lost_classes: list[str] = field(default_factory=list)  # labels that only bad rows have
+    asked: list[str] = field(default_factory=list)  # what the user's own keys left out, which is no warning
+    example: str = ""  # of what `data.pattern` takes from a name. It may give a patient's id
 
     def where(self, *rows: int) -> str:
         if not self.origin:

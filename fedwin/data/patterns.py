@@ -19,7 +19,7 @@ def read_names(listing: Listing, data: DataConfig) -> None:
     """Drop the excluded rows. Then fill the patients and labels that the listing leaves blank."""
     if data.exclude:
         excluded = listing.table["path"].map(lambda path: is_excluded(path, data.exclude)).astype(bool)
-        listing.notes += [f"images that data.exclude leaves out: {excluded.sum()}."] * bool(excluded.any())
+        listing.asked += [f"images that data.exclude leaves out: {excluded.sum()}."] * bool(excluded.any())
         listing.table = listing.table[~excluded]
     if not data.pattern:
         return
@@ -38,7 +38,7 @@ def read_names(listing: Listing, data: DataConfig) -> None:
             )
     filled = pd.DataFrame(list(rows.values()), list(rows), fields, dtype=object)
     listing.table = table.loc[filled.index].assign(**filled)
-    listing.notes += [f"by data.pattern, {example}."] * bool(example)
+    listing.example = example and f"by data.pattern, {example}."
 
 
 def _match(pattern: re.Pattern[str], path: str) -> re.Match[str] | None:

@@ -41,7 +41,7 @@ def _shows_sides(site: Site, images: np.ndarray, rows: np.ndarray) -> bool:
 
 
 def _classes_lean(site: Site, images: np.ndarray, rows: np.ndarray) -> bool:
-    """Whether two classes are clearly brighter on opposite sides, so that a mirror makes one like the other."""
+    """Whether two classes are brighter on opposite sides, so that a mirror makes one like the other."""
     rows = rows[:: len(rows) // _IMAGES_SEEN + 1]
     leans, table = np.array([_lean(images[row]) for row in rows]), site.table.iloc[rows]
     columns = site.findings or ["label"]

@@ -17,13 +17,15 @@ from PIL import Image
 from fedwin.configs.data_schema import OWN_STEPS, DataConfig
 from fedwin.data import traits
 from fedwin.data.cache import Cache, Decoded, cache_folder, decoding_code, digest
+from fedwin.data.doubts import lost_structures, own_doubts, shared_doubts
 from fedwin.data.duplicates import Place, cached_duplicates
 from fedwin.data.fingerprints import Stamp, file_hashes, fingerprint_of
 from fedwin.data.images.pixels import looks_like_mask
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import describe, open_image
 from fedwin.data.labels import in_order
-from fedwin.data.listing import SEPARATOR, Listing
+from fedwin.data.listing import SEPARATOR, Listing, some
+from fedwin.data.masks.meaning import VOID, without_void
 from fedwin.data.masks.values import MaskReader
 from fedwin.errors import UserError, raise_problems
 
@@ -39,6 +41,7 @@ class Site:
     """
 
     synthetic = False
+    awaits_keys = False  # as a node's does before a run, whose keys may yet settle a doubt
 
     def __init__(self, name: str, listing: Listing, data: DataConfig, skipped: int = 0) -> None:
         self.name = name
@@ -51,6 +54,7 @@ class Site:
         self._skipped = skipped
         self._cache = Cache(data.cache, data.decode_threads)
         self._decoded: dict[Preprocessing, Decoded] = {}
+        self._settled: set[Preprocessing] = set()
 
     def __len__(self) -> int:
         return len(self.table)
@@ -131,14 +135,20 @@ class Site:
     def read(self, row: int, preprocessing: Preprocessing) -> np.ndarray:
         """One row of `images`, decoded now and not cached, for sizes at which the cache would be large."""
         steps = self._own_steps(preprocessing)
-        image = open_image(self.listing.store.fetch(self.table["path"].iat[row]), steps)
+        image = open_image(self.listing.store.fetch(self.table["path"].iat[row]), steps, traits.DOUBTS)
         return steps.apply(image.picture, image.aspect)[0]
 
     def masks(self, preprocessing: Preprocessing) -> np.ndarray:
-        """uint8 [N, S, S]: each pixel's class."""
+        """uint8 [N, S, S]: each pixel's class. A void pixel is in no structure, so it is 0 here."""
         if not self.has_masks:
             raise UserError(f"Site {self.name} has no masks: its data hold a class for each image.")
-        return self._pixels(preprocessing)[..., 3]
+        masks = self._pixels(preprocessing)[..., 3]
+        return without_void(masks) if traits.VOID in self.decode(preprocessing).traits else masks
+
+    def masks_with_void(self, preprocessing: Preprocessing) -> np.ndarray:
+        """As `masks`, but an undecided pixel is `VOID`, so that losses and scores can leave it out."""
+        has_void = self._data.strict and traits.VOID in self.decode(preprocessing).traits
+        return self._pixels(preprocessing)[..., 3] if has_void else self.masks(preprocessing)
 
     def previews(self, preprocessing: Preprocessing) -> tuple[np.ndarray, np.ndarray | None]:
         """Pictures to look at, and any masks of theirs: as `images` and `masks`, even for volumes."""
@@ -162,6 +172,23 @@ class Site:
             ]
         return [(f"{width} x {height}", depth) for width, height, depth in found]
 
+    def named(self, rows: list[int], column: str = "path", most: int = 5) -> str:
+        """The first few of these rows of the listing, for a message."""
+        return some(self.listing.table[column].to_numpy()[rows], most)
+
+    def require_settled(self, preprocessing: Preprocessing) -> None:
+        """Stop at whatever reading had to guess, unless `data.strict` is off."""
+        if self._data.strict and preprocessing not in self._settled:
+            decoded = self.decode(preprocessing)
+            doubts = [*own_doubts(self, decoded), *([] if self.awaits_keys else shared_doubts(self, decoded))]
+            raise_problems(f"At {self.name}", doubts)
+            self._settled.add(preprocessing)
+
+    def require_learnable(self) -> None:
+        """Stop if resizing erases a structure that this site would train on."""
+        if self._data.strict and not self.awaits_keys:
+            raise_problems(f"At {self.name}", (text for text, often in lost_structures(self) if often))
+
     def _pixels(self, preprocessing: Preprocessing) -> np.ndarray:
         decoded = self.decode(preprocessing)
         failures = (cause for row, cause in decoded.failures.items() if row not in self._unreadable)
@@ -169,6 +196,7 @@ class Site:
             f"Site {self.name} has images{' or masks' * self.has_masks} that cannot be read ({SKIP_HINT})",
             failures,
         )
+        self.require_settled(preprocessing)
         if len(decoded.pixels) > len(self):  # some that were skipped do decode with this preprocessing
             rows = np.delete(np.arange(len(self.listing.table)), list(decoded.failures))
             return decoded.pixels[~np.isin(rows, list(self._unreadable))]
@@ -193,22 +221,21 @@ class Site:
     def _decode(self, preprocessing: Preprocessing) -> Decoded:
         paths, store = self.listing.table["path"].tolist(), self.listing.store
         masks = self.listing.table["mask"].tolist() if self.has_masks else []
-        reader = MaskReader(self.name, masks, self._data)
+        reader = MaskReader(self.name, masks, self._data, preprocessing.frame)
 
         def read(row: int) -> tuple[np.ndarray, list[str]]:
-            image = open_image(store.fetch(paths[row]), preprocessing)
+            image = open_image(store.fetch(paths[row]), preprocessing, traits.DOUBTS)
             pixels, placement = preprocessing.apply(image.picture, image.aspect)
-            found = [traits.SCALE + image.scale] * bool(image.scale)
-            found += [traits.LIKE_A_MASK] * looks_like_mask(image.picture)
+            found = image.doubts + [traits.LIKE_A_MASK] * looks_like_mask(image.picture)
             if not masks:
                 return pixels, found
             whole, noticed = reader.read(masks[row], image)
             mask = placement.squared(whole, Image.Resampling.NEAREST)
             before, after = (set(np.flatnonzero(one.histogram()).tolist()) for one in (whole, mask))
-            lost = [f"{traits.LOST}{number}" for number in before - after - {0}]
+            lost = [f"{traits.LOST}{number}" for number in before - after - {0, VOID}]
             if image.spacing:
                 found.append(traits.SPACING + " ".join(map(str, placement.spacing(image.spacing))))
-            return np.dstack([pixels, np.asarray(mask)]), found + noticed + lost
+            return np.dstack([pixels, np.asarray(mask)]), [*dict.fromkeys(found + noticed + lost)]
 
         return self._cache.get(
             slot=digest([self.folder, self.name, preprocessing, masks and reader.settings]),
@@ -263,7 +290,7 @@ class Site:
         """Some of the listing's rows as a site of their own. The first part answers for the skipped ones."""
         listing = replace(self.listing, table=self.listing.table.iloc[rows].reset_index(drop=True))
         if not first:
-            listing.problems, listing.notes, listing.doubts = [], [], []
+            listing.problems, listing.notes, listing.doubts, listing.asked = [], [], [], []
         kind = type(self) if self._data.volumes.enabled else Site
         return kind(name, listing, self._data, self._skipped if first else 0)
 

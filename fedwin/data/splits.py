@@ -8,16 +8,16 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from fedwin.data.labels import name_key
+from fedwin.data.labels import id_in, name_key
 from fedwin.data.site import Site, copies_among
 from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 from fedwin.words import counted
 
 
-def _kin(table: pd.DataFrame, copies: list[list[int]]) -> np.ndarray:
+def _kin(patients: Iterable[str], copies: list[list[int]]) -> np.ndarray:
     """For each row, a number that it shares with its patient's other rows, its copies, and theirs."""
-    keys = [patient.casefold() or row for row, patient in enumerate(table["patient"])]
+    keys = [patient.casefold() or row for row, patient in enumerate(patients)]
     numbers = pd.factorize(np.array(keys, dtype=object))[0]
     if not copies:
         return numbers
@@ -25,8 +25,17 @@ def _kin(table: pd.DataFrame, copies: list[list[int]]) -> np.ndarray:
     from scipy.sparse.csgraph import connected_components
 
     one, other = numbers[np.array([(group[0], row) for group in copies for row in group])].T
-    links = coo_array((np.ones(len(one), bool), (one, other)), shape=(len(table), len(table)))
+    links = coo_array((np.ones(len(one), bool), (one, other)), shape=(len(keys), len(keys)))
     return connected_components(links, directed=False)[1][numbers]
+
+
+def _evident_patients(site: Site) -> Iterable[str]:
+    """Where no patient is given, the ids that the paths hold, if each class has several."""
+    table = site.table
+    if not site.data.strict or table["patient"].any() or "patient" in site.data.columns:
+        return table["patient"]
+    ids = table["path"].str[len(site.folder) :].map(id_in)
+    return ids if ids.groupby(table["label"]).nunique().min() > 2 else table["patient"]
 
 
 def _copies(site: Site) -> list[list[int]]:
@@ -100,11 +109,15 @@ def split_site(
     """The rows to train on and to validate on, each in order. A tiny site may have none of the second.
 
     A given split is kept, and `test` rows are in neither. Where it has no `val`, that is drawn from the rest.
+    A patient whom it puts in several goes wholly to `test` if that is one of them, or else to `train`.
     `by_name` gives up even shares of the classes, so that one patient more or less moves no other.
     """
     table = site.table
     split = table["split"].to_numpy().copy()
-    kin = _kin(table, [rows for group in _copies(site) if (rows := site.table_rows(group))])
+    copies = [rows for group in _copies(site) if (rows := site.table_rows(group))]
+    kin = _kin(table["patient"], copies)
+    for side in ("test", "train") if site.data.strict else ():  # so that no patient is in two splits
+        split[np.isin(kin, kin[split == side])] = side
     for side in ("test", "val"):  # a row with no split follows its patient, or its copy
         split[(split == "") & np.isin(kin, kin[split == side])] = side
     train, val = np.flatnonzero((split == "train") | (split == "")), np.flatnonzero(split == "val")
@@ -115,7 +128,12 @@ def split_site(
     if by_name:
         drawn = _drawn_by_name(site, kin, val_fraction, seed)[train]
         return (train, val) if drawn.all() else (train[~drawn], train[drawn])
-    for together in (kin, _kin(table, [])):  # copies part only where nothing else could validate
+    evident = _kin(_evident_patients(site), copies)
+    for together in (
+        evident,
+        kin,
+        _kin(table["patient"], []),
+    ):  # they part only if nothing else could validate
         groups = _shuffled(train.tolist(), together, derive_seed(seed, site.name, "split"))
         if len(val := np.array(sorted(_validation_rows(groups, _strata(site), val_fraction)), np.int64)):
             break
@@ -127,7 +145,7 @@ def divide_sites(sites: dict[str, Site], clients: int, seed: int) -> dict[str, S
     groups = {
         name: _shuffled(
             range(len(site.listing.table)),
-            _kin(site.listing.table, _copies(site)),
+            _kin(site.listing.table["patient"], _copies(site)),
             derive_seed(seed, name, "clients"),
         )
         for name, site in sites.items()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwin.data import Preprocessing, Site
+from fedwin.data.masks.meaning import VOID, without_void
 from fedwin.data.synthetic.hospitals import MASK_CLASSES, STRUCTURES
 from fedwin.errors import UserError
 from fedwin.tasks import metrics
@@ -36,7 +37,7 @@ class Segmentation(Task):
     """`classes` are the masks' numbers, from the background up. A structure is a set of them.
 
     Structures may overlap: the optic disc is its rim and its cup. The headline metric is the mean
-    over structures of the mean Dice over images.
+    over structures of the mean Dice over images. A `VOID` pixel counts in no loss and no score.
 
     Logits are too large to keep, so `collect` reduces each image to a row: its loss, then its Dice for
     each structure, then its Hausdorff distances. Those rows are what `score` and the rest take.
@@ -48,16 +49,16 @@ class Segmentation(Task):
 
     def __init__(self, classes: list[str], structures: dict[str, list[int]], preprocessing: Preprocessing):
         super().__init__(classes)
-        if not 2 <= len(classes) <= 256:
+        if not 2 <= len(classes) <= VOID:
             raise UserError(
-                f"Segmentation needs a background and 1 to 255 classes, not {len(classes)} in all."
+                f"Segmentation needs a background and 1 to 254 classes, not {len(classes)} in all."
             )
         self.structures = structures or _default_structures(classes)
         self.preprocessing = preprocessing
         self.measured = [f"{measure}/{name}" for measure in self.measures for name in self.structures]
 
     def targets(self, site: Site) -> np.ndarray:
-        masks, spacings = site.masks(self.preprocessing), site.spacings(self.preprocessing)
+        masks, spacings = site.masks_with_void(self.preprocessing), site.spacings(self.preprocessing)
         if np.isnan(spacings).all():
             return masks
         spaced = masks.view(SpacedMasks)
@@ -65,11 +66,14 @@ class Segmentation(Task):
         return spaced
 
     def known(self, targets: np.ndarray) -> np.ndarray:
-        return np.asarray(targets).max(axis=(1, 2)) < len(self.classes)
+        highest = np.asarray(targets).max(axis=(1, 2))
+        for row in np.flatnonzero(highest == VOID):
+            highest[row] = without_void(np.asarray(targets)[row]).max()
+        return highest < len(self.classes)
 
     def loss_with(self, prior: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
         """Cross-entropy. To balance, the soft Dice loss is added, in which a small class counts in full."""
-        return _with_dice if balance else functional.cross_entropy
+        return _with_dice if balance else cross_entropy
 
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray:
         return softmax(logits, axis=1)
@@ -92,12 +96,15 @@ class Segmentation(Task):
         spacings = getattr(targets, "spacings", np.full((len(targets), 2), np.nan))
         for logits in batches:
             truths = np.array(targets[len(rows) : len(rows) + len(logits)])
-            indices = torch.from_numpy(truths).to(logits.device).long().clamp_(max=len(self.classes) - 1)
-            losses = functional.cross_entropy(logits, indices, reduction="none").mean((1, 2)).tolist()
+            indices = torch.from_numpy(truths).to(logits.device).long()
+            indices.masked_fill_(indices >= len(self.classes), VOID)
+            sums = functional.cross_entropy(logits, indices, ignore_index=VOID, reduction="none").sum((1, 2))
+            losses = (sums / (indices != VOID).sum((1, 2)).clamp(min=1)).tolist()
             for loss, truth, mask in zip(losses, truths, logits.max(1).indices.cpu().numpy(), strict=True):
-                if truth.max() >= len(self.classes):
+                if without_void(truth).max() >= len(self.classes):
                     rows.append([None] * (1 + len(self.measured)))
                     continue
+                mask[truth == VOID] = 0
                 pairs = [(np.isin(truth, part), np.isin(mask, part)) for part in self.structures.values()]
                 spacing = spacings[len(rows)].tolist()
                 in_mm = thorough and not np.isnan(spacing).any()
@@ -159,11 +166,22 @@ def _default_structures(classes: list[str]) -> dict[str, list[int]]:
     return {"foreground": [1]} if len(classes) == 2 else {f"class {n}": [n] for n in range(1, len(classes))}
 
 
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """The mean over the pixels that are not void, or 0 if all are."""
+    return _mean_surprise(logits.log_softmax(1), targets)
+
+
+def _mean_surprise(log_chances: Tensor, targets: Tensor) -> Tensor:
+    decided = targets != VOID
+    each = functional.nll_loss(log_chances, targets * decided, reduction="none")
+    return (each * decided).sum() / decided.sum().clamp(min=1)
+
+
 def _with_dice(logits: Tensor, targets: Tensor) -> Tensor:
     """The Dice loss is taken over the whole batch, so an image that lacks a class is no special case."""
     log_chances = logits.log_softmax(1)
     classes = torch.arange(1, logits.shape[1], device=logits.device)
-    chances = log_chances[:, 1:].exp()
+    chances = log_chances[:, 1:].exp() * (targets != VOID)[:, None]
     truth, over = targets[:, None] == classes.view(-1, *[1] * (logits.ndim - 2)), (0, *range(2, logits.ndim))
     overlap, total = (chances * truth).sum(over), chances.sum(over) + truth.sum(over)
-    return functional.nll_loss(log_chances, targets) + 1 - ((2 * overlap + 1) / (total + 1)).mean()
+    return _mean_surprise(log_chances, targets) + 1 - ((2 * overlap + 1) / (total + 1)).mean()

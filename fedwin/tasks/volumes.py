@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedwin.data import Site
+from fedwin.data.masks.meaning import VOID
 from fedwin.tasks import metrics
-from fedwin.tasks.segmentation import Segmentation
+from fedwin.tasks.segmentation import Segmentation, cross_entropy
 
 
 class VolumeSegmentation(Segmentation):
@@ -35,11 +35,12 @@ class VolumeSegmentation(Segmentation):
                 rows.append([None] * (1 + len(self.measured)))
                 continue
             truth = np.array(volume.mask)
-            loss = functional.cross_entropy(logits, torch.from_numpy(truth)[None].long()).item()
+            loss = cross_entropy(logits, torch.from_numpy(truth)[None].long()).item()
             if thorough:
                 truth, mask = volume.own_mask, volume.on_own_grid(logits[0])
             else:
                 mask = logits[0].max(0).indices.byte().numpy()
+            mask[truth == VOID] = 0
             overlaps, distances = [], []
             for part in self.structures.values():
                 pair = np.isin(truth, part, kind="sort"), np.isin(mask, part, kind="sort")

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data import Federation, Preprocessing, Site, match_classes, merge_classes, open_federation
-from fedwin.data.cache import cache_folder, digest
+from fedwin.data.cache import cache_folder, digest, private_file
 from fedwin.data.checks.contact_sheet import contact_sheet
 from fedwin.data.checks.copies import copies_by_kind
 from fedwin.data.checks.decoded import decoded_notes, decoded_problems
@@ -20,8 +20,7 @@ from fedwin.data.federation import chosen_names, matched_sites, site_of, unused_
 from fedwin.data.listing import Listing, OneSiteError, some, text_table
 from fedwin.data.readers import read_catalogue
 from fedwin.data.walk import absolute, find_images
-from fedwin.errors import UserError
-from fedwin.files import write_atomically
+from fedwin.errors import UserError, os_errors
 
 
 @dataclass
@@ -47,6 +46,7 @@ def check_data(data: DataConfig, held_out: list[str], sheet: str | None = None) 
     """Decode every image, report what training would see, and draw the contact sheet at `sheet`."""
     if sheet and absolute(sheet).suffix.lower() != ".png":
         raise UserError(f"out={sheet} must name a .png file, for the contact sheet.")
+    data = replace(data, strict=False)  # a doubt is listed with the rest
     federation, problems = _open_leniently(data, held_out)
     sites, preprocessing = {**federation.train, **federation.unseen}, Preprocessing.of(data)
     usable = [site for site in sites.values() if len(site)]
@@ -65,16 +65,20 @@ def check_data(data: DataConfig, held_out: list[str], sheet: str | None = None) 
         name = f"contact-sheet-{digest([site.folder for site in drawn])[:8]}.png"
         path, content = absolute(sheet) if sheet else cache_folder(data.cache) / name, io.BytesIO()
         contact_sheet(drawn, preprocessing).save(content, "PNG")
-        _write_sheet(path, content.getvalue(), private=not sheet)
+        _write_sheet(path, content.getvalue())
     classes = merge_classes(site.classes for site in sites.values())
     return CheckReport(
         sites={name: _site_report(site, classes) for name, site in sites.items()},
         problems=problems,
         notes=federation.notes
-        + [f"{name}: {note}" for name, site in sites.items() for note in site.listing.notes]
+        + [f"{name}: {note}" for name, site in sites.items() for note in _notes(site.listing) if note]
         + [*decoded_notes(usable)],
         contact_sheet=str(path) if path else None,
     )
+
+
+def _notes(listing: Listing) -> list[str]:
+    return [*listing.notes, *listing.asked, listing.example]
 
 
 def _unlabelled(data: DataConfig) -> list[Site]:
@@ -87,10 +91,12 @@ def _unlabelled(data: DataConfig) -> list[Site]:
     return [site] if len(listing.table) and len(site) else []
 
 
-def _write_sheet(path: Path, content: bytes, *, private: bool) -> None:
-    write_atomically(path, content)
-    if private:
-        path.chmod(0o600)
+def _write_sheet(path: Path, content: bytes) -> None:
+    """It shows patients' images, so only its owner can read it."""
+    with os_errors(f"Cannot write {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with private_file(path) as file:
+            file.write(content)
 
 
 def _open_leniently(data: DataConfig, held_out: list[str]) -> tuple[Federation, list[str]]:

@@ -99,7 +99,7 @@ def test_tall_pixels_keep_a_square_square(tmp_path, tag, fit):
 def test_white_is_zero(tmp_path, dtype, white):
     values = bands(0, white / 3, 2 * white / 3, white, dtype=dtype)
     (tmp_path / "a").write_bytes(imagecodecs.tiff_encode(values, photometric="miniswhite"))
-    assert read_bands(tmp_path / "a") == [255, 170, 85, 0]
+    assert read_bands(tmp_path / "a", bit_depth=12 if white == 4095 else None) == [255, 170, 85, 0]
 
 
 @pytest.mark.parametrize("dtype", ["f2", "f4", "f8"])
@@ -108,7 +108,8 @@ def test_white_is_zero(tmp_path, dtype, white):
 )
 def test_floats(tmp_path, dtype, values):
     (tmp_path / "a").write_bytes(imagecodecs.tiff_encode(bands(*values, dtype=dtype)))
-    assert read_bands(tmp_path / "a") == [0, 64, 128, 255]
+    keys = {3: {"window": (1.5, 3)}, 257: {"bit_depth": 8}}.get(values[-1], {})
+    assert read_bands(tmp_path / "a", **keys) == [0, 64, 128, 255]
     assert describe(str(tmp_path / "a")) == (32, 32, f"{8 * int(dtype[1])}-bit grey")
 
 
@@ -125,23 +126,12 @@ def test_floats(tmp_path, dtype, values):
 )
 def test_deep_colour(tmp_path, content):
     (tmp_path / "a").write_bytes(content)
-    assert read_image(tmp_path / "a", Preprocessing(8))[4, 4].tolist() == [255, 128, 64]
+    assert read_image(tmp_path / "a", Preprocessing(8, bit_depth=12))[4, 4].tolist() == [255, 128, 64]
 
 
 def test_a_large_colour_profile(tmp_path):
     Image.new("RGB", (8, 8), (200, 60, 40)).save(tmp_path / "a.png", icc_profile=bytes(1_500_000))
     assert read_image(tmp_path / "a.png", Preprocessing(8))[4, 4].tolist() == [200, 60, 40]
-
-
-def test_images_of_different_depths_are_named_until_the_depth_is_given(tmp_path):
-    (tmp_path / "a/x").mkdir(parents=True)
-    for top in (1023, 1024, 1100):
-        Image.fromarray(bands(0, 300, 600, top, dtype="u2")).save(tmp_path / f"a/x/{top}.png")
-    assert read_bands(tmp_path / "a/x/1023.png") == read_bands(tmp_path / "a/x/1024.png") == [0, 75, 150, 255]
-    assert "12 bits (" + str(tmp_path / "a/x/1100.png") in said(tmp_path)
-    assert "data.bit_depth" in said(tmp_path) and "bit depths" not in said(tmp_path, bit_depth=12)
-    images = federation(tmp_path, bit_depth=12).train["a"].images(Preprocessing(32))
-    assert images[:, 16, 12, 0].tolist() == [19, 19, 19]
 
 
 def test_raw_files_and_slides_are_not_read_as_their_first_page(tmp_path):

@@ -59,7 +59,8 @@ def test_what_is_transparent_is_black():
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.pgm"])
 def test_deep_grey_is_not_clipped(tmp_path, bits, name):
     Image.fromarray(deepened(GREY, bits)).save(tmp_path / name)
-    assert np.array_equal(read_image(tmp_path / name, AS_IS), GREY_RGB)
+    steps = Preprocessing(16, bit_depth=bits if bits < 16 else None)
+    assert np.array_equal(read_image(tmp_path / name, steps), GREY_RGB)
     assert describe(str(tmp_path / name)) == (16, 16, "16-bit grey")
 
 
@@ -76,13 +77,14 @@ def test_deep_grey_is_not_clipped(tmp_path, bits, name):
 )
 def test_deep_colour_keeps_its_low_byte(tmp_path, bits, encode):
     (tmp_path / "a").write_bytes(encode(deepened(COLOUR, bits)))
-    assert np.array_equal(read_image(tmp_path / "a", AS_IS), COLOUR)
+    assert np.array_equal(read_image(tmp_path / "a", Preprocessing(16, bit_depth=bits)), COLOUR)
 
 
 def test_fractions_and_signed_values():
     assert np.array_equal(read_image(GREY / 255, AS_IS), GREY_RGB)
+    assert np.array_equal(read_image(GREY.astype(int), AS_IS), GREY_RGB)
     signed = np.tile(np.array([-1000, 0, 1000, 3000], np.int16), (16, 4))
-    assert read_image(signed, AS_IS)[0, :4, 0].tolist() == [0, 64, 128, 255]
+    assert read_image(signed, Preprocessing(16, window=(1000, 4000)))[0, :4, 0].tolist() == [0, 64, 128, 255]
 
 
 @pytest.mark.parametrize("name", ["a.png", "a.tif", "a.jpg"])

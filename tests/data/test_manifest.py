@@ -190,7 +190,8 @@ def test_label_map_for_all_sites_and_for_one(tmp_path):
         ["well", "ill", "ill"],
         ["well"] * 2,
     ]
-    assert all(text in "\n".join(quick_problems(opened)) for text in ("drops: 1", "no image has: typo"))
+    assert "no image has: typo" in "\n".join(quick_problems(opened))
+    assert "drops: 1" in opened.train["a"].listing.asked[0]
     with pytest.raises(UserError, match=r"data\.label_map names c, but the sites are a, b"):
         federation(tmp_path, label_map={**mapping, "c": {0: "x"}})
 

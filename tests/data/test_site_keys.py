@@ -115,14 +115,12 @@ def test_a_mistake_in_a_sites_keys_is_named(argument, cause):
         compose(CheckConfig, ["data.sites.a.path=A", argument])
 
 
-def test_a_run_reports_copies_patients_and_its_guess(sources, tmp_path, capsys):
+def test_a_run_reports_copies_patients_and_recalls(sources, tmp_path, capsys):
     assert main(["simulate", *sources, *QUICK, "held_out=[south]", "out=run"]) == 0
     printed, page = capsys.readouterr(), (tmp_path / "run/report.html").read_text()
-    for text in ("a training site has images of the held-out south", "The positive class is a guess: tumour"):
-        assert text in printed.err and text in page
-    assert all(
-        text in page for text in ("AUC by patient", "sensitivity for tumour", "specificity for tumour")
-    )
+    assert all("a training site has images of the held-out south" in text for text in (printed.err, page))
+    assert all(text in page for text in ("AUC by patient", "recall of tumour", "recall of mole"))
+    assert "sensitivity" not in page and "data.pattern" not in printed.err
     assert "P0_mole" in printed.err and "P0_mole" not in page and str(tmp_path) not in page
     sites = json.loads((tmp_path / "run/summary.json").read_text())["sites"]
     assert sites["north"]["patient_score"] is None and sites["south"]["patients"] == 12
@@ -133,10 +131,10 @@ def test_a_run_reports_copies_patients_and_its_guess(sources, tmp_path, capsys):
     means = chances.reshape(12, 2).mean(axis=1)
     assert sites["south"]["patient_score"] == pytest.approx((means[1::2, None] > means[::2]).mean())
 
-    assert main(["evaluate", "bundle=run/model", *sources[2:], "out=eval"]) == 0
+    assert main(["evaluate", "bundle=run/model", *sources[2:], "data.positive_class=mole", "out=eval"]) == 0
     assert "AUC by patient" in capsys.readouterr().out
     summary = json.loads((tmp_path / "eval/summary.json").read_text())
-    assert "The positive class, tumour, was a guess" in summary["data_notes"][0]
+    assert summary["metrics"]["sensitivity"] == sites["south"]["metrics"]["recall/mole"]
     assert summary["patient_score"] == pytest.approx(sites["south"]["patient_score"])
 
 
@@ -150,7 +148,7 @@ def test_a_study_of_such_sites_resumes_after_they_move(sources, tmp_path):
     assert main(["study", *sources, *arguments, "out=study"]) == 0
     tables = tmp_path / "study/tables"
     assert (tables / "data.csv").read_text().splitlines()[1:] == ["north,24,12,12,12", "south,24,12,12,12"]
-    assert "sensitivity for tumour" in (tables / "metrics.md").read_text()
+    assert "recall of tumour" in (tables / "metrics.md").read_text()
     assert "south, by patient" in (tables / "patients.md").read_text()
     assert "images of the held-out south" in (tmp_path / "study/report.html").read_text()
     (tmp_path / "A").rename(tmp_path / "moved")

@@ -128,16 +128,15 @@ def test_quick_problems(tmp_path):
     )
     found = "\n".join(quick_problems(federation(tmp_path, held_out="c")))
     for text in (
-        "a: a patient is in two splits, which flatters validation: p1",
+        "a: a patient is in two splits",
         "A patient is at both a and b",
         "rare is only at a",
         "c: no training site has the class new",
         "The same file is listed at a and c",
         "b: every image is X",
-        "a: NA is read as a class",
     ):
         assert text in found
-    assert "class x is only" not in found.lower()
+    assert "class x is only" not in found.lower() and "p1" not in found and "p2" not in found
 
 
 def test_classes():

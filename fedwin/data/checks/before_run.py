@@ -3,20 +3,29 @@
 import logging
 
 from fedwin.data.checks.copies import copies_by_kind
-from fedwin.data.checks.decoded import decoded_notes, decoded_problems
+from fedwin.data.checks.decoded import decoded_notes, decoded_problems, masks_disagree
 from fedwin.data.checks.quick import left_out, quick_problems, vanished_classes
 from fedwin.data.federation import Federation
+from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.listing import some
 from fedwin.data.walk import NO_IMAGE
+from fedwin.errors import raise_problems
 from fedwin.words import counted
 
 log = logging.getLogger(__name__)
 
 
 def warn_of_data(federation: Federation) -> list[str]:
-    """Log every warning. Returns notes for a report, which name no file and no patient."""
+    """Stop at any doubt, and log every warning. Returns notes for a report, which name no file or patient."""
     sites = [*federation.train.values(), *federation.unseen.values()]
     real = [site for site in sites if not site.synthetic]
+    for site in real:
+        site.require_settled(Preprocessing.of(site.data))
+        if site.name in federation.train:
+            site.require_learnable()
+        for text in site.listing.asked:
+            log.info(f"{site.name}: {text}")
+    raise_problems("The masks disagree", masks_disagree([site for site in real if site.data.strict]))
     warnings = [*quick_problems(federation), *decoded_notes(real), *decoded_problems(real)]
     notes = [f"{site.name}: {left_out(site)}." for site in sites if site.skipped]
     notes += vanished_classes(federation)

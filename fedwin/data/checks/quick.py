@@ -2,32 +2,33 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import permutations
 from statistics import median
 
+from fedwin.data.doubts import are_measurements
 from fedwin.data.federation import Federation
-from fedwin.data.labels import look_alikes, match_classes, merge_classes, name_key, reads_as_unknown
+from fedwin.data.labels import PERSON, id_in, look_alikes, match_classes, merge_classes, name_key
 from fedwin.data.listing import some
 from fedwin.data.site import Site
 
 FEW_IMAGES = 10
 
-_PERSON = r"(patient|pat|pt|subject|subj|sub|case|participant)[_ -]?\d+"
-_ID = re.compile(rf"{_PERSON}|(p|id)[_ -]?\d+|[a-z]{{0,6}}[_ -]?\d{{3,}}", re.IGNORECASE)
-_ID_IN_PATH = re.compile(rf"(?<![a-z]){_PERSON}", re.IGNORECASE)
+_ID = re.compile(rf"{PERSON}|(p|id)[_ -]?\d+|[a-z]{{0,6}}[_ -]?\d{{3,}}", re.IGNORECASE)
 _NUMBERED_CLASSES = ("market1501", "cifar", "medmnist")
+
+Ids = Callable[[list[str]], str]  # how a message gives patients' ids
 
 
 def quick_problems(federation: Federation) -> list[str]:
-    """Warnings to print before training. They change nothing about what is trained."""
+    """Warnings to print before training. They give no patient's id."""
     sites = {**federation.train, **federation.unseen}
     found = [note if note.startswith("data.") else f"Reading: {note}" for note in federation.notes]
     for name, site in sites.items():
         if site.skipped:
             found.append(f"{name}: {left_out(site)}. The first: {site.problems[0]}")
         found += [f"{name}: {note}" for note in site.listing.notes]
-    return found + table_problems(federation)
+    return found + table_problems(federation, lambda ids: f"{len(ids)}, which fedwin.check names")
 
 
 def left_out(site: Site) -> str:
@@ -35,15 +36,15 @@ def left_out(site: Site) -> str:
     return f"images {cause}: {site.skipped}"
 
 
-def table_problems(federation: Federation) -> list[str]:
+def table_problems(federation: Federation, ids: Ids = some) -> list[str]:
     sites = {**federation.train, **federation.unseen}
     found = [*federation.doubts, *vanished_classes(federation), *_similar_sites([*sites])]
     for name, site in sites.items():
-        found += [f"{name}: {text}" for text in (*site.listing.doubts, *_within(site), *_patients(site))]
-    found += _patients_as_classes(sites)
+        found += [f"{name}: {text}" for text in (*site.listing.doubts, *_within(site), *_patients(site, ids))]
+    found += _patients_as_classes(sites, ids)
     if not any(site.has_masks for site in sites.values()):
         found += _classes(federation)
-    return [*found, *_shared(sites, "patient"), *_shared(sites, "path")]
+    return [*found, *_shared(sites, "patient", ids), *_shared(sites, "path", ids)]
 
 
 def vanished_classes(federation: Federation) -> Iterator[str]:
@@ -78,44 +79,42 @@ def _within(site: Site) -> Iterator[str]:
         yield f"it has fewer than {FEW_IMAGES} images ({len(site)})."
     if len(site.classes) == 1:
         yield f"every image is {site.classes[0]}, so its AUC is undefined."
-    if unknown := [label for label in site.classes if reads_as_unknown(label)]:
-        yield f"{some(unknown)} is read as a class. If it means no label, map it to null in data.label_map."
     if unseen := [finding for finding in site.findings if not {0, 1} <= set(table[finding])]:
         yield f"{some(unseen)} is never present or never absent, so its AUC is undefined."
 
 
-def _patients_as_classes(sites: dict[str, Site]) -> Iterator[str]:
+def _patients_as_classes(sites: dict[str, Site], ids: Ids) -> Iterator[str]:
     """By their names, or because they are many and tiny. Four will do where no other site has them."""
     holders = Counter(name_key(label) for site in sites.values() for label in set(site.table["label"]))
     for name, site in sites.items():
         counts = Counter(site.table["label"])
-        if site.data.layout in _NUMBERED_CLASSES or len(counts) < 2:
+        if site.data.layout in _NUMBERED_CLASSES or len(counts) < 2 or are_measurements(counts):
             continue
         many = len(counts) >= (8 if any(holders[name_key(label)] > 1 for label in counts) else 4)
         if all(map(_ID.fullmatch, counts)) or (many and median(counts.values()) < 5):
             yield (
-                f"{name}: the classes {some(site.classes, 3)} look like patients. List each image's label "
+                f"{name}: the classes ({ids(site.classes)}) look like patients. List each image's label "
                 "and patient in a manifest, or take them from the files' names with data.pattern."
             )
 
 
-def _patients(site: Site) -> Iterator[str]:
+def _patients(site: Site, ids: Ids) -> Iterator[str]:
     table = site.table
     spelt: dict[str, str] = {}
     patients = [spelt.setdefault(patient.casefold(), patient) for patient in table["patient"]]
     if len(site) > 1 and len(spelt) == 1 and "" not in spelt:
-        yield f"every image is of the patient {patients[0]}, so none can be set aside for validation."
+        yield "every image is of one patient, so none can be set aside for validation."
     pairs = {pair for pair in zip(patients, table["split"], strict=True) if all(pair)}
     if torn := sorted(name for name, count in Counter(name for name, _ in pairs).items() if count > 1):
-        yield f"a patient is in two splits, which flatters validation: {some(torn)}."
+        yield f"a patient is in two splits, and goes wholly to test, or else to train: {ids(torn)}."
     if alike := [" and ".join(group) for group in look_alikes(filter(None, spelt.values()))]:
-        yield f"these count as different patients, and may be one: {some(alike)}."
+        yield f"these count as different patients, and may be one: {ids(alike)}."
     if not any(spelt) and "patient" not in site.data.columns:
-        ids = (_ID_IN_PATH.search(path[len(site.folder) :]) for path in table["path"])
-        if repeated := [name for name, count in Counter(i[0] for i in ids if i).items() if count > 1]:
+        found = Counter(id_in(path[len(site.folder) :]) for path in table["path"])
+        if repeated := [name for name, count in found.items() if name and count > 1]:
             yield (
-                f"no patient is known, and several paths hold {some(repeated, 3)}. To keep a patient on one "
-                "side of a split, take the id from the path with data.pattern."
+                f"no patient is known, and several paths hold one id ({ids(repeated)}). To score and protect "
+                "by patient, take the id from the path with data.pattern."
             )
 
 
@@ -137,7 +136,7 @@ def _classes(federation: Federation) -> Iterator[str]:
             yield f"{name}: no training site has the class {some(new)}. data.label_map renames or drops it."
 
 
-def _shared(sites: dict[str, Site], column: str) -> Iterator[str]:
+def _shared(sites: dict[str, Site], column: str, ids: Ids) -> Iterator[str]:
     """Patients or files that two sites both list."""
     first: dict[str, str] = {}
     shared: dict[tuple[str, str], list[str]] = {}
@@ -150,4 +149,4 @@ def _shared(sites: dict[str, Site], column: str) -> Iterator[str]:
         if column == "path":
             yield f"The same file is listed at {one} and {other}: {some(values, 3)}."
         else:
-            yield f"A patient is at both {one} and {other}, unless each numbers its own: {some(values)}."
+            yield f"A patient is at both {one} and {other}, unless each numbers its own: {ids(values)}."

@@ -2,17 +2,20 @@
 12-bit data almost black, and opens few TIFFs of floating-point or 64-bit numbers. imagecodecs reads these.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ImageFile, TiffImagePlugin
+from PIL import Image, ImageFile, TiffImagePlugin
 from PIL.ExifTags import Base as Tag
 
 from fedwin.data.images.pixels import check_size
 
 Tags = Mapping[int, Any]
+
+_PAGES_SEEN = 32
 
 
 def has_deep_colour(picture: ImageFile.ImageFile) -> bool:
@@ -47,14 +50,30 @@ def colour_values(picture: ImageFile.ImageFile, path: Path) -> np.ndarray | None
 
 def tiff_tags(path: Path) -> Tags:
     """Those of the first page. A file that is no TIFF has none."""
+    tags = next(_pages(path), {})
+    return tags if Tag.ImageWidth in tags and Tag.ImageLength in tags else {}
+
+
+def has_more_pages(path: Path, picture: Image.Image | None = None) -> bool:
+    """Whether a TIFF or an animation holds a further picture, other than a smaller copy or a transparency."""
+    if picture and picture.format != "TIFF":  # a JPEG's further pictures are previews and depth maps
+        return picture.format != "MPO" and getattr(picture, "is_animated", False)
+    later = islice(_pages(path), 1, _PAGES_SEEN)
+    return any(Tag.ImageWidth in tags and not tags.get(Tag.NewSubfileType, 0) & 5 for tags in later)
+
+
+def _pages(path: Path) -> Iterator[Tags]:
     with path.open("rb") as file:
         head = file.read(16)
         if head[:4] not in TiffImagePlugin.PREFIXES or len(head) < 16:
-            return {}
+            return
         tags = TiffImagePlugin.ImageFileDirectory_v2(head if head[2] == 43 else head[:8])  # 43 is BigTIFF
-        file.seek(tags.next)
-        tags.load(file)
-    return tags if Tag.ImageWidth in tags and Tag.ImageLength in tags else {}
+        while place := tags.next:
+            file.seek(place)
+            tags.load(file)
+            yield dict(tags)
+            if tags.next == place:  # the file ends within this page's tags
+                return
 
 
 def tiff_values(path: Path, tags: Tags) -> np.ndarray:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedwin.data.images.pixels import Opened, check_size, scaled
+from fedwin.data import traits
+from fedwin.data.images.pixels import Opened, Window, check_size, scaled
 
 HEAD_BYTES = 132
 
 File = str | os.PathLike[str]
-Window = tuple[float, float]  # centre and width
 
 
 def starts_as_dicom(head: bytes) -> bool:
@@ -61,7 +61,7 @@ def decode(path: File, frame: str) -> np.ndarray:
     return np.asarray(open_frame(path, frame).picture)
 
 
-def open_frame(path: File, frame: str, window: Window | None = None) -> Opened:
+def open_frame(path: File, frame: str | None, window: Window | None = None) -> Opened:
     """The other frames are not decoded. `window` takes the place of the file's own."""
     header = header_of(path)
     if not header.get("Rows") or not header.get("Columns"):
@@ -69,9 +69,12 @@ def open_frame(path: File, frame: str, window: Window | None = None) -> Opened:
     check_size(header.Columns, header.Rows)
     if _frames(header) > 1 and frame == "refuse":
         raise ValueError(f"it has {_frames(header)} frames; choose one with data.frame=middle or first")
-    index = _frames(header) // 2 if frame == "middle" else 0
+    index = _frames(header) // 2 if frame != "first" else 0
     shown = _shown(_stored_values(path, header, index), header, index, window)
-    return Opened(Image.fromarray(shown), aspect=_aspect(header, index), spacing=_spacing(header, index))
+    doubts = [traits.FRAMES] * (_frames(header) > 1 and frame is None)
+    return Opened(
+        Image.fromarray(shown), doubts, aspect=_aspect(header, index), spacing=_spacing(header, index)
+    )
 
 
 def measured_values(path: File, header: Any) -> np.ndarray:

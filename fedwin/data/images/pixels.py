@@ -1,13 +1,18 @@
 """Pixel values of any depth, as an 8-bit picture."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+from fedwin.data import traits
+
 MOST_PIXELS = 80_000_000
 _DEPTHS = (8, 10, 12, 14, 16)
 _OVERSHOOT = 0.1  # of the range, at either end: resampling leaves fractions a little outside it
+_STRAY = 0.01  # of an image's pixels: so few may be hot, and say nothing of its depth
+
+Window = tuple[float, float]  # centre and width
 
 
 @dataclass
@@ -15,7 +20,7 @@ class Opened:
     """An 8-bit grey or RGB picture, and what was made of its file to get it."""
 
     picture: Image.Image
-    scale: str = ""  # the range that its values were taken to have, where the file does not say
+    doubts: list[str] = field(default_factory=list)  # what had to be guessed, as keys of `traits.DOUBTS`
     aspect: float = 1.0  # a pixel's height over its width
     orientation: int = 1  # the EXIF orientation that was applied
     spacing: tuple[float, float] | None = None  # a pixel's height and width in the patient, in mm
@@ -38,25 +43,29 @@ def scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
     return np.rint(levels.clip(0, 255)).astype(np.uint8)
 
 
-def _range(values: np.ndarray) -> tuple[float, float, str]:
-    """Black, white and a name for them.
+def _guessed_range(values: np.ndarray) -> tuple[float, float, str]:
+    """Black, white, and the doubt about them if there is one.
 
-    Whole numbers are taken at the smallest usual depth that holds them, since files seldom say that
-    their 16 bits carry 12. Fractions run from 0 to 1. Anything else is stretched over its own range.
+    Fractions run from 0 to 1. Files seldom say that their 16 bits carry 12, so whole numbers are beyond doubt
+    only if they fill 16 bits. The guess is the least usual depth that holds them, or else their own range.
     """
     low, high, kind = float(values.min()), float(values.max()), values.dtype.kind
     slack = _OVERSHOOT * (kind == "f")
     if kind in "fb" and -slack <= low and high <= 1 + slack:
-        return 0, 1, "0 to 1"
+        return 0, 1, ""
     if kind == "f" and high < 32 and (values != values.round()).any():  # as 8 bits, it would be black
-        return min(low, 0), high, "its own range"
+        return min(low, 0), high, traits.NO_RANGE
     for depth in _DEPTHS:
         if -slack * high <= low and high <= 2**depth * (1 + slack):  # some sensors saturate at 2**depth
-            return 0, 2**depth - 1, f"{depth} bits"
-    return low, high, "its own range"
+            return 0, 2**depth - 1, "" if depth == 16 and _exceeds(values, 14) else traits.NO_DEPTH
+    return low, high, traits.NO_RANGE
 
 
-def from_array(values: np.ndarray, bit_depth: int | None = None) -> Opened:
+def _exceeds(values: np.ndarray, depth: int) -> bool:
+    return bool(np.mean(values > 2**depth * (1 + _OVERSHOOT)) > _STRAY)
+
+
+def from_array(values: np.ndarray, bit_depth: int | None = None, window: Window | None = None) -> Opened:
     """Of an array [H, W] or [H, W, channels]."""
     if values.ndim == 3 and values.shape[2] == 1:
         values = values[..., 0]
@@ -69,16 +78,18 @@ def from_array(values: np.ndarray, bit_depth: int | None = None) -> Opened:
         return from_picture(Image.fromarray(values))
     if not np.isfinite(values).all():
         raise ValueError("some of its pixels are not finite numbers")
-    black, white, scale = _range(values)
+    black, white, doubt = _guessed_range(values)
     if bit_depth and white != 1:
-        black, white, scale = 0, 2**bit_depth - 1, ""
-    return Opened(from_picture(Image.fromarray(scaled(values, black, white))).picture, scale)
+        black, white, doubt = 0, 2**bit_depth - 1, traits.TOO_DEEP * _exceeds(values, bit_depth)
+    elif window and doubt == traits.NO_RANGE:
+        black, white, doubt = window[0] - window[1] / 2, window[0] + window[1] / 2, ""
+    return Opened(from_picture(Image.fromarray(scaled(values, black, white))).picture, [doubt] * bool(doubt))
 
 
-def from_picture(picture: Image.Image, bit_depth: int | None = None) -> Opened:
+def from_picture(picture: Image.Image, bit_depth: int | None = None, window: Window | None = None) -> Opened:
     """Of a picture of any mode. What is transparent becomes black."""
     if picture.mode.startswith(("I", "F")):
-        return from_array(np.asarray(picture), bit_depth)
+        return from_array(np.asarray(picture), bit_depth, window)
     if picture.has_transparency_data:
         black = Image.new("RGBA", picture.size, "black")
         picture = Image.alpha_composite(black, picture.convert("RGBA"))

@@ -62,7 +62,7 @@ class Preprocessing:
     fit: str = "stretch"
     trim_border: bool = False
     greyscale: bool = False
-    frame: str = "middle"
+    frame: str | None = None
     window: tuple[float, float] | None = None
     bit_depth: int | None = None
     volumes: VolumeSteps | None = None  # they take the place of the rest; a bundle has them in its settings
@@ -98,6 +98,7 @@ class Preprocessing:
         kinds = {field.name: type(field.default) for field in fields(cls)} | {
             "window": list,
             "bit_depth": int,
+            "frame": str,
         }
         del kinds["volumes"]
         optional = (*OWN_STEPS, "volumes")

@@ -1,12 +1,14 @@
 """The one image reader, for training, prediction and nodes."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
+from fedwin.data import traits
 from fedwin.data.images import deep, dicom
 from fedwin.data.images.pixels import MOST_PIXELS, Opened, check_size, from_array, from_picture, turned
 from fedwin.data.images.preprocessing import Placement, Preprocessing
@@ -20,6 +22,7 @@ RAW_AND_SLIDE_SUFFIXES = frozenset(
     | {"mos", "orf", "rw2", "svs", "ndpi", "scn", "bif", "svslide", "qptiff", "mrxs", "vsi"}
 )
 VOLUMES_HINT = "volumes need a run with data.volumes.enabled=true"
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls")
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "WEBP", "GIF", "JPEG2000")
 
 # Pillow stops at a colour profile or a note of 1 MB. Its limit on all of a file's text still holds.
@@ -46,10 +49,13 @@ def read_placed(source: ImageSource, preprocessing: Preprocessing) -> tuple[np.n
     return preprocessing.apply(opened.picture, opened.aspect)
 
 
-def open_image(source: ImageSource, preprocessing: Preprocessing) -> Opened:
-    """Decoded, and still at its own size."""
+def open_image(source: ImageSource, preprocessing: Preprocessing, guesses: Collection[str] = ()) -> Opened:
+    """Decoded, and still at its own size. It is refused for any doubt that is not among `guesses`."""
     try:
-        return _decode(source, preprocessing)
+        opened = _decode(source, preprocessing)
+        if doubts := [doubt for doubt in opened.doubts if doubt not in guesses]:
+            raise ValueError(traits.DOUBTS[doubts[0]])
+        return opened
     except Exception as error:  # decoders raise almost anything on a damaged file
         raise unreadable(
             str(source) if isinstance(source, str | os.PathLike) else "The image", source, error
@@ -99,10 +105,11 @@ def instance_uid(path: str | os.PathLike[str]) -> str | None:
 
 def _decode(source: ImageSource, steps: Preprocessing) -> Opened:
     if isinstance(source, np.ndarray):
-        return from_array(source, steps.bit_depth)
+        is_widened = source.itemsize > 2 and source.size and source.min() >= 0 and 32 <= source.max() <= 255
+        return from_array(source, steps.bit_depth or (8 if is_widened else None), steps.window)
     if isinstance(source, Image.Image):
         check_size(*source.size)
-        return from_picture(ImageOps.exif_transpose(source), steps.bit_depth)
+        return from_picture(ImageOps.exif_transpose(source), steps.bit_depth, steps.window)
     if not isinstance(source, str | os.PathLike):
         raise TypeError(f"it is a {type(source).__name__}, not a path, a PIL image or a NumPy array")
     if os.fspath(source).rpartition(".")[2].lower() in RAW_AND_SLIDE_SUFFIXES:
@@ -111,27 +118,36 @@ def _decode(source: ImageSource, steps: Preprocessing) -> Opened:
         raise ValueError(f"it is a NIfTI volume, and {VOLUMES_HINT}")
     if dicom.is_dicom(source):
         return dicom.open_frame(source, steps.frame, steps.window)
+    opened, has_more = _first_page(Path(source), steps)
+    opened.doubts += [traits.PAGES] * (has_more and steps.frame != "first")
+    return opened
+
+
+def _first_page(path: Path, steps: Preprocessing) -> tuple[Opened, bool]:
+    """The picture, and whether the file has more."""
+    scale = steps.bit_depth, steps.window
     try:
-        picture = open_picture(source)
+        picture = open_picture(path)
     except UnidentifiedImageError:
-        if not (tags := deep.tiff_tags(Path(source))):
+        if not (tags := deep.tiff_tags(path)):
             raise
         _refuse_preview(tags)
-        opened = from_array(deep.tiff_values(Path(source), tags), steps.bit_depth)
-        return _as_shown(opened, tags, tags.get(Tag.Orientation, 1), None)
+        opened = from_array(deep.tiff_values(path, tags), *scale)
+        return _as_shown(opened, tags, tags.get(Tag.Orientation, 1), None), deep.has_more_pages(path)
     with picture:
         tags = dict(getattr(picture, "tag_v2", {}))  # Pillow turns a TIFF as it loads it, and drops the tag
         _refuse_preview(tags)
-        if (values := deep.colour_values(picture, Path(source))) is not None:
+        has_more = deep.has_more_pages(path, picture)
+        if (values := deep.colour_values(picture, path)) is not None:
             orientation = picture.getexif().get(Tag.Orientation, 1)
-            return _as_shown(from_array(values, steps.bit_depth), tags, orientation, picture.info.get("dpi"))
+            return _as_shown(from_array(values, *scale), tags, orientation, picture.info.get("dpi")), has_more
         picture.load()
         orientation = tags.get(Tag.Orientation) or picture.getexif().get(Tag.Orientation, 1)
         ImageOps.exif_transpose(picture, in_place=True)
-        opened = from_picture(picture, steps.bit_depth)
+        opened = from_picture(picture, *scale)
         if not picture.mode.startswith(("I", "F")):  # up to 8 bits, Pillow itself heeds WhiteIsZero
             tags = {}
-        return _as_shown(opened, tags, orientation, picture.info.get("dpi"), is_turned=True)
+        return _as_shown(opened, tags, orientation, picture.info.get("dpi"), is_turned=True), has_more
 
 
 def _refuse_preview(tags: deep.Tags) -> None:
@@ -153,6 +169,11 @@ def _as_shown(
 
 
 def _cause(error: Exception, source: ImageSource) -> str:
+    if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _TABLE_SUFFIXES:
+        return (
+            "it is a table, not an image; give predict an image or a folder, or score a manifest with "
+            "fedwin.evaluate data.path=FILE"
+        )
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return (
             f"it is past the limit of {MOST_PIXELS // 10**6} megapixels; cut it into patches or scale it down"

@@ -20,7 +20,7 @@ from fedwin.data.listing import (
     text_table,
 )
 from fedwin.data.walk import NO_IMAGE, holds_only, is_excluded, is_mask, stem_of, walk
-from fedwin.errors import UserError
+from fedwin.errors import UserError, raise_problems
 from fedwin.words import counted
 
 _MASK_FOLDER = re.compile(
@@ -87,17 +87,19 @@ def read_mask_folders(
     tops = sorted(top for top in by_top if by_top[top][0])
     sites = [top for top in tops if top and not (split_named(top) or _IMAGE_FOLDER.fullmatch(top))]
     if alone is not None and (alone not in sites or not by_top[alone][1]):
-        return Catalogue({alone: _paired(root, images, masks)}, notes=passed_over(passed))
+        return Catalogue({alone: _paired(root, images, masks, data)}, notes=passed_over(passed))
     if sites != tops:
         raise OneSiteError(
             f"{root} is not laid out as <site>/images and <site>/masks: it holds "
             f"{images[0].relative_to(root)}. Name the folder that holds the sites' folders, or a manifest."
         )
     passed.update((f"{NO_IMAGE}, taken for masks", top) for top in by_top.keys() - tops)
-    return Catalogue({site: _paired(root / site, *by_top[site]) for site in sites}, notes=passed_over(passed))
+    return Catalogue(
+        {site: _paired(root / site, *by_top[site], data) for site in sites}, notes=passed_over(passed)
+    )
 
 
-def _paired(root: Path, images: list[Path], masks: list[Path]) -> Listing:
+def _paired(root: Path, images: list[Path], masks: list[Path], data: DataConfig) -> Listing:
     images, masks, given, notes = by_convention(images, masks)
     found, lone = _masks_of(images, masks)
     columns: dict[str, list[str]] = {"path": [], "split": [], "mask": []}
@@ -122,8 +124,9 @@ def _paired(root: Path, images: list[Path], masks: list[Path]) -> Listing:
     if used and (unused := {mask.parent.name for mask in lone} - used):
         doubts.append(
             f"the masks were taken from {some(sorted(used))}, and none in {some(sorted(unused))} has an "
-            "image's name. If those are the right ones, rename them and set data.mask_folder."
+            "image's name. If those are the right ones, rename them. Choose with data.mask_folder."
         )
+        raise_problems(f"In {root}", doubts * (data.strict and not data.mask_folder))
     if shared := [cell for cell, count in Counter(columns["mask"]).items() if count > 1]:
         doubts.append(
             f"several images have one mask: {some(shared, 3)}. If some of those images are masks, name their "

@@ -8,7 +8,7 @@ import numpy as np
 from fedwin.configs.data_schema import MOST_MASK_CLASSES
 from fedwin.data.masks.stored import COLOUR, Stored
 
-VOID = 255  # beside class numbers, it marks pixels that were left undecided
+VOID = 255  # beside class numbers, it marks pixels that were left undecided, and is read as itself
 MIDDLE = (127, 128)
 
 _ENOUGH = 5  # masks, among which a class that only one has is taken for a mistake
@@ -26,6 +26,11 @@ class Survey:
         values = frozenset(np.unique(mask.values).tolist())
         border = Counter(edge_of(mask.values).tolist()).most_common(1)[0][0]
         return cls(values, border, mask.colours, bool(values & {*MIDDLE}) and not _is_soft(mask.values))
+
+
+def without_void(classes: np.ndarray) -> np.ndarray:
+    """With the background in the place of the undecided pixels."""
+    return classes * (classes != VOID)
 
 
 def edge_of(values: np.ndarray) -> np.ndarray:
@@ -65,7 +70,7 @@ def infer(masks: list[Survey], highest: int | None) -> dict[int, int]:
     meaning = {index: index for index in range(highest + 1)}
     marks = [value for value, count in counts.items() if value > highest and 2 * count >= drawn]
     if has_void:
-        meaning[VOID] = 0
+        meaning[VOID] = VOID
     elif len(marks) == 1 and (marks[0] in (255, 65535) or marks[0] >= COLOUR):
         inverted = borders[marks[0]] > 0.9 * len(masks)  # or the structure fills every image: who can say?
         if not inverted and not any(counts[index] for index in range(2, highest + 1)):

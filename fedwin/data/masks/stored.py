@@ -24,6 +24,7 @@ class Stored:
         default_factory=dict
     )  # of each value, where those are a palette's indices
     orientation: int = 1
+    has_more_pages: bool = False
 
 
 def read_stored(path: str, levels: Collection[int], *, snap: bool, by_colour: bool, turn: bool) -> Stored:
@@ -34,15 +35,19 @@ def read_stored(path: str, levels: Collection[int], *, snap: bool, by_colour: bo
         except UnidentifiedImageError:
             if not (tags := deep.tiff_tags(Path(path))) or tags.get(Tag.SamplesPerPixel, 1) > 1:
                 raise
-            return Stored(_whole(deep.tiff_values(Path(path), tags)))
+            return Stored(
+                _whole(deep.tiff_values(Path(path), tags)), has_more_pages=deep.has_more_pages(Path(path))
+            )
         with file:
             kind, orientation = file.format, file.getexif().get(Tag.Orientation, 1)
+            has_more = deep.has_more_pages(Path(path), file)
             picture = ImageOps.exif_transpose(file) if turn else file.copy()
         if kind in ("JPEG", "MPO") or (snap and _may_be_soft(picture, levels)):
             stored = Stored(_snapped(np.asarray(picture.convert("RGB")), [*levels]))
         else:  # a GIF's writer numbers its colours afresh in each file
             stored = _exact(picture, by_colour or kind == "GIF" or max(levels, default=0) >= COLOUR)
         stored.orientation = orientation if orientation in range(2, 9) else 1
+        stored.has_more_pages = has_more
         return stored
     except Exception as error:  # decoders raise almost anything on a damaged file
         raise unreadable(f"The mask {path}", path, error) from error

@@ -1,4 +1,4 @@
-"""Segmentation masks as they come, as class numbers: 0 is the background."""
+"""Segmentation masks as they come, as class numbers: 0 is the background, and `VOID` undecided."""
 
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from fedwin.configs.data_schema import MOST_MASK_CLASSES, DataConfig, mask_value
 from fedwin.data import traits
 from fedwin.data.images.pixels import Opened, turned
 from fedwin.data.listing import SEPARATOR, some
-from fedwin.data.masks.meaning import MIDDLE, VOID, Survey, edge_of, indices_mislead, infer
+from fedwin.data.masks.meaning import MIDDLE, VOID, Survey, edge_of, indices_mislead, infer, without_void
 from fedwin.data.masks.stored import Stored, packed, read_stored, spelt
 from fedwin.data.site_keys import site_entries, site_key
 from fedwin.errors import UserError
@@ -22,8 +22,8 @@ _MOST_ARE_CLASSES = 8  # more unknown values than this in one file come from ble
 class MaskReader:
     """Reads the masks of one site. `cells` are all of them, as its table names them."""
 
-    def __init__(self, site: str, cells: Sequence[str], data: DataConfig) -> None:
-        self._site = site
+    def __init__(self, site: str, cells: Sequence[str], data: DataConfig, frame: str | None = None) -> None:
+        self._site, self._frame = site, frame
         self._paths = [path for cell in cells for path in cell.split(SEPARATOR)]
         self._given = given_values(site_entries(data.mask_values, site))
         self._snap, self._orientation = data.snap_masks, data.mask_orientation
@@ -41,13 +41,16 @@ class MaskReader:
         """The classes of `image`, and the traits of its masks. Where masks overlap, the highest wins."""
         found: list[str] = []
         classes = np.maximum.reduce([self._classes(path, image, found) for path in cell.split(SEPARATOR)])
-        if (edge_of(classes) > 0).mean() > 0.75 and 0.5 < (classes > 0).mean() < 1:
+        found += [traits.VOID] * bool(classes.max() == VOID)
+        drawn = without_void(classes) > 0
+        if edge_of(drawn).mean() > 0.75 and 0.5 < drawn.mean() < 1:
             found.append(traits.INVERTED)
         return Image.fromarray(classes), list(dict.fromkeys(found))
 
     def _classes(self, path: str, image: Opened, noticed: list[str]) -> np.ndarray:
         meaning = self._given or self._meaning()
         mask = self._stored(path)
+        noticed += [traits.PAGES] * (mask.has_more_pages and self._frame != "first")
         values = self._aligned(mask, image, noticed)
         if values.shape[::-1] != image.picture.size:
             raise UserError(
@@ -61,8 +64,8 @@ class MaskReader:
                 f"The mask {path} holds the unknown values {self._remedy(unknown, values, meaning)}"
             )
         classes = np.array([meaning[value] for value in found], np.uint8)
-        if self._highest is not None and classes.max() > self._highest:
-            raise UserError(f"The mask {path} holds class {classes.max()}, which data.structures lacks.")
+        if self._highest is not None and (highest := without_void(classes).max()) > self._highest:
+            raise UserError(f"The mask {path} holds class {highest}, which data.structures lacks.")
         if not self._given:
             if 1 in found and classes.tolist().count(1) > 1:
                 raise UserError(
@@ -136,16 +139,16 @@ class MaskReader:
 def _readings(found: list[int], mask: Stored, meaning: dict[int, int]) -> Iterator[str]:
     """How each value was read, so that sites can be compared."""
     for value in found:
-        if value == VOID and meaning[value] == meaning[0] == 0:
-            yield traits.VOID
-        elif value in MIDDLE and max(meaning.values()) == 1:
+        if value in MIDDLE and max(meaning.values()) == 1:
             yield traits.SOFT_EDGE
-        else:
+        elif meaning[value] != VOID:
             yield f"{traits.MEANS}{spelt(mask.colours.get(value, value))} {meaning[value]}"
 
 
 def given_values(entries: Mapping[Any, Any]) -> dict[int, int]:
-    values = {mask_value(str(key)) or (0,): number for key, number in entries.items()}
+    values = {
+        mask_value(str(key)) or (0,): VOID if number is None else number for key, number in entries.items()
+    }
     return {int(packed(np.array(key))) if len(key) == 3 else key[0]: values[key] for key in values}
 
 

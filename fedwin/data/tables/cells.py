@@ -24,6 +24,7 @@ class Cells:
     faults: dict[int, list[str]] = field(default_factory=dict)  # by place in the columns
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    questions: list[str] = field(default_factory=list)  # the doubts that stop a command
     _void: set[int] = field(default_factory=set)
 
     @classmethod

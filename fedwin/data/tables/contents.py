@@ -53,7 +53,7 @@ def settle_path(cells: Cells, locator: Locator) -> None:
     if len(others) == 1 and not any(map(is_found, cells.columns.get("path", [])[:_SAMPLE], sites)):
         cells.use("path", others[0])
     elif "path" in cells.headings:
-        cells.doubts.append(
+        cells.questions.append(
             f"the files are sought by the column {cells.headings['path']!r}, though "
             f"{some(map(repr, others))} holds file names. Choose with data.columns.path=HEADING."
         )
@@ -79,7 +79,7 @@ def settle_site(cells: Cells) -> None:
             if of_body
             else f"and {others[0]!r} divides the rows otherwise"
         )
-        cells.doubts.append(
+        (cells.questions if of_body else cells.doubts).append(
             f"the hospitals are taken from the column {heading!r} ({some(sorted(values))}), {cause}. "
             "Choose with data.columns.site=HEADING."
         )
@@ -102,7 +102,7 @@ def settle_patient(cells: Cells) -> None:
     if len(known) == 1 and unknown >= {*patients}:
         cells.use("patient", known[0])
     elif groups:
-        cells.doubts.append(
+        (cells.questions if known else cells.doubts).append(
             f"with no patient given, rows share values of {some(map(repr, groups))}. If such rows must stay "
             "on one side of a split, set data.columns.patient=HEADING."
         )
@@ -120,7 +120,8 @@ def settle_split(cells: Cells) -> None:
     if len(whole) == 1:
         cells.use("split", whole[0])
     elif likely:
-        cells.doubts.append(
+        has_sides = any("train" in shares[name][0] and len(shares[name][0]) > 1 for name in likely)
+        (cells.questions if has_sides else cells.doubts).append(
             f"the column {some(map(repr, likely))} may give a split, and is not used. Name one that "
             "holds train, val and test with data.columns.split=HEADING, or none with data.columns.split=."
         )

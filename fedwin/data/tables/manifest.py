@@ -16,7 +16,7 @@ from fedwin.data.tables.headings import Columns, find_columns, header_score, lis
 from fedwin.data.tables.locate import Locator
 from fedwin.data.tables.sheets import Row, open_sheet
 from fedwin.data.walk import absolute, is_excluded
-from fedwin.errors import UserError
+from fedwin.errors import UserError, raise_problems
 
 _FINDING_VALUES = {
     **dict.fromkeys(("1", "true", "yes"), 1),
@@ -46,6 +46,7 @@ def catalogue_of_rows(
     if cells.numbers:
         _settle_columns(origin, header, cells, found, root, data)
     _require_roles(origin, header, cells, data, alone)
+    raise_problems(f"In {origin}", cells.questions * data.strict)
     sites = cells.columns.pop("site", [])
     if alone is not None and not any(sites):
         sites = [alone] * len(cells.numbers)
@@ -65,7 +66,7 @@ def catalogue_of_rows(
             f"{origin}, row {cells.numbers[place]}: {' Also, '.join(cells.faults[place])}" for place in faulty
         ]
 
-    catalogue = Catalogue({}, problems(places.pop("", [])), cells.notes, cells.doubts)
+    catalogue = Catalogue({}, problems(places.pop("", [])), cells.notes, cells.questions + cells.doubts)
     for site, among in places.items():
         good = [place for place in among if place not in cells.faults]
         columns = {name: [column[place] for place in good] for name, column in cells.columns.items()}

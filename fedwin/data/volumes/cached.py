@@ -16,6 +16,7 @@ from fedwin.data import traits
 from fedwin.data.cache import decoding_code, digest, locked, private_file, read_index, write_index
 from fedwin.data.fingerprints import file_hashes
 from fedwin.data.listing import SEPARATOR
+from fedwin.data.masks.meaning import VOID
 from fedwin.data.volumes.grid import Grid, likeliest, oriented
 from fedwin.data.volumes.masks import read_mask
 from fedwin.data.volumes.names import VolumeStore
@@ -23,6 +24,7 @@ from fedwin.data.volumes.reader import as_seen, open_volume
 from fedwin.data.volumes.steps import Shape, VolumeSteps
 
 _CENTRES = 2000  # voxels of each class, on which a training patch may be centred
+_LEAST_KEPT = 0.25  # of a structure's cubic millimetres: with less, resampling has erased it
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Volume:
 
     @property
     def mask(self) -> np.ndarray:
-        """uint8 [z, y, x], on the grid of `image`."""
+        """uint8 [z, y, x], on the grid of `image`. An undecided voxel is `VOID`."""
         return self._array("mask")
 
     @property
@@ -136,14 +138,19 @@ class Volume:
             facts[key] = grid.shape, grid.affine.tolist()
         if self.masks:
             own, noticed = read_mask(self.masks, volume, self.mask_values)
-            classes = np.unique(own[own > 0]).tolist()
-            mask = likeliest(((number, torch.from_numpy(own == number)) for number in (0, *classes)), shape)
+            counts = dict(
+                zip(*(found.tolist() for found in np.unique(own[own > 0], return_counts=True)), strict=True)
+            )
+            mask = likeliest(((number, torch.from_numpy(own == number)) for number in (0, *counts)), shape)
+            classes = [number for number in counts if number != VOID]
             places = {number: np.flatnonzero(mask == number) for number in classes}
             rng = np.random.default_rng(0)
             centres = [rng.choice(found, _CENTRES) for found in places.values() if len(found)]
-            lost = [f"{traits.LOST}{number}" for number in classes if not len(places[number])]
+            least = _LEAST_KEPT * mask.size / own.size
+            noticed += [f"{traits.LOST}{n}" for n in classes if len(places[n]) < least * counts[n]]
+            noticed += [traits.VOID] * (VOID in counts)
             arrays |= {"mask.npy": mask, "centres.npy": np.array(centres, np.int64).ravel(), "own.npz": own}
-            facts |= {"classes": classes, "traits": volume.traits + noticed + lost}
+            facts |= {"classes": classes, "traits": volume.traits + noticed}
         for name, array in arrays.items():
             with private_file(self._file(name, facts)) as file:
                 if name.endswith(".npz"):

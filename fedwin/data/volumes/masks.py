@@ -71,7 +71,8 @@ def _classes(values: np.ndarray, meaning: Mapping[int, int]) -> np.ndarray:
         meaning = {255: 1} if numbers == [255] else {number: number for number in range(MOST_MASK_CLASSES)}
     if unknown := [number for number in numbers if number and number not in meaning]:
         raise ValueError(
-            f"it holds the unknown values {some(map(str, unknown))}; give each its class in data.mask_values"
+            f"it holds the unknown values {some(map(str, unknown))}; "
+            "give each its class in data.mask_values, or null for void"
         )
     whole, classes = np.rint(values, out=values), np.zeros_like(values, np.uint8)
     for number in {0, *numbers}:

@@ -22,7 +22,8 @@ from fedwin.words import counted
 
 MR_PERCENTILES = (0.5, 99.5)  # become 0 and 1
 BRIGHTEST = 4.0  # in MRI a small bright lesion lies above 1, and is kept
-_AIR = -900  # Hounsfield units
+_AIR, _FAT = -1100, -90  # Hounsfield units, between which much of any CT lies, and next to no MRI
+_STRAY = 0.01  # of the voxels
 _MOST_MASK_VALUES, _VOXELS_SEEN = 4, 100_000
 _IF_4D = (
     "If it is a time series, save one time point; if those are sequences, give mr or ct for each in "
@@ -58,7 +59,8 @@ def open_volume(path: str, steps: VolumeSteps) -> OpenVolume:
     require_libraries()
     with reading(path):
         parts, wanted = parts_of(path, len(steps.channels)), [*steps.channels]
-        if (declared := declared_channels(Path(parts[0]).parent.parent)) not in (None, wanted):
+        declared = declared_channels(Path(parts[0]).parent.parent)
+        if declared not in (None, ["ct" if kind == "ct" else "mr" for kind in wanted]):
             raise ValueError(f"its {DATASET_FILE} calls for data.volumes.channels={_listed(declared or [])}")
         if len(parts) not in (1, len(wanted)):
             raise ValueError(
@@ -68,6 +70,9 @@ def open_volume(path: str, steps: VolumeSteps) -> OpenVolume:
         for part, other in zip(parts[1:], others, strict=True):
             if not other.grid.matches(first.grid):
                 raise ValueError(f"its channel {part} lies on another grid; register the sequences first")
+        first.traits += [trait for other in others for trait in other.traits]
+        if declared or steps.window[0] >= steps.window[1] / 2:  # CT is vouched for, or has no negative value
+            first.traits = [traits.UNLIKE_CT if one == traits.NOT_CT else one for one in first.traits]
         if others:
             first.values = torch.cat([first.values, *(other.values for other in others)])
         if len(first.values) != len(wanted):
@@ -83,7 +88,7 @@ def open_volume(path: str, steps: VolumeSteps) -> OpenVolume:
 def _open_part(path: str, kinds: list[str], place: int, parts: int) -> OpenVolume:
     scan = _scan(path, len(kinds) // parts)
     check_voxels((*scan.values.shape[1:], parts))
-    if scan.modality in ("CT", "MR") and scan.modality.lower() != kinds[place]:
+    if scan.modality in ("CT", "MR") and (scan.modality == "CT") != (kinds[place] == "ct"):
         raise ValueError(f"it is {scan.modality}, and data.volumes.channels={_listed(kinds)}")
     found = [traits.UNPLACED] * (not scan.placed)
     for channel, kind in zip(scan.values, kinds[place:], strict=False):
@@ -92,11 +97,14 @@ def _open_part(path: str, kinds: list[str], place: int, parts: int) -> OpenVolum
                 raise ValueError("none of its voxels is a finite number")
             channel[~finite] = channel[finite].min()
             found.append(traits.NOT_FINITE)
-        lowest = channel.min()
-        found += [traits.LIKE_CT] * bool(kind == "mr" and lowest < _AIR)
-        found += [traits.UNLIKE_CT] * bool(kind == "ct" and lowest >= 0)
+        found += [traits.LIKE_CT] * (kind == "mr" and scan.modality != "MR" and _is_like_ct(channel))
+        found += [traits.NOT_CT] * bool(kind == "ct" and scan.modality != "CT" and channel.min() >= 0)
         found += [traits.LIKE_A_MASK] * _is_like_mask(channel)
     return OpenVolume(*oriented(torch.from_numpy(scan.values), scan.grid), scan.grid, found)
+
+
+def _is_like_ct(values: np.ndarray) -> bool:
+    return bool(np.count_nonzero((values >= _AIR) & (values <= _FAT)) > _STRAY * values.size)
 
 
 def _is_like_mask(values: np.ndarray) -> bool:
