@@ -63,6 +63,7 @@ Layout = Literal[
     "cifar",
     "market1501",
 ]
+OWN_LAYOUTS = ("auto", "folders")  # the others are public sets'
 BLENDS = ("mixup", "cutmix")  # the augmentations that mix the images of a batch
 _MOVING = ("rand_augment", "auto_augment", "aug_mix", "cutmix")  # those that cannot move a mask
 COLUMN_ROLES = ("path", "site", "label", "patient", "split", "mask")

@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
+from fedwin.configs.data_schema import OWN_LAYOUTS
 from fedwin.data.labels import id_in, name_key
 from fedwin.data.site import Site, copies_among
 from fedwin.errors import UserError
@@ -109,14 +110,14 @@ def split_site(
     """The rows to train on and to validate on, each in order. A tiny site may have none of the second.
 
     A given split is kept, and `test` rows are in neither. Where it has no `val`, that is drawn from the rest.
-    A patient whom it puts in several goes wholly to `test` if that is one of them, or else to `train`.
+    Unless it is a public set's, a patient whom it puts in several goes wholly to `test`, or else to `train`.
     `by_name` gives up even shares of the classes, so that one patient more or less moves no other.
     """
     table = site.table
     split = table["split"].to_numpy().copy()
     copies = [rows for group in _copies(site) if (rows := site.table_rows(group))]
     kin = _kin(table["patient"], copies)
-    for side in ("test", "train") if site.data.strict else ():  # so that no patient is in two splits
+    for side in ("test", "train") if site.data.strict and site.data.layout in OWN_LAYOUTS else ():
         split[np.isin(kin, kin[split == side])] = side
     for side in ("test", "val"):  # a row with no split follows its patient, or its copy
         split[(split == "") & np.isin(kin, kin[split == side])] = side

@@ -10,10 +10,14 @@ from data.trees import config, pixels
 from phantoms import phantom, save
 from PIL import Image
 
+from fedwin import simulate
+from fedwin.configs.compose import compose
+from fedwin.configs.schema import RunConfig
 from fedwin.configs.volume_schema import VolumesConfig
 from fedwin.data import Preprocessing, open_site, same_data
 from fedwin.data import site as site_module
 from fedwin.data.datasets import DatasetSite
+from fedwin.workflows.run import run_simulation
 
 
 def write(root, kind, number, seed):
@@ -79,6 +83,17 @@ def test_damage_to_any_file_of_the_cache_changes_nothing(root):
             zeroed = content[:half].ljust(len(content), b"\0")
             path.write_bytes(content.replace(b"3", b"4") if pattern == "*.json" else zeroed)
         assert everything() == expected
+
+
+def test_a_run_does_not_resume_on_other_bytes(tmp_path, capsys):
+    for number in range(8):
+        write(tmp_path / "data" / "ab"[number // 4], "images", number, number)
+        write(tmp_path / "data" / "ab"[number // 4], "other", number, number)
+    keys = ["method=fedavg", "rounds=1", "workers=1", "data.image_size=16", "model.args.widths=[8]"]
+    config = compose(RunConfig, [*keys, f"data.path={tmp_path / 'data'}", f"out={tmp_path / 'run'}"])
+    (run_simulation(config, plots=False).path / "summary.json").unlink()
+    write(tmp_path / "data/b", "images", 4, 9)
+    assert simulate.main([f"resume={tmp_path / 'run'}"]) == 1 and "have changed: b" in capsys.readouterr().err
 
 
 def test_a_dataset_is_known_by_its_pixels():

@@ -63,7 +63,7 @@ def test_a_split_under_any_heading(tmp_path):
 def test_a_patient_in_another_case(tmp_path):
     manifest(tmp_path, "label,patient,split", "x,P1,train", "x,p1,val", "x,P3,val", "x,p3,", "x,P-03,train")
     assert sides(open_site(config(tmp_path), "north")) == [[0, 1, 4], [2, 3]]
-    assert "else to train: P1." in said(tmp_path) and "may be one: P3 and P-03." in said(tmp_path)
+    assert "moves them to one: P1." in said(tmp_path) and "may be one: P3 and P-03." in said(tmp_path)
 
 
 @pytest.mark.parametrize(

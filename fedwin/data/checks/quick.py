@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from itertools import permutations
 from statistics import median
 
+from fedwin.configs.data_schema import OWN_LAYOUTS
 from fedwin.data.doubts import are_measurements
 from fedwin.data.federation import Federation
 from fedwin.data.labels import PERSON, id_in, look_alikes, match_classes, merge_classes, name_key
@@ -106,7 +107,10 @@ def _patients(site: Site, ids: Ids) -> Iterator[str]:
         yield "every image is of one patient, so none can be set aside for validation."
     pairs = {pair for pair in zip(patients, table["split"], strict=True) if all(pair)}
     if torn := sorted(name for name, count in Counter(name for name, _ in pairs).items() if count > 1):
-        yield f"a patient is in two splits, and goes wholly to test, or else to train: {ids(torn)}."
+        outcome = (
+            "so a run moves them to one" if site.data.layout in OWN_LAYOUTS else "which flatters validation"
+        )
+        yield f"a patient is in two splits, {outcome}: {ids(torn)}."
     if alike := [" and ".join(group) for group in look_alikes(filter(None, spelt.values()))]:
         yield f"these count as different patients, and may be one: {ids(alike)}."
     if not any(spelt) and "patient" not in site.data.columns:
