@@ -4,6 +4,7 @@ from statistics import median
 
 from fedwin.clients.admission import Refusal
 from fedwin.clients.instruction import Instruction
+from fedwin.data import same_data
 
 FEW_CLASSES = 10
 RARE_CLASSES = "rare_classes"
@@ -30,7 +31,9 @@ def check_unchanged(ins: Instruction) -> None:
     if ins.setup.simulated or not source.site.data.path:
         return
     name, now = f"fingerprints/{ins.request.run}", source.fingerprint.encode()
-    if (first := ins.store.read(name)) is None:
-        ins.store.write(name, now)
-    elif first != now:
+    if (first := ins.store.read(name)) is not None and not same_data(
+        first.decode(errors="replace"), source.fingerprint
+    ):
         raise Refusal("changed_data", "the site's images or labels are not those with which this run began.")
+    if first != now:
+        ins.store.write(name, now)

@@ -23,6 +23,8 @@ from fedwin.turns import off_turn
 
 
 def describe(ins: Instruction) -> Packet[DataReport]:
+    for source in ins.sources:
+        source.site.require_learnable()
     sites = {
         source.name: SiteFacts(
             classes=merge_classes([source.site.classes]),

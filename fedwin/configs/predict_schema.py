@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedwin.configs.data_schema import BitDepth, DataConfig, Window
+from fedwin.configs.data_schema import BitDepth, DataConfig, Frame, Window
 from fedwin.configs.plan import PLUG_IN_KINDS
 from fedwin.configs.typed import (
     Count,
@@ -69,6 +69,10 @@ class PredictConfig(RunningKeys):
     """This site's own `data.window`. Unset, the bundle's."""
     bit_depth: BitDepth | None = None
     """This site's own `data.bit_depth`. Unset, the bundle's."""
+    frame: Frame | None = None
+    """This site's own `data.frame`. Unset, the bundle's."""
+    strict: bool = True
+    """Refuse a volume that looks like CT to a model of MRI, and the reverse."""
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()

@@ -5,26 +5,32 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import permutations
 
 import numpy as np
 
 LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
 JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
+PERSON = r"(patient|pat|pt|subject|subj|sub|case|participant)[_ -]?\d+"
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
 _DIGITS = re.compile(r"[0-9]{1,18}")
 _TOKENS = re.compile(r"[^\W\d]+|\d+|[+<>]|^-|-$")  # ER+ is not ER-, nor is 1-11 the same as 11-1
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\u200e\u200f\u2060\ufeff]")
-_NEGATIVE = re.compile(
-    r"0|n|-|false|neg|negative|normal|benign|healthy|controls?|none|absent|uninfected|unaffected|nrg"
-    r"|no|(no|not|non|without)[ -].*|.*[ -](negative|free)"
+_HEALTHY = re.compile(
+    r"normal|healthy|benign|controls?|neg(ative)?|none|absent|uninfected|unaffected|nofindings?"
 )
+_OPPOSITES = {"0": "1", "-": "+", "n": "y", "no": "yes", "false": "true", "nrg": "rg"}
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trn"), "train"),
     **dict.fromkeys(("val", "valid", "validate", "validation", "crossval", "dev"), "val"),
     **dict.fromkeys(("test", "testing", "tst"), "test"),
 }
 _UNKNOWN = frozenset({"", "-", "?", "na", "n/a", "#n/a", "nan", "null", "unknown"})
+_NO_LABEL = re.compile(
+    r"(un|not?[ -]?)(label|labell?ed|known|specified|defined|assigned|classified|annotated|graded|available)"
+    r"|unk|missing|pending|tbd|todo|n\.a\.?|<na>|\?+|--+"
+)
 _NOBODY = _UNKNOWN | {"none", "anon", "anonymous", "anonymized", "anonymised"}
 
 
@@ -82,22 +88,22 @@ def match_classes(labels: Iterable[str], classes: list[str]) -> np.ndarray:
     return np.array([index.get(name_key(str(label)), -1) for label in labels], dtype=np.int64)
 
 
-def default_positive(classes: list[str]) -> str:
-    """Of two classes, the one whose name is not evidently negative; otherwise the last."""
-    others = [name for name in classes if not _NEGATIVE.fullmatch(name_key(name))]
-    return others[0] if len(classes) == 2 and len(others) == 1 else classes[-1]
+def default_positive(classes: list[str]) -> str | None:
+    """Of two classes, the positive one if their names leave no doubt, as beside `normal` or `no_dr`."""
 
+    def is_negative(name: str, other: str) -> bool:
+        name, other = (re.sub(r"[ -]+(?=.)", "", name_key(one)) for one in (name, other))
+        denials = (
+            f"no{other}",
+            f"non{other}",
+            f"without{other}",
+            f"{other.removesuffix('positive')}negative",
+        )
+        return bool(_HEALTHY.fullmatch(name)) or _OPPOSITES.get(name) == other or name in denials
 
-def guessed_positive(classes: list[str], given: str | None) -> list[str]:
-    """A warning, if there are two classes and nobody said which is the positive one."""
-    if given is not None or len(classes) != 2:
-        return []
-    guess = default_positive(classes)
-    other = classes[1 - classes.index(guess)]
-    return [
-        f"The positive class is a guess: {guess}. Sensitivity is then that of finding {guess}. Set "
-        f"data.positive_class={guess} or data.positive_class={other}."
-    ]
+    pairs = permutations(classes) if len(classes) == 2 else ()
+    found = [other for name, other in pairs if is_negative(name, other)]
+    return found[0] if len(found) == 1 else None
 
 
 def split_named(text: str) -> str | None:
@@ -112,5 +118,16 @@ def patient_named(text: str) -> str:
     return "" if text.casefold() in _NOBODY else text
 
 
-def reads_as_unknown(label: str) -> bool:
-    return name_key(label) in _UNKNOWN
+def id_in(path: str) -> str:
+    """What in a path is evidently a person's id, such as `patient_007`, or ""."""
+    found = re.search(rf"(?<![a-z]){PERSON}", path, re.IGNORECASE)
+    return found[0] if found else ""
+
+
+def placeholders(labels: Iterable[str]) -> list[str]:
+    """The labels that stand for none. `-` is a class beside `+`, and so is -1 where no label is 0."""
+    keys = {label: name_key(label) for label in labels if label}
+    others = {"-": "+" not in keys.values(), "-1": "0" in keys.values()}
+    return [
+        label for label, key in keys.items() if others.get(key, key in _UNKNOWN or _NO_LABEL.fullmatch(key))
+    ]

@@ -1,6 +1,5 @@
 """What a reader finds, before labels are mapped and rows are checked against each other."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -28,13 +27,9 @@ class Store:
         """What `read_image` takes."""
         return path
 
-    def stamp(self, path: str) -> tuple[int, ...]:
-        """The image's size in bytes, then whatever else changes when the image does."""
-        try:
-            status = os.stat(path)  # noqa: PTH116  (a Path for every image is measurably slow)
-        except OSError:
-            return (-1,)
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    def files(self, path: str) -> list[str]:
+        """The files that hold it."""
+        return [path]
 
 
 @dataclass
@@ -48,6 +43,8 @@ class Listing:
     store: Store = field(default_factory=Store)
     doubts: list[str] = field(default_factory=list)  # what may have been misread, and the key that settles it
     lost_classes: list[str] = field(default_factory=list)  # labels that only bad rows have
+    asked: list[str] = field(default_factory=list)  # what the user's own keys left out, which is no warning
+    example: str = ""  # of what `data.pattern` takes from a name. It may give a patient's id
 
     def where(self, *rows: int) -> str:
         if not self.origin:

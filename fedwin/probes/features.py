@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing, Site, to_tensor
-from fedwin.data.cache import Cache, _progress, cache_folder, digest
+from fedwin.data.cache import Cache, cache_folder, digest, progress
 from fedwin.errors import UserError, os_errors, raise_problems
 from fedwin.files import make_folder
 from fedwin.probes import backbone
@@ -51,7 +51,7 @@ class Features:
             return
         make_folder(self.folder)
         blocks = np.split(missing, np.flatnonzero(np.diff(missing // BLOCK)) + 1)
-        report, done = _progress(f"Computing the features of {self.site.name}", len(missing)), 0
+        report, done = progress(f"Computing the features of {self.site.name}", len(missing)), 0
         for waits in (False, True):
             for block in blocks:
                 claim = self._file(block[0] // BLOCK * BLOCK).parent.with_suffix(".lock")

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from fedwin.data import same_data
 from fedwin.errors import UserError
 from fedwin.files import csv_text, write_atomically
 from fedwin.store.run_faults import diverged, predicts_one_class
@@ -138,7 +139,7 @@ def _choose(method: str, fold: str, runs: dict[str, list[Run]], *, swept: bool) 
 def _summary(folder: StudyFolder, design: Design, job: RunKey) -> dict[str, Any]:
     run = folder.run(job)
     for site, fingerprint in run.roster().fingerprints.items():
-        if site in design.sites and fingerprint != design.sites[site]["fingerprint"]:
+        if site in design.sites and not same_data(fingerprint, design.sites[site]["fingerprint"]):
             raise UserError(
                 f"{run.path} saw other images or labels at {site} than the study started with. "
                 "Restore the data and delete that run's folder."

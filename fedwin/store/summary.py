@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 from fedwin.configs.plan import Plan
-from fedwin.data.labels import guessed_positive
 from fedwin.files import csv_text, write_atomically, write_json
 from fedwin.store.bundle.metadata import ProbesRecord
 from fedwin.store.checkpoint import Measurement, ServerState
@@ -47,8 +46,6 @@ def write_summary(
         for role in ("train", "unseen")
     }
     task, synthetic = build_task(plan), any(site["synthetic"] for site in state.sites.values())
-    is_guess = task.positive_class is not None and not synthetic
-    guess = guessed_positive(plan.classes, plan.data.positive_class) if is_guess else []
     summary = {
         "format": FORMAT,
         "method": plan.method._target_ or plan.method.name,
@@ -67,6 +64,6 @@ def write_summary(
         "sites": sites,
         "probes": probes and probes.model_dump(),
         "notes": state.notes,
-        "data_notes": [*guess, *folder.roster().notes],
+        "data_notes": folder.roster().notes,
     }
     write_json(folder.path / "summary.json", summary)

@@ -10,7 +10,6 @@ from flwr.serverapp import Grid
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ProbeConfig, RunConfig
 from fedwin.data import merge_classes
-from fedwin.data.labels import guessed_positive
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation import protocol
 from fedwin.federation.protocol import DataReport, Packet
@@ -188,9 +187,6 @@ def first_state(
             "on real ones. Give every node its data.path."
         )
     classes = merge_classes([sites[name].classes for name in sorted(sites)])
-    if not (config.data.masks or any(facts.synthetic for facts in sites.values())):
-        for warning in guessed_positive(classes, config.data.positive_class):
-            logger.warning(warning)
     method = build_method(config.method)
     model = build_model(Plan.of(config, classes), method, start=weights or config.model)
     start = Snapshot(round=0, weights=shared_weights(model, method))

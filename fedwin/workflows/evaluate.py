@@ -14,7 +14,7 @@ from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
 from fedwin.analysis.patients import with_patient_score
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.predict_schema import EvaluateConfig
-from fedwin.data import Federation, Site, match_classes, open_site
+from fedwin.data import Federation, Site, default_positive, match_classes, open_site
 from fedwin.data.checks.copies import copies_by_kind
 from fedwin.data.checks.decoded import decoded_notes, decoded_problems
 from fedwin.data.listing import some
@@ -40,6 +40,8 @@ MANY_UNFAMILIAR = 0.1
 def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
     """Write the folder `out`, whole or not at all, and return its summary."""
     bundle = open_bundle(config)
+    if config.data.positive_class:
+        bundle.name_positive(config.data.positive_class)
     task, decision = bundle.task, bundle.decision
     with new_folder(config.out, bundle) as folder:
         site = _open_site(config, bundle)
@@ -212,8 +214,8 @@ def _notes(summary: dict[str, Any], site: Site, bundle: Bundle, config: Evaluate
 
 
 def _data_notes(site: Site, bundle: Bundle) -> Iterator[str]:
-    training, given = bundle.description.training, bundle.description.architecture["data"]["positive_class"]
-    if bundle.task.positive_class and given is None and not (training and training.synthetic):
+    given = bundle.description.architecture["data"]["positive_class"]
+    if not given and bundle.task.positive_class not in (None, default_positive(bundle.classes)):
         yield f"The positive class, {bundle.task.positive_class}, was a guess when the model was trained."
     yield from site.listing.doubts
     yield from decoded_notes([site])

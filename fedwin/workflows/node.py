@@ -43,6 +43,7 @@ def needs_data(policy: Policy) -> bool:
 def check_data(data: DataConfig, name: str) -> str:
     """Decode every image, and say how many there are."""
     site = open_site(data, name)
+    site.awaits_keys = True
     site.images(Preprocessing.of(data))
     if site.synthetic:
         logger.warning("data.path is unset, so this node serves synthetic images.")

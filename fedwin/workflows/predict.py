@@ -51,6 +51,7 @@ class Tally:
 
 def predict_files(config: PredictConfig) -> Tally:
     bundle = open_bundle(config)
+    bundle.strict = config.strict
     if config.explain:
         check_explainable(bundle.task)
         if bundle.plan.data.volumes.enabled:

@@ -18,7 +18,15 @@ from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan, targets_of, training_targets
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.configs.schema import RunConfig
-from fedwin.data import Federation, Preprocessing, Site, merge_classes, open_federation, warn_of_data
+from fedwin.data import (
+    Federation,
+    Preprocessing,
+    Site,
+    merge_classes,
+    open_federation,
+    same_data,
+    warn_of_data,
+)
 from fedwin.data.transforms import check_transforms
 from fedwin.devices.memory import OutOfMemory
 from fedwin.errors import UserError, raise_problems
@@ -191,8 +199,12 @@ def _require_same_data(folder: RunFolder, now: Roster) -> None:
     if not then.simulated:
         raise UserError(f"{folder.path} is a deployed run. Resume it with fedwin.serve.")
     names = sorted(then.fingerprints.keys() | now.fingerprints.keys())
-    changed = (name for name in names if then.fingerprints.get(name) != now.fingerprints.get(name))
+    changed = (
+        name for name in names if not same_data(*(one.fingerprints.get(name, "") for one in (then, now)))
+    )
     raise_problems(f"Cannot resume {folder.path}, as these sites' images or labels have changed", changed)
+    if then.fingerprints != now.fingerprints:  # an earlier release's, which did not hold the files' bytes
+        folder.store_roster(dataclasses.replace(then, fingerprints=now.fingerprints))
 
 
 def _simulate(config: RunConfig, folder: RunFolder, roster: Roster, federation: Federation) -> None:

@@ -84,7 +84,8 @@ def test_masks_are_predicted_on_each_files_own_grid(trained, tmp_path, capsys):
         np.testing.assert_array_equal(found.get_fdata(), expected.get_fdata())
         np.testing.assert_allclose(found.affine, expected.affine)
     said = "".join("".join(capsys.readouterr()).split())
-    assert f"scaledasMRI:{tmp_path}/in/ct.nii." in said and f"readasimages:{tmp_path}/in/drawn.nii." in said
+    assert f"readasimages:{tmp_path}/in/drawn.nii." in said
+    assert "it looks like CT" in (tmp_path / "p.csv").read_text()
 
 
 @pytest.mark.slow

@@ -110,8 +110,10 @@ def roc_figure(
         axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, linestyle=":")
         for name, curve in curves.items():
             axes.plot(np.r_[0, _RATES], np.r_[0, curve], linewidth=1.4, **styles[name])
-        axes.set(title=shortened(title), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], xlabel="1 - specificity")
-        axes.set_ylabel("" if index % across else label_of("sensitivity", positive and shortened(positive)))
+        xlabel = "1 - specificity" if positive else "false positive rate"
+        axes.set(title=shortened(title), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], xlabel=xlabel)
+        ylabel = label_of("sensitivity", shortened(positive)) if positive else "recall"
+        axes.set_ylabel("" if index % across else ylabel)
     legend(figure, dict(list(styles.items())[:16]), loc="outside right upper")
     return _inline(figure, keep)
 

@@ -177,7 +177,7 @@ def _probes(record: ProbesRecord, metric: str) -> Iterator[str]:
 
 def _preprocessing(steps: Preprocessing) -> str:
     lines = [
-        f"Images are read as 8 bits; of a DICOM file with several frames: `{steps.frame}`.",
+        f"Images are read as 8 bits; of a DICOM file with several frames: `{steps.frame or 'refuse'}`.",
         *(["They are turned to grey."] if steps.greyscale else []),
         *(["Their dark border is trimmed."] if steps.trim_border else []),
         f"They are {_FITS[steps.fit]} {steps.shape[0]} x {steps.shape[1]} RGB pixels, bicubically.",

@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
+from fedwin.configs.typed import merged
 from fedwin.data import Preprocessing
 from fedwin.data.images.preprocessing import Placement
 from fedwin.data.images.reader import UnreadableImage, read_placed
@@ -92,6 +93,7 @@ class Bundle:
         if self.plan.data.volumes.enabled:
             self.preprocessing = Preprocessing.of(self.plan.data)
         self.decision = self.description.decision
+        self.strict = True  # whether a volume that seems to be of another modality is refused
         self.device = pick_device(device)
         self.task = build_task(self.plan)
         self.method = build_method(self.plan.method)
@@ -123,6 +125,20 @@ class Bundle:
     def adapts(self) -> bool:
         """Whether it fits itself to the images that it is given, so that they must come all at once."""
         return not (self.method.single_image or self.in_site_view)
+
+    def name_positive(self, name: str) -> None:
+        """Say which of two classes is the positive one, if the bundle does not. No prediction changes."""
+        if self.plan.task == "classification" and len(self.classes) == 2 and self.task.positive is None:
+            self.plan.data.positive_class, cuts = name, self.decision.cuts(self.classes)
+            self.task = build_task(self.plan)
+            self.decision = replace(
+                self.decision, threshold=float(cuts[self.task.positive] / cuts.sum()), thresholds={}
+            )
+            named = {"positive_class": self.task.positive_class}
+            architecture = merged(self.description.architecture, {"data": named})
+            self.description = self.description.model_copy(
+                update=named | {"architecture": architecture}
+            ).sealed()
 
     def require_enough(self, images: int) -> None:
         if self.adapts and images < FEWEST_TO_ADAPT:

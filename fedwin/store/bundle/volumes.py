@@ -60,7 +60,7 @@ def file_outputs(
     noticed: dict[str, list[str]] = {}
     for group in [paths] if bundle.adapts else [[path] for path in paths]:
         with tempfile.TemporaryDirectory() as folder:
-            opened = [_attempt(Volume(path, steps, Path(folder))) for path in group]
+            opened = [_attempt(Volume(path, steps, Path(folder)), bundle.strict) for path in group]
             good = Volumes([one for one in opened if isinstance(one, Volume)])
             for volume in good:
                 for trait in set(volume.traits):
@@ -73,9 +73,10 @@ def file_outputs(
             logger.warning(f"There are {text.format(some(noticed[trait]))}")
 
 
-def _attempt(volume: Volume) -> Volume | UnreadableImage:
+def _attempt(volume: Volume, strict: bool) -> Volume | UnreadableImage:
     try:
         volume.read()
     except UnreadableImage as error:
         return error
-    return volume
+    doubts = [traits.DOUBTS[trait] for trait in volume.traits if strict and trait in traits.DOUBTS]
+    return UnreadableImage(volume.path, doubts[0]) if doubts else volume

@@ -13,8 +13,16 @@ from fedwin.configs.data_schema import place_of
 from fedwin.configs.schema import RunConfig, is_local
 from fedwin.configs.study_schema import StudyConfig
 from fedwin.configs.typed import flatten
-from fedwin.data import Preprocessing, Site, merge_classes, open_federation, split_site, warn_of_data
-from fedwin.data.labels import guessed_positive, name_key
+from fedwin.data import (
+    Preprocessing,
+    Site,
+    merge_classes,
+    open_federation,
+    same_data,
+    split_site,
+    warn_of_data,
+)
+from fedwin.data.labels import name_key
 from fedwin.data.synthetic.hospitals import hospital_names
 from fedwin.errors import UserError, raise_problems
 from fedwin.runtime.simulation import check_runtime
@@ -137,7 +145,7 @@ def _differences(old: Design, new: Design) -> Iterator[str]:
     for name in sorted(old.sites.keys() | new.sites.keys()):
         if name not in old.sites or name not in new.sites:
             yield f"the site {name} is {'new' if name in new.sites else 'gone'}"
-        elif old.sites[name]["fingerprint"] != new.sites[name]["fingerprint"]:
+        elif not same_data(old.sites[name]["fingerprint"], new.sites[name]["fingerprint"]):
             yield f"the images or labels of {name} have changed"
     for name, held_out in new.folds.items():
         if old.folds.get(name, held_out) != held_out:
@@ -168,10 +176,6 @@ def _open_sites(study: StudyConfig) -> dict[str, Site]:
     if len(sites) < 2:
         raise UserError(f"A study needs two sites or more, and the data hold only {', '.join(sites)}.")
     warn_of_data(federation)
-    if not (data.is_synthetic or data.masks):
-        classes = merge_classes(site.classes for site in sites.values())
-        for warning in guessed_positive(classes, data.positive_class):
-            logger.warning(warning)
     return sites
 
 
