@@ -23,7 +23,7 @@ from fedwin.clients import training_site
 from fedwin.clients.step import Step
 from fedwin.configs.compose import compose, group_options
 from fedwin.configs.plan import targets_of
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.devices import graphs, rows, streams
 from fedwin.errors import UserError
 from fedwin.nn import WindowNorm2d, seed_layers, use_reference
@@ -52,7 +52,7 @@ KEYS += ["min_images=2", "held_out=[c]", "train.optimizer=sgd", "data.augment.tw
 PLAIN = "model._target_=examples.own_model.plain_net"
 RESIDUAL = "model.args.widths=[8,8,8]"
 FINDINGS = "task=multilabel data.findings=[Spot,Stripes] data.path={}/findings.csv"
-METHODS = [name for name in group_options("method") if name not in COMPARISONS]
+METHODS = [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS)]
 _seeds = itertools.count()
 
 

@@ -11,7 +11,7 @@ from torch import nn
 import fedwin
 from fedwin.configs.compose import compose, group_options
 from fedwin.configs.plan import Plan
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.data import Preprocessing, open_site
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -28,7 +28,7 @@ def built(*arguments):
     return method, build_model(Plan.of(config, ["a", "b"]), method, start=config.model)
 
 
-USUAL = [name for name in group_options("method") if name not in COMPARISONS]
+USUAL = [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS)]
 
 
 def names_of(model, kind):

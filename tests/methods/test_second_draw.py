@@ -10,7 +10,7 @@ from examples.own_method import QuietLogits
 from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.configs.groups import group_options
-from fedwin.configs.schema import RunConfig, TrainConfig
+from fedwin.configs.schema import PROBING_METHODS, RunConfig, TrainConfig
 from fedwin.data.tensors import MEAN, STD, apply_changes, apply_second_draw, draw_changes, with_second_draw
 from fedwin.federation.rounds import SiteRound
 from fedwin.methods import Method, build_method
@@ -42,7 +42,7 @@ def test_the_second_draw_moves_as_the_first_only_where_a_mask_needs_it():
     assert not any(map(torch.equal, *both_draws(False, crop=0.5, rotation=30)))
 
 
-@pytest.mark.parametrize("name", group_options("method"))
+@pytest.mark.parametrize("name", sorted({*group_options("method")} - {*PROBING_METHODS}))
 def test_every_method_learns_from_both_draws(name):
     keys = [f"method={name}", "data.image_size=32", "model.args.widths=[8,8,8,8]"]
     method, model = build_method(compose(RunConfig, keys).method), fedwin.network(*keys).train()

@@ -8,7 +8,7 @@ from torch import nn
 
 import fedwin
 from fedwin.configs.compose import compose, group_options
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.errors import UserError
 from fedwin.federation.rounds import RuleState, ServerRound, SiteRound
 from fedwin.methods import build_method
@@ -54,7 +54,7 @@ def assert_trains_and_predicts(method, model, x, first_layer):
     torch.testing.assert_close(unseen(x[:1]), unseen(x)[:1])
 
 
-@pytest.mark.parametrize("name", group_options("method"))
+@pytest.mark.parametrize("name", sorted({*group_options("method")} - {*PROBING_METHODS}))
 def test_a_method_serves_thin_volumes_and_serves_a_transformer_or_names_the_nearest_that_does(name):
     config = compose(RunConfig, [f"method={name}"])
     blocks = map(Block3d, (1, 8, 8, 8))

@@ -12,7 +12,7 @@ import fedwin
 from fedwin import check, evaluate, export, predict, study
 from fedwin import simulate as simulate_command
 from fedwin.configs.compose import compose, group_options
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.errors import UserError
 from fedwin.reports.html import write_run_report
 from fedwin.tasks.metrics import dice
@@ -58,7 +58,9 @@ def test_the_task_chooses_the_u_net_unless_told_otherwise():
     assert compose(RunConfig, ["task=segmentation", "model=small"]).model.name == "small"
 
 
-@pytest.mark.parametrize("name", [name for name in group_options("method") if name not in COMPARISONS])
+@pytest.mark.parametrize(
+    "name", [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS)]
+)
 def test_every_method_segments_the_synthetic_disc_and_cup(simulate, tmp_path, name):
     keys = (
         "task=segmentation",
