@@ -20,7 +20,7 @@ files = [path for path in pathlib.Path(sys.argv[1]).rglob("*") if path.suffix in
 model = transformers.AutoModel.from_pretrained("facebook/dinov2-small", local_files_only=True).eval()
 with torch.inference_mode():
     for start in range(0, len(files), 8):
-        pictures = [PIL.Image.open(file).convert("RGB").resize((224, 224)) for file in files[start : start + 8]]
+        pictures = [PIL.Image.open(f).convert("RGB").resize((224, 224)) for f in files[start : start + 8]]
         model(torch.from_numpy(numpy.stack(pictures)).permute(0, 3, 1, 2) / 255)
 """
 

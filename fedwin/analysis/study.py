@@ -13,6 +13,7 @@ from fedwin.analysis.intervals import Draws, Estimate, difference, estimate, mea
 from fedwin.analysis.patients import patient_draws
 from fedwin.configs.plan import Plan
 from fedwin.store.image_scores import AnyScores, read_image_scores, scores_path
+from fedwin.store.run_faults import absences, saw_held_out_images
 from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, Design
 from fedwin.store.study_runs import Candidate, Run, chosen_runs
 from fedwin.tasks import build_task
@@ -173,6 +174,8 @@ def _fault(runs: list[Run]) -> str | None:
         "its model predicts one class for every image": sum(
             run.collapsed(run.summary["sites"]) for run in runs
         ),
+        "a training site failed": sum(bool(absences(run.summary).keys() - set(run.held_out)) for run in runs),
+        "it trained on copies of held-out images": sum(saw_held_out_images(run.summary) for run in runs),
     }
     if 2 * (blind := sum(run.collapsed(run.held_out) for run in runs)) > len(runs):
         counts["its model predicts one class for every unseen image"] = blind

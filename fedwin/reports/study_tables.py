@@ -23,7 +23,7 @@ SECTIONS = {
     POOLED: "References that pool images",
     DEEPALL: "References that pool images",
 }
-UNRANKED = "Not ranked: diverged, or predicting one class"
+UNRANKED = "Not ranked, as its runs went wrong"
 VERDICTS = {1: "better", -1: "worse", 0: "no clear difference"}
 _PARTS = {
     "findings": ("auc", "finding"),

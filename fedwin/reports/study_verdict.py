@@ -7,6 +7,11 @@ from fedwin.store.study_folder import SINGLE_IMAGE
 from fedwin.tasks.metrics import LABELS
 
 FEDWIN = "fedwin"
+REMEDIES = {  # by a word of the fault
+    **dict.fromkeys(("diverged", "one class"), "Try more rounds, or a lower train.lr."),
+    "site failed": "Each run's summary.json says why a site failed.",
+    "copies": "fedwin check lists the copies: remove them from all sites but one.",
+}
 
 
 def study_verdict(analysis: Analysis) -> list[str]:
@@ -17,7 +22,8 @@ def study_verdict(analysis: Analysis) -> list[str]:
 def failures(analysis: Analysis) -> list[str]:
     """A sentence for each method that is not ranked, and then what may help."""
     found = [f"{name} is not ranked: {fault}." for name, fault in analysis.unranked.items()]
-    return found + ["Try more rounds, or a lower train.lr."] * bool(found)
+    causes = " ".join(analysis.unranked.values())
+    return found + list(dict.fromkeys(remedy for sign, remedy in REMEDIES.items() if sign in causes))
 
 
 def comparison(analysis: Analysis) -> list[str]:
@@ -33,7 +39,7 @@ def comparison(analysis: Analysis) -> list[str]:
     best, second, *others = sorted(scores, key=lambda name: (-(scores[name].value or 0), name == FEDWIN))
     rival = FEDWIN if FEDWIN in others else second
     lead = analysis.lead(best, rival)
-    sentences = ["FedWIN is not ahead on these data."] * (rival == FEDWIN)
+    sentences = ["FedWIN is not ahead on these data."] * (rival == FEDWIN and best != "fedwin_plus")
     sentences.append(
         f"The best method at unseen sites is {best}, with a mean {LABELS[analysis.metric]} of "
         f"{Column('', 'interval').text(scores[best])}."

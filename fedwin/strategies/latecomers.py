@@ -6,10 +6,9 @@ import logging
 from flwr.serverapp import Grid
 
 from fedwin.errors import UserError
-from fedwin.files import write_json
 from fedwin.store.bundle.files import stored_probes
 from fedwin.store.run_folder import RunFolder
-from fedwin.store.summary import NO_REPLY
+from fedwin.store.summary import NO_REPLY, write_summary
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.fedwin import FedWinStrategy, absence
 from fedwin.strategies.release import score_at, unseen_entry
@@ -53,5 +52,5 @@ def score_latecomers(grid: Grid, folder: RunFolder, strategy: FedWinStrategy, at
         "sites": sites,
         "notes": [note for note in notes if not note.startswith(outdated)],
     }
-    write_json(folder.path / "summary.json", summary)
+    write_summary(folder, strategy.plan, summary)
     logger.info(f"Added {', '.join(scored)} to the summary.")

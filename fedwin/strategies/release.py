@@ -1,7 +1,7 @@
 """The end of a run: fix the model and its decision, write the bundle, and have every site score it."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +15,9 @@ from fedwin.federation.protocol import SiteEvaluation, pack_terms
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import held_weights
 from fedwin.probes.weights import fetch_weights
-from fedwin.store.bundle.files import probe_tensors, save_bundle, training_record, write_description
+from fedwin.store.bundle.files import probe_tensors, record_run, save_bundle
 from fedwin.store.bundle.metadata import ProbesRecord
-from fedwin.store.summary import site_entry
+from fedwin.store.summary import site_entry, summary_of
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.exchange import send
 from fedwin.strategies.fedwin import FedWinStrategy
@@ -26,21 +26,17 @@ from fedwin.tasks import Decision, Tuning, decide
 from fedwin.words import counted
 
 
-@dataclass(frozen=True)
-class Released:
-    decision: Decision
-    sites: dict[str, dict[str, Any]]  # each site's entry in the summary
-    probes: ProbesRecord | None
-
-
 def release_model(
     grid: Grid,
     strategy: FedWinStrategy,
     attendance: Attendance,
     bundle: Path,
     unseen_sites: Callable[[], list[str]],
-) -> Released:
-    """Fix the model from the training sites alone. Only then does an unseen site hear of it."""
+) -> dict[str, Any]:
+    """Fix the model from the training sites alone, have it scored, and give the run's summary.
+
+    An unseen site hears of the model only once it is fixed.
+    """
     best, plan, clients = strategy.state.best, strategy.plan, [*strategy.roster.clients]
     attendance.gather(grid, clients, strategy.config.min_sites, patient=True)
     decision, probes, record = _decided(grid, strategy)
@@ -48,16 +44,16 @@ def release_model(
     if probes:
         weights |= probe_tensors(probes, safetensors.torch.load(fetch_weights(plan.probe)))
     bank = strategy.method.banks(best).without(None)
-    description = save_bundle(bundle, plan, weights, bank, decision)
+    save_bundle(bundle, plan, weights, bank, decision)
 
     unseen = unseen_sites()
     attendance.gather(grid, unseen, 0, patient=True)
     scored = score_at(grid, strategy, [*clients, *unseen], decision, probes, final=True)
     sites = {name: _training_entry(strategy, name, scored.get(name)) for name in strategy.state.sites}
     sites |= {name: unseen_entry(strategy, name, scored.get(name)) for name in unseen}
-    told = {"training": training_record(best.round, strategy.state.sites, sites), "probes": record}
-    write_description(bundle, description.model_copy(update=told), plan, has_bank=bank is not None)
-    return Released(decision, sites, record)
+    summary = summary_of(plan, strategy.state, decision, sites, record)
+    record_run(bundle, plan, summary)
+    return summary
 
 
 def score_at(

@@ -68,7 +68,7 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
     with Tracking(folder) as tracking:
         if config.has_network:
             _train_to_the_end(grid, folder, strategy, attendance, tracking)
-        released = release_model(  # unseen sites may have joined the roster since the start
+        summary = release_model(  # unseen sites may have joined the roster since the start
             grid,
             strategy,
             attendance,
@@ -76,9 +76,7 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
             lambda: unseen_at_the_end(grid, folder.roster(), strategy),
         )
         write_metrics(folder, strategy.state)
-        write_summary(
-            folder, strategy.plan, strategy.state, released.decision, released.sites, released.probes
-        )
+        write_summary(folder, strategy.plan, summary)
         tracking.finish()
 
 

@@ -5,14 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import expit, ndtr
+from scipy.special import expit
 
 # The candidates that training sites score, in aggregate, for the server to choose from.
 TEMPERATURES = np.geomspace(0.25, 4, 17)
 MARGINS = np.linspace(-4, 4, 17)  # thresholds, as the positive class's logit less the other's
-
-FAMILIAR_SHARE = 0.99  # of the training sites' validation images lie below the cut-off
-LARGEST_LOG_DISTANCE = 30.0
 
 
 @dataclass(frozen=True)
@@ -21,7 +18,7 @@ class Decision:
 
     `threshold` is the positive class's, of two. `thresholds` has one for each finding; or, with no
     positive class, the class wins whose probability is the highest multiple of its own. An image
-    whose distance from the bank is above `unfamiliar_above` is flagged.
+    whose distance from the training images is above `unfamiliar_above` is flagged.
     """
 
     threshold: float = 0.5
@@ -55,7 +52,6 @@ class Tuning:
     loss: list[float]  # at each of TEMPERATURES; masks have none
     balanced_accuracy: list[float] = field(default_factory=list)  # at each of MARGINS, for two classes
     findings: dict[str, list[float]] = field(default_factory=dict)  # for each finding, or each of two classes
-    log_distance: list[float] = field(default_factory=list)  # its mean and deviation, if there is a bank
 
     def problem(self) -> str | None:
         curves = [*filter(None, [self.balanced_accuracy]), *self.findings.values()]
@@ -67,16 +63,11 @@ class Tuning:
             return "it sent a score outside 0 to 1"
         if not all(0 <= value < 1e30 for value in self.loss):
             return "it sent an impossible loss"
-        spread = self.log_distance
-        if spread and not (
-            len(spread) == 2 and spread[1] >= 0 and max(map(abs, spread)) <= LARGEST_LOG_DISTANCE
-        ):
-            return "it sent an impossible distance"
         return None
 
 
 def decide(tunings: list[Tuning], classes: Sequence[str] = ()) -> Decision:
-    """The temperature and thresholds that do best in the unweighted mean over sites, and the cut-off.
+    """The temperature and thresholds that do best in the unweighted mean over sites.
 
     Ties go to the candidate nearest to no change.
     """
@@ -92,25 +83,9 @@ def decide(tunings: list[Tuning], classes: Sequence[str] = ()) -> Decision:
         threshold=threshold([tuning.balanced_accuracy for tuning in tunings if tuning.balanced_accuracy]),
         temperature=temperature,
         thresholds={name: threshold(curves) for name, curves in by_finding.items() if curves},
-        unfamiliar_above=_cut_off([tuning.log_distance for tuning in tunings if tuning.log_distance]),
     )
 
 
 def _best(values: np.ndarray) -> int:
     tied = np.flatnonzero(values >= values.max() - 1e-9)
     return int(tied[np.abs(tied - len(values) // 2).argmin()])
-
-
-def _cut_off(spreads: list[list[float]]) -> float | None:
-    """The `FAMILIAR_SHARE` quantile of an equal mixture of the sites, each taken as log-normal."""
-    if not spreads:
-        return None
-    from scipy.optimize import brentq
-
-    means, deviations = np.array(spreads).T
-    deviations = np.maximum(deviations, 1e-3)
-
-    def excess(cut: float) -> float:
-        return float(ndtr((cut - means) / deviations).mean()) - FAMILIAR_SHARE
-
-    return math.exp(brentq(excess, means.min(), (means + 4 * deviations).max()))

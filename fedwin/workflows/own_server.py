@@ -101,7 +101,7 @@ class FedWin(FedWinStrategy):
 
     def save_bundle(self, grid: Grid, folder: str | Path) -> dict[str, dict[str, Any]]:
         """After `start`: write the selected round's bundle, and give each site's scores."""
-        return release_model(grid, self, Attendance(names=self.exchange.names), Path(folder), list).sites
+        return release_model(grid, self, Attendance(names=self.exchange.names), Path(folder), list)["sites"]
 
     def _weights(self) -> ArrayRecord:
         return ArrayRecord(torch_state_dict=dict(self.state.latest.weights))

@@ -9,6 +9,9 @@ from fedwin.data.labels import merge_classes
 from fedwin.data.listing import some
 from fedwin.data.site import Site, copies_among
 
+ACROSS_SITES = "Duplicate images across"  # how such a description starts
+OF_HELD_OUT = "so a training site has images of the held-out"
+
 
 def copies_by_kind(federation: Federation) -> dict[str, list[list[str]]]:
     """For each description, which holds no path, the groups of paths that it fits."""
@@ -21,7 +24,7 @@ def copies_by_kind(federation: Federation) -> dict[str, list[list[str]]]:
         holders = list(dict.fromkeys(sites[which].name for which, _ in group))
         kind = [f"across {some(holders)}" if len(holders) > 1 else f"within {holders[0]}"]
         if (unseen := [name for name in holders if name in federation.unseen]) and len(unseen) < len(holders):
-            kind.append(f"so a training site has images of the held-out {some(unseen)}")
+            kind.append(f"{OF_HELD_OUT} {some(unseen)}")
         if len(different := merge_classes([labels])) > 1:
             kind.append(f"under different labels ({some(different)})")
         readings = {name: {tables[which][name][row] for which, row in group} for name in sites[0].findings}

@@ -57,6 +57,7 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         "run.html",
         title=f"A run of {summary['method']}",
         synthetic=synthetic,
+        concerns=summary.get("concerns", []),
         headline={
             f"mean {LABELS[task.metric]} at {label} sites": (f"{value:.3f}", "")
             for role, label in (("unseen", "unseen"), ("train", "training"))

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from fedwin import __version__
@@ -21,6 +21,7 @@ from fedwin.store.bundle.metadata import (
     FORMAT,
     REMEDY,
     BundleMetadata,
+    ProbesRecord,
     SiteRecord,
     Training,
     read_description,
@@ -39,7 +40,7 @@ def save_bundle(
     bank: Tensor | None,
     decision: Decision,
     training: Training | None = None,
-) -> BundleMetadata:
+) -> None:
     """`weights` are the network's, with any `probe_tensors`."""
     probed = bool(under(PROBES, weights))
     content = safetensors.torch.save(weights | ({} if bank is None else {BANK: bank}))
@@ -65,7 +66,6 @@ def save_bundle(
         training=training,
     )
     write_bundle(folder, description.sealed(), plan, content, has_bank=bank is not None)
-    return description.sealed()
 
 
 def probe_tensors(probes: Tensors, backbone: Tensors) -> Tensors:
@@ -92,20 +92,35 @@ def write_description(folder: Path, description: BundleMetadata, plan: Plan, has
     write_json(folder / DESCRIPTION, description.model_dump(mode="json"))
 
 
-def training_record(number: int, facts: dict[str, Any], entries: dict[str, Any]) -> Training:
-    """From what the training sites said of their data, and every site's entry in the run's summary."""
+def record_run(folder: Path, plan: Plan, summary: dict[str, Any], grouped_by: str | None = None) -> None:
+    """Write what a run's summary says into its bundle's description and card."""
     sites = {}
-    for name, entry in entries.items():
-        trained = entry["role"] == "train"
+    for name, entry in summary["sites"].items():
+        trained, privacy = entry["role"] == "train", entry.get("privacy", {})
         sites[name] = SiteRecord(
             role=entry["role"],
             train_images=entry.get("train_images", 0),
             images=entry["images"],
             score=(entry["unseen_view"] or {}).get("score") if trained else entry["score"],
             site_view_score=entry["score"] if trained else None,
-            epsilon=entry.get("privacy", {}).get("epsilon"),
+            epsilon=privacy.get("epsilon"),
+            unit=privacy.get("unit", "image"),
+            rounds_trained=entry.get("rounds_trained"),
         )
-    return Training(round=number, synthetic=any(site["synthetic"] for site in facts.values()), sites=sites)
+    training = Training(
+        round=summary["selected_round"],
+        last_round=summary.get("last_round"),
+        synthetic=summary["synthetic"],
+        sites=sites,
+        concerns=summary["concerns"],
+        grouped_by=grouped_by,
+    )
+    probes = ProbesRecord(**summary["probes"]) if summary.get("probes") else None
+    description = read_description(folder / DESCRIPTION).model_copy(
+        update={"training": training, "probes": probes}
+    )
+    with safe_open(folder / WEIGHTS, "pt") as stored:
+        write_description(folder, description, plan, has_bank=BANK in set(stored.keys()))
 
 
 def read_weights(folder: Path, description: BundleMetadata) -> bytes:

@@ -32,7 +32,9 @@ class SiteRecord(_Stored):
     images: int  # those that were scored
     score: float | None  # of the bundle, so in the unseen view
     site_view_score: float | None = None
-    epsilon: float | None = None  # what a private run cost each of its training images
+    epsilon: float | None = None  # what a private run cost each `unit` of its training data
+    unit: Literal["image", "patient"] = "image"
+    rounds_trained: int | None = None  # up to the round that was kept
 
 
 class Training(_Stored):
@@ -41,6 +43,9 @@ class Training(_Stored):
     round: int
     synthetic: bool
     sites: dict[str, SiteRecord]
+    last_round: int | None = None
+    concerns: list[str] = []
+    grouped_by: str | None = None  # the column by which the run's report breaks the scores down
 
 
 class ProbeRecord(_Stored):

@@ -4,37 +4,23 @@ import re
 from collections.abc import Iterable, Iterator
 
 from fedwin.configs.plan import Plan
+from fedwin.configs.schema import ModelConfig
 from fedwin.data import Preprocessing
+from fedwin.data.tensors import MEAN, STD
 from fedwin.data.volumes.grid import sides
 from fedwin.data.volumes.steps import VolumeSteps
-from fedwin.store.bundle.metadata import EPISODES_NOTE, BundleMetadata, ProbesRecord, Refit, Training
+from fedwin.store.bundle.metadata import (
+    EPISODES_NOTE,
+    BundleMetadata,
+    ProbesRecord,
+    Refit,
+    SiteRecord,
+    Training,
+)
 from fedwin.tasks import Segmentation, build_task
 from fedwin.tasks.metrics import LABELS, label_of
 
 _FITS = {"stretch": "stretched to", "pad": "padded with black to", "crop": "cropped at the centre to"}
-
-_RISK = """\
-- A probability depends on how common each class is. Refit it on your images (`refit=true`) before
-  you read it as a risk.
-"""
-_LIMITS = f"""\
-## Limits
-
-- Scores elsewhere do not say how it works on your images. Measure that first:
-  `python -m fedwin.evaluate bundle=THIS_FOLDER data.path=YOUR_LABELLED_IMAGES out=EVAL`.
-- Training hospitals' validation images also chose the round, the threshold and the temperature, so
-  their scores are optimistic. Only an unseen hospital's score is an independent test.
-- It knows only the classes above, and gives probabilities for any image whatever.
-{_RISK}- An image that is not flagged `unfamiliar` can still be predicted wrongly.
-- It was not tested by age, sex, ethnicity or device.
-"""
-_NOT_PRIVATE = """\
-- The weights, and any bank or probes, were learned from patients' images without differential privacy,
-  and may reveal something about them."""
-_PRIVATE = """\
-- Differential privacy covers each training image and its label. A patient with several images is protected
-  less. It does not cover class names, or the images that were scored, which also chose the round, the
-  threshold and the temperature. The counts of training images above carry noise."""
 
 
 def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_bank: bool) -> str:
@@ -45,6 +31,8 @@ def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_
     training = description.training
     if training and training.synthetic:
         parts.append("**It was trained on synthetic images, and says nothing about real ones.**")
+    if training and training.concerns:
+        parts += ["## Read this first", "\n".join(f"- {_plain(text)}" for text in training.concerns)]
     parts += [
         "## Model",
         _table(["", ""], _facts(description, plan, single_image, has_bank)),
@@ -54,12 +42,12 @@ def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_
         "## Preprocessing",
         _volume_steps(VolumeSteps.of(plan.data))
         if plan.data.volumes.enabled
-        else _preprocessing(Preprocessing.from_dict(description.preprocessing)),
+        else _preprocessing(description, plan),
         "## From outputs to a prediction",
         *_decision(description, plan),
         *(_refit(description.refit, description.positive_class) if description.refit else ()),
-        (_LIMITS.replace(_RISK, "") if plan.data.masks else _LIMITS)
-        + (_NOT_PRIVATE if plan.privacy.epsilon is None else _PRIVATE),
+        "## Limits",
+        "\n".join(f"- {line}" for line in _limits(description, plan)),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -69,6 +57,76 @@ def _literal(text: str) -> str:
     text = "".join(character if character.isprintable() else " " for character in text)
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text or not text else f"`{text}`"
+
+
+def _plain(text: str) -> str:
+    """A sentence that holds users' text, with the marks of Markdown and HTML escaped."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"([\\`*\[\]<>&#|~]|\b_|_\b)", r"\\\1", text)
+
+
+def _limits(description: BundleMetadata, plan: Plan) -> Iterator[str]:
+    training = description.training
+    yield (
+        "Scores elsewhere do not say how it works on your images. Measure that first: "
+        "`python -m fedwin.evaluate bundle=THIS_FOLDER data.path=YOUR_LABELLED_IMAGES out=EVAL`."
+    )
+    yield (
+        "Training hospitals' validation images also went into the run's choices, so their scores are "
+        "optimistic. An unseen hospital's score is an independent test only if none of its images or "
+        "patients was also at a training hospital."
+    )
+    yield "It knows only the classes above, and gives probabilities for any image whatever."
+    if not plan.data.masks and description.refit is None:
+        yield (
+            "A probability depends on how common each class is. Refit it on your images (`refit=true`) "
+            "before you read it as a risk."
+        )
+    if description.decision.unfamiliar_above is not None:
+        yield "An image that is not flagged `unfamiliar` can still be predicted wrongly."
+    if training and training.grouped_by:
+        yield f"The run's report breaks its scores down by {_literal(training.grouped_by)} alone."
+    else:
+        yield "This card gives no score for any group of patients or of devices."
+    if plan.privacy.epsilon is None:
+        yield "It was learnt without differential privacy, and may reveal something of its training images."
+        return
+    if not training or any(site.unit == "image" for site in training.sites.values() if site.role == "train"):
+        yield "Where differential privacy covers each image, a patient with several is protected far less."
+    yield (
+        "Differential privacy does not cover class names, or the images that were scored, which also went "
+        "into the run's choices. The counts of training images above carry noise."
+    )
+
+
+def _rounds(training: Training | None, plan: Plan) -> str:
+    if training is None:
+        return f"at most {plan.rounds}"
+    last = training.last_round or plan.rounds
+    early = f" (it stopped before the planned {plan.rounds})" if last < plan.rounds else ""
+    return f"{last}{early}, of which round {training.round} was kept"
+
+
+def _privacy(training: Training | None, plan: Plan) -> str:
+    """The most that any site spent, and the unit that each protected."""
+    keys, paid = plan.privacy, {}
+    if training:
+        paid = {name: site for name, site in training.sites.items() if site.epsilon is not None}
+    if not paid:
+        return f"epsilon at most {keys.epsilon:.3g} at delta {keys.delta:g}"
+    units = {
+        site.unit: [_literal(name) for name in paid if paid[name].unit == site.unit] for site in paid.values()
+    }
+    each = (
+        f"for each training {unit}" + f" at {', '.join(names)}" * (len(units) > 1)
+        for unit, names in units.items()
+    )
+    spent = max(site.epsilon or 0 for site in paid.values())
+    return f"epsilon {spent:.3g} at delta {keys.delta:g}, {'; '.join(each)}"
+
+
+def _role(site: SiteRecord) -> str:
+    return "asked, but never trained" if site.rounds_trained == 0 else site.role
 
 
 def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
@@ -95,8 +153,7 @@ def _facts(
     yield "Method", _literal(description.architecture["method"]["name"])
     if plan.has_network:
         yield "Network", _literal(description.architecture["model"]["name"])
-        selected = f", of which round {description.training.round} was kept" if description.training else ""
-        yield "Rounds", f"{plan.rounds}{selected}"
+        yield "Rounds", _rounds(description.training, plan)
     if description.has_probes:
         frozen = f"{_literal(plan.probe.model)} at {plan.probe.image_size} px"
         yield (
@@ -104,14 +161,7 @@ def _facts(
             f"{frozen}, whose weights have the SHA-256 {_literal(str(plan.probe.weights_sha256))}",
         )
     if plan.privacy.epsilon is not None:
-        sites = description.training.sites.values() if description.training else ()
-        spent = max(
-            (site.epsilon for site in sites if site.epsilon is not None), default=plan.privacy.epsilon
-        )
-        yield (
-            "Differential privacy",
-            f"epsilon {spent:.3g} at delta {plan.privacy.delta:g}, for each training image",
-        )
+        yield "Differential privacy", _privacy(description.training, plan)
     yield "Needs", "one image" if single_image else "many images of one hospital at once, on which it adapts"
     if has_bank:
         rows = "each training hospital's own row, scale and shift"
@@ -138,8 +188,8 @@ def _scores(training: Training | None, metric: str) -> Iterator[str]:
         (
             [
                 _literal(name),
-                site.role,
-                site.train_images,
+                _role(site),
+                0 if site.rounds_trained == 0 else site.train_images,
                 site.images,
                 _number(site.score),
                 _number(site.site_view_score) if site.role == "train" else "",
@@ -175,14 +225,29 @@ def _probes(record: ProbesRecord, metric: str) -> Iterator[str]:
     )
 
 
-def _preprocessing(steps: Preprocessing) -> str:
+def _levels(settings: ModelConfig) -> str:
+    if settings.mean is None and settings.std is None:
+        return "ImageNet's means and deviations"
+    mean, std = (", ".join(f"{n:g}" for n in each) for each in (settings.mean or MEAN, settings.std or STD))
+    return f"the means {mean} and the deviations {std}"
+
+
+def _preprocessing(description: BundleMetadata, plan: Plan) -> str:
+    steps = Preprocessing.from_dict(description.preprocessing)
     lines = [
         f"Images are read as 8 bits; of a DICOM file with several frames: `{steps.frame or 'refuse'}`.",
         *(["They are turned to grey."] if steps.greyscale else []),
         *(["Their dark border is trimmed."] if steps.trim_border else []),
         f"They are {_FITS[steps.fit]} {steps.shape[0]} x {steps.shape[1]} RGB pixels, bicubically.",
-        "Channels are normalised with ImageNet's means and deviations.",
     ]
+    if steps.window:
+        lines.append(f"Deeper values go through a window {steps.window[1]:g} wide about {steps.window[0]:g}.")
+    elif steps.bit_depth:
+        lines.append(f"Deeper values are taken to have {steps.bit_depth} bits.")
+    if plan.has_network:
+        lines.append(f"The network normalises channels, from 0 to 1, with {_levels(plan.model)}.")
+    if description.has_probes:
+        lines.append(f"The probes' frozen network normalises them with {_levels(plan.probe.backbone)}.")
     return "\n".join(f"- {line}" for line in lines)
 
 
@@ -239,7 +304,8 @@ def _decision(description: BundleMetadata, plan: Plan) -> Iterator[str]:
     yield "\n".join(f"- {line}" for line in lines)
     if description.refit is None:
         rest = " The episodes calibrated the probes, and gave any cut-off." if description.has_probes else ""
-        yield f"Thresholds and temperatures were chosen on the training hospitals' validation images.{rest}"
+        chosen = "Thresholds and temperatures were chosen on the training hospitals' validation images"
+        yield f"{chosen}, where they had enough.{rest}"
 
 
 def _refit(refit: Refit, positive: str | None) -> Iterator[str]:

@@ -41,25 +41,14 @@ def test_a_class_of_two_images_gives_no_curve():
 def test_a_site_cannot_add_a_finding_or_send_impossible_aggregates():
     curve = [0.5] * len(MARGINS)
     assert decide([Tuning(FLAT, findings={"a": curve, "x": curve})], ["a", "b"]).thresholds == {"a": 0.5}
-    assert Tuning(FLAT, curve, {"a": curve}, [-1.0, 0.1]).problem() is None
+    assert Tuning(FLAT, curve, {"a": curve}).problem() is None
     for wrong in (
         Tuning(FLAT[1:]),
         Tuning([1e300] * len(FLAT)),
         Tuning(FLAT, [2.0] * len(curve)),
         Tuning(FLAT, findings={"a": []}),
-        Tuning(FLAT, log_distance=[0.1, 0.2, 0.3]),
-        Tuning(FLAT, log_distance=[1000.0, 0.1]),
-        Tuning(FLAT, log_distance=[0.0, -0.1]),
     ):
         assert wrong.problem()
-
-
-def test_the_cut_off_leaves_a_hundredth_of_the_sites_mixture_above_it():
-    def cut_off(*spreads):
-        return math.log(decide([Tuning(FLAT, log_distance=list(one)) for one in spreads]).unfamiliar_above)
-
-    assert cut_off((-1, 0.1)) == pytest.approx(-1 + 0.2326, abs=1e-4)
-    assert cut_off((-1, 0.1), (-5, 0.0)) == pytest.approx(-1 + 0.2054, abs=1e-4)
 
 
 def test_the_distance_is_the_geometric_mean_of_the_offset_and_the_log_variance_ratio():
@@ -87,11 +76,8 @@ def test_batch_norm_counts_towards_the_distance_except_in_the_last_stage():
     assert logits_and_distance(model, images)[1].item() == pytest.approx((4 / 2 * 1 / 2) ** 0.25, rel=1e-4)
 
 
-def test_blank_frames_are_flagged_and_a_like_hospital_is_not(run, unseen):
-    bundle = Bundle(run.bundle)
-    blanks = bundle.predict_many([np.full((32, 32, 3), level, np.uint8) for level in (0, 128, 255)])
-    assert [one.unfamiliar for one in blanks] == [True] * 3
-    assert np.mean([one.unfamiliar for one in bundle.predict_many(list(unseen.rglob("*.png")))]) <= 0.1
+def test_a_new_bundle_without_probes_gives_no_flag(run):
+    assert Bundle(run.bundle).predict(np.zeros((32, 32, 3), np.uint8)).unfamiliar is None
 
 
 def test_a_held_out_site_has_no_say_in_the_decision(run, train):
