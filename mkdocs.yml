@@ -30,6 +30,7 @@ nav:
       - data.md
       - segmentation.md
       - volumes.md
+      - probes.md
       - models.md
       - study.md
       - new-hospital.md
@@ -48,6 +49,7 @@ nav:
       - layers.md
       - privacy.md
       - architecture.md
+      - CHANGELOG.md
   - Method and results:
       - method.md
       - results.md
