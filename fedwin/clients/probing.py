@@ -10,9 +10,10 @@ from torch import Tensor
 from fedwin.clients.backbone import open_backbone
 from fedwin.clients.instruction import Instruction
 from fedwin.clients.private.randomness import normal
-from fedwin.clients.private.release import released_sums
+from fedwin.clients.private.release import account_of, released_sums
 from fedwin.clients.sources import Source
 from fedwin.data import to_tensor
+from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.accounting import probe_noise
 from fedwin.federation.protocol import Evaluation, Packet, ProtocolError, SiteEvaluation, Update
@@ -20,10 +21,10 @@ from fedwin.federation.tensors import mismatch
 from fedwin.probes.episodes import Episode, balanced_losses, log_spread
 from fedwin.probes.features import Features
 from fedwin.probes.model import averaged, read_probes
-from fedwin.probes.noise import noisy_sums
+from fedwin.probes.noise import WeighedChunks, noisy_sums
 from fedwin.probes.readout import Readout, input_steps, layout_of, resized
 from fedwin.probes.solving import Candidates, solve
-from fedwin.probes.sums import Chunks, groups_of, outside_small_groups, sums_of
+from fedwin.probes.sums import groups_of, outside_small_groups, sums_of
 from fedwin.tasks.multilabel import UNKNOWN
 
 BATCH = 64  # as `batches_of`, so that a method that adapts sees the batches that its bundle would
@@ -70,23 +71,34 @@ def _features(ins: Instruction, source: Source, rows: np.ndarray) -> Iterator[tu
             yield part, readout(torch.randn(len(part), sum(readout.offered.values())))
         return
     for part, features in Features(source.site, ins.plan, partial(open_backbone, ins)).chunks(rows):
-        yield part, readout(features)
+        if not (readout.private or features.isfinite().all()):  # a failure would tell of an image, unpaid
+            raise UserError("The probes' frozen network gives features that are not finite.")
+        yield part, readout(features).nan_to_num(0, 0, 0)
 
 
 def _sums(ins: Instruction, source: Source) -> Tensor:
-    layout, rows, noise = layout_of(ins.plan), source.train, probe_noise(ins.plan)
-    targets = source.targets(ins.learner.task)
-    if noise is None and not ins.plan.privacy.secure_aggregation:  # the server will read them as they are
+    layout, rows, targets = layout_of(ins.plan), source.train, source.targets(ins.learner.task)
+    if (noise := probe_noise(ins.plan)) is not None:
+        return _noisy_sums(ins, source, noise)
+    if not ins.plan.privacy.secure_aggregation:  # the server will read them as they are
         groups = groups_of(targets[rows], layout.classes)
         rows = rows[outside_small_groups(groups, layout.findings, ins.policy.min_class_images).numpy()]
+    found = _features(ins, source, rows)
+    return layout.flat(sums_of(((x, groups_of(targets[part], layout.classes)) for part, x in found), layout))
 
-    def chunks() -> Chunks:
-        for part, features in _features(ins, source, rows):
-            yield features, groups_of(targets[part], layout.classes)
 
-    return layout.flat(
-        sums_of(chunks(), layout) if noise is None else noisy_sums(chunks, layout, noise, normal)
-    )
+def _noisy_sums(ins: Instruction, source: Source, noise: float) -> Tensor:
+    """A patient's images are weighed so that together they count as one."""
+    layout, targets = layout_of(ins.plan), source.targets(ins.learner.task)
+    weights = torch.zeros(len(targets), dtype=torch.float64)
+    for rows in source.train_units(account_of(ins).units[source.name]):
+        weights[rows] = 1 / len(rows)
+
+    def chunks() -> WeighedChunks:
+        for part, features in _features(ins, source, source.train):
+            yield features, groups_of(targets[part], layout.classes), weights[part]
+
+    return layout.flat(noisy_sums(chunks, layout, noise, normal))
 
 
 def _episode(ins: Instruction, source: Source) -> Episode:

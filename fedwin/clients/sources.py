@@ -19,6 +19,7 @@ from fedwin.data import Preprocessing, Site, open_federation, open_site, split_s
 from fedwin.data.volumes.cached import Volumes
 from fedwin.devices.rows import DeviceRows
 from fedwin.errors import UserError
+from fedwin.federation.accounting import Unit
 from fedwin.tasks import Task
 
 
@@ -41,6 +42,18 @@ class Source:
     def fingerprint(self) -> str:
         return self.site.fingerprint()
 
+    @property
+    def unit(self) -> Unit:
+        """What a new private run protects here."""
+        return "patient" if (self.site.table["patient"] != "").any() else "image"
+
+    def train_units(self, unit: Unit) -> list[np.ndarray]:
+        """The training rows of each unit. An image without a patient is a unit of its own."""
+        patients, rows = _patients(self.site), dict[str | int, list[int]]()
+        for row in self.train.tolist():
+            rows.setdefault((unit == "patient" and patients[row]) or row, []).append(row)
+        return [*map(np.array, rows.values())]
+
     def targets(self, task: Task) -> np.ndarray:
         key = (type(task).__name__, *task.classes)
         if key not in self._targets:
@@ -60,9 +73,18 @@ Opener = Callable[[Setup, Plan, str], list[Source]]  # as `open_sources`
 
 
 def load_source(site: Site, data: DataConfig, seed: int, private: bool = False) -> Source:
-    """In a `private` run, a training image's presence must not decide which others validate."""
+    """In a `private` run, no training image decides which others validate, and no patient does both."""
     images = site.images(Preprocessing.of(data))
-    return Source(site, images, *split_site(site, val_fraction=data.val_fraction, seed=seed, by_name=private))
+    train, validation = split_site(site, val_fraction=data.val_fraction, seed=seed, by_name=private)
+    if private:
+        patients = _patients(site)
+        trained = set(patients[train]) - {""}
+        validation = validation[[patient not in trained for patient in patients[validation]]]
+    return Source(site, images, train, validation)
+
+
+def _patients(site: Site) -> np.ndarray:
+    return site.table["patient"].str.casefold().to_numpy()
 
 
 class _Sites:

@@ -4,23 +4,26 @@ The release is four Gaussian mechanisms on one probe, whose features have length
 which gives the site's centre; then, of the features less that centre and scaled to length 1 again, the sums
 by group and the second moment. With shares of 1 / noise^2 that add up to one, they cost what one Gaussian
 mechanism of that noise does (Gaussian differential privacy: Dong, Roth and Su, 2022).
+
+The weights of a patient's images add up to one, so the patient moves no sum further than one image could.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedwin.probes.sums import Chunks, Sums, SumsLayout, sums_of
+from fedwin.probes.sums import Sums, SumsLayout
 
 COUNTS, CENTRE, GROUPS, SECOND = 0.02, 0.15, 0.6, 0.23  # shares of the budget
 
 Normal = Callable[[tuple[int, ...]], Tensor]  # secret draws from N(0, 1)
+WeighedChunks = Iterable[tuple[Tensor, Tensor, Tensor]]  # as `Chunks`, with each image's weight [N]
 
 
-def noisy_sums(chunks: Callable[[], Chunks], layout: SumsLayout, noise: float, normal: Normal) -> Sums:
+def noisy_sums(chunks: Callable[[], WeighedChunks], layout: SumsLayout, noise: float, normal: Normal) -> Sums:
     """Row 0 of `first` holds the features as they came. The rest is about the site's own centre."""
 
     def noised(exact: Tensor, sensitivity: float, share: float) -> Tensor:
@@ -28,16 +31,21 @@ def noisy_sums(chunks: Callable[[], Chunks], layout: SumsLayout, noise: float, n
         return noisy.float().double()  # rounding hides the gaps between the possible draws
 
     def sums_about(centre: Tensor | float) -> Sums:
-        return sums_of(
-            ((functional.normalize(x.double() - centre), groups) for x, groups in chunks()), layout
-        )
+        sums = layout.read(torch.zeros(layout.size, dtype=torch.float64))
+        for features, groups, weights in chunks():
+            x = functional.normalize(features.double() - centre)
+            rows = functional.pad(groups, (1, 0), value=1) * weights[:, None]
+            sums.counts.add_(rows.sum(0))
+            sums.first.addmm_(rows.T, x)
+            sums.second[0].addmm_(x.T * weights, x)
+        return sums
 
     plain = sums_about(0)
     counts = noised(plain.counts, math.sqrt(1 + _memberships(layout)), COUNTS)
     whole = noised(plain.first[0], 1, CENTRE)
     centred = sums_about(_centre(whole, counts[0]))
     by_group = noised(centred.first[1:], math.sqrt(_memberships(layout)), GROUPS)
-    second = noised(centred.second[0], 1, SECOND)  # one image adds a matrix of Frobenius norm 1
+    second = noised(centred.second[0], 1, SECOND)  # a unit adds a matrix of Frobenius norm 1 at most
     return Sums(1, counts, torch.cat([whole[None], by_group]), [(second + second.T) / 2])
 
 

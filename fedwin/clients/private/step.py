@@ -1,6 +1,10 @@
-"""One step of DP-SGD (Abadi et al., 2016): clip each image's gradient, sum, and add noise."""
+"""One step of DP-SGD (Abadi et al., 2016): clip each unit's gradient, sum, and add noise.
+
+A patient's gradient is the mean of their images'.
+"""
 
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -41,11 +45,13 @@ class PrivateStep(Step):
             expected_batch_size=plan.train.batch_size,
         )
 
-    def learn(self, batch: Batch | None, noise_multiplier: float, rate: Tensor) -> None:
+    def learn(
+        self, batch: Batch | None, noise_multiplier: float, rate: Tensor, sizes: list[int] | None = None
+    ) -> None:
         """An empty batch, None, takes its step too. The divisor is not the batch's size, which is secret."""
         deviation = noise_multiplier * self.plan.privacy.clip
         try:
-            for parameter, total in zip(self.learnt, self.clipped_sums(batch), strict=True):
+            for parameter, total in zip(self.learnt, self.clipped_sums(batch, sizes), strict=True):
                 noisy = normal(tuple(total.shape)).mul_(deviation).add_(total.cpu())
                 parameter.grad = torch.empty_like(parameter).copy_(
                     noisy.div_(self.plan.train.batch_size).float()
@@ -54,19 +60,40 @@ class PrivateStep(Step):
         finally:
             self.model.zero_grad()
 
-    def clipped_sums(self, batch: Batch | None) -> list[Tensor]:
-        """An image changes these by at most `privacy.clip`, even if its gradient is not finite."""
+    def clipped_sums(self, batch: Batch | None, sizes: list[int] | None = None) -> list[Tensor]:
+        """The sums, which a unit changes by at most `privacy.clip`, even if its gradient is not finite.
+
+        The batch holds unit after unit, of so many images as `sizes` says: by default, one each.
+        """
         if batch is None:
             return [torch.zeros_like(parameter) for parameter in self.learnt]
-        parts = (part.split(self.chunk) for part in (batch.pixels, batch.targets, batch.changes))
         try:
-            for chunk in zip(*parts, strict=True):
-                for parameter, gradients in zip(self.learnt, self._gradients(*chunk), strict=True):
+            for means in self._unit_gradients(batch, torch.tensor(sizes or [1] * len(batch.pixels))):
+                for parameter, gradients in zip(self.learnt, means, strict=True):
                     vars(parameter)["grad_sample"] = gradients.nan_to_num(0, 0, 0)
                 self.clipper.clip_and_accumulate()
             return [vars(parameter)["summed_grad"] for parameter in self.learnt]
         finally:
             self.clipper.zero_grad(set_to_none=True)
+
+    def _unit_gradients(self, batch: Batch, sizes: Tensor) -> Iterator[list[Tensor]]:
+        """Some whole units at a time: [units, *shape] for each parameter."""
+        owners, ends, done = torch.repeat_interleave(sizes), sizes.cumsum(0), 0
+        begun: list[Tensor] = []  # the sums of a unit that the last chunk cut
+        parts = (part.split(self.chunk) for part in (owners, batch.pixels, batch.targets, batch.changes))
+        for own, *chunk in zip(*parts, strict=True):
+            first, last, done = int(own[0]), int(own[-1]), done + len(own)
+            places = (own - first).to(batch.pixels.device)
+            sums = [
+                each.new_zeros(last - first + 1, *each.shape[1:]).index_add_(0, places, each)
+                for each in self._gradients(*chunk)
+            ]
+            for total, earlier in zip(sums, begun, strict=False):
+                total[0] += earlier
+            cut = bool(ends[last] > done)
+            begun = [total[-1] for total in sums] * cut
+            if len(whole := sizes[first : last + 1 - cut].to(places.device)):
+                yield [total[: len(whole)] / whole.view(-1, *[1] * (total.dim() - 1)) for total in sums]
 
     def _gradients(self, pixels: Tensor, targets: Tensor, changes: Tensor) -> list[Tensor]:
         augment = self.plan.data.augment

@@ -94,6 +94,18 @@ def test_chunks_change_nothing_and_an_image_moves_the_sum_by_the_clip():
     assert (whole - without).norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7])
+def test_a_patients_images_are_averaged_and_clipped_as_one(chunk):
+    learner, sizes = learner_of("method=group_norm"), [1, 4, 2]
+    batch = batch_of(learner.plan, 7)
+    means = torch.stack([own.mean(0) for own in one_at_a_time(learner, batch).split(sizes)])
+    learner.step.clipper.max_grad_norm = clip = means.norm(dim=1).median().item()
+    learner.step.chunk = chunk
+    expected = (means * (clip / means.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0)
+    found = flat(learner.step.clipped_sums(batch, sizes))
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4 * clip)
+
+
 def test_a_gradient_that_is_not_finite_does_not_betray_its_image(monkeypatch):
     learner = learner_of("method=group_norm")
     spoilt = lambda *given: [g.fill_(torch.nan) for g in image_gradients(*given)]  # noqa: E731
