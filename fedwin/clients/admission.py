@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from collections.abc import Iterator
 from datetime import UTC, date, datetime
 
@@ -9,7 +10,6 @@ from fedwin.clients.instruction import Instruction
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.own_weights import own_weights
 from fedwin.clients.policy import Policy
-from fedwin.clients.private.budget import Budget
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import OWN_MODELS, ModelConfig
 from fedwin.data.transforms import check_transforms
@@ -68,18 +68,14 @@ def check_settings(plan: Plan, policy: Policy, *, trains: bool) -> None:
         raise Refusal("require_secure_aggregation", "the run lacks privacy.secure_aggregation=true.")
 
 
-def _check_privacy(plan: Plan, policy: Policy, spent: float = 0) -> None:
-    """A run must fit whole, so that none is cut short. What other runs have `spent` counts against it."""
+def _check_privacy(plan: Plan, policy: Policy) -> None:
     keys, most = plan.privacy, policy.max_epsilon
     if most is None:
         return
     if keys.epsilon is None:
         raise Refusal("max_epsilon", f"the site trains only with privacy.epsilon, of at most {most:g}.")
-    if spent + keys.epsilon > most + 1e-9:
-        earlier = f", of which other runs have spent {spent:.4g}" if spent else ""
-        raise Refusal(
-            "max_epsilon", f"privacy.epsilon is {keys.epsilon:g}, and the policy allows {most:g}{earlier}."
-        )
+    if keys.epsilon > most:
+        raise Refusal("max_epsilon", f"privacy.epsilon is {keys.epsilon:g}, and the policy allows {most:g}.")
     if keys.delta > policy.max_delta:
         raise Refusal(
             "max_delta", f"privacy.delta is {keys.delta:g}, and the policy allows {policy.max_delta:g}."
@@ -126,6 +122,9 @@ def _check_sizes(plan: Plan, policy: Policy, trains: bool) -> None:
     if trains:
         at_most("max_epochs", "train.epochs", plan.train.epochs)
         at_most("max_batch_size", "train.batch_size", plan.train.batch_size)
+    if plan.data.volumes.enabled:
+        at_most("max_image_size", "the longest side of data.volumes.patch", max(plan.data.volumes.patch))
+        _check_patches(plan, policy, trains)
     if plan.probe.enabled:
         at_most("max_image_size", "the probes' image size", max(input_steps(plan).shape))
     for model, size in _networks(plan) if policy.max_parameters is not None else ():
@@ -133,6 +132,19 @@ def _check_sizes(plan: Plan, policy: Policy, trains: bool) -> None:
             raise Refusal("max_parameters", "the model's arguments are too long to be tried.")
         count = _parameters(keys, max(len(plan.classes), 2), size)
         at_most("max_parameters", "the model's number of parameters", count)
+
+
+def _check_patches(plan: Plan, policy: Policy, trains: bool) -> None:
+    """A batch of patches may hold no more numbers than the largest batch of images that the policy allows."""
+    if policy.max_image_size is None or policy.max_batch_size is None:
+        return
+    numbers = math.prod(plan.data.input_shape) * (plan.train.batch_size if trains else 1)
+    if numbers > (most := 3 * policy.max_image_size**2 * policy.max_batch_size):
+        raise Refusal(
+            "max_batch_size",
+            f"a batch of data.volumes.patch={plan.data.volumes.patch} holds {numbers:,} numbers, and "
+            f"max_batch_size images of max_image_size hold {most:,}. Lower it, or train.batch_size.",
+        )
 
 
 def _check_training(kind: str, ins: Instruction, policy: Policy, ledger: Ledger) -> None:
@@ -150,9 +162,6 @@ def _check_training(kind: str, ins: Instruction, policy: Policy, ledger: Ledger)
             f"{counted(needed, 'more is', 'more are')} asked for, "
             f"and the policy allows {policy.max_rounds}.",
         )
-    if (needed or kind in (protocol.DESCRIBE, protocol.SUMS)) and policy.max_epsilon is not None:
-        run, data = ins.request.run, [source.fingerprint for source in ins.sources]
-        _check_privacy(plan, policy, Budget.load(ins.store).handed_to(run, plan, data).spent_beside(run))
     if (transform := plan.transform.name) and transform not in policy.plug_ins:
         raise Refusal("plug_ins", f"the transform {transform!r:.80} is not allowed.")
     if kind == protocol.DESCRIBE:

@@ -2,22 +2,29 @@
 
 import contextlib
 import json
+import re
 from datetime import UTC, datetime
 from typing import Any
 
 from flwr.app import Error, RecordDict
 
-from fedwin.clients.chain import LINK, head_of
+from fedwin.clients.chain import LINK, endings, head_of
 from fedwin.clients.store import Store
 from fedwin.federation.protocol import Packet, Request, measure
 from fedwin.federation.tensors import Tensors
 
 FORMAT = 1
 AUDIT = "audit.jsonl"
+_PAID = re.compile(rb'"paid": ?(\d+)')
+_PAID_ROUNDS = re.compile(rb'"run": ?"(\w+)".*"paid_rounds": ?([1-9]\d*)')  # as release 0.1.0 told it
 
 
-def record_reply(store: Store, kind: str, request: Request, reply: Packet[Any], content: RecordDict) -> None:
+def record_reply(
+    store: Store, kind: str, request: Request, reply: Packet[Any], content: RecordDict, paid: int
+) -> None:
+    """`paid` is the number of payments that the site has made from its privacy budget."""
     values = {
+        "paid": paid,
         **measure(content),
         "header": reply.header.model_dump(mode="json"),
         "weights": _shapes(reply.weights),
@@ -40,6 +47,21 @@ def read_audit(store: Store) -> list[dict[str, Any]]:
         with contextlib.suppress(ValueError):
             entries.append(json.loads(line))
     return entries
+
+
+def paid(store: Store) -> int:
+    """The payments from the privacy budget that the log's last reply knew of."""
+    with store.open(AUDIT) as log:
+        for lines in endings(log):
+            last, rounds = None, {}
+            for line in lines:
+                if found := _PAID.search(line):
+                    last = int(found[1])
+                elif found := _PAID_ROUNDS.search(line):
+                    rounds[found[1]] = int(found[2])
+            if last is not None:
+                return last
+    return len(rounds) + sum(rounds.values())
 
 
 def timestamp() -> str:

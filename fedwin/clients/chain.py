@@ -8,7 +8,7 @@ however it ends, and blank lines are left out. The head is what the next line's 
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
@@ -29,20 +29,27 @@ class Chain:
     loose: int = 0  # the lines that follow the last chained one
 
 
+def endings(log: BinaryIO) -> Iterator[Iterable[bytes]]:
+    """The last lines of an open log, then ever more of them, and in the end all."""
+    size, look = log.seek(0, os.SEEK_END), FIRST_LOOK
+    while log.seek(max(size - look, 0)):
+        log.readline()  # it may have begun earlier
+        yield log
+        look *= 8
+    yield log
+
+
 def head_of(log: BinaryIO) -> str:
     """The head of an open log. It reads only the end, and further back until that holds a chained line."""
-    size, look = log.seek(0, os.SEEK_END), FIRST_LOOK
-    while True:
-        if start := log.seek(max(size - look, 0)):
-            log.readline()  # it may have begun earlier
+    for lines in endings(log):
         digest, chained = hashlib.sha256(), False
-        for line in filter(None, map(bytes.strip, log)):
+        for line in filter(None, map(bytes.strip, lines)):
             if LINK in (_entry(line) or {}):
                 digest, chained = hashlib.sha256(), True
             digest.update(line + b"\n")
-        if chained or not start:
-            return digest.hexdigest()
-        look *= 8
+        if chained:
+            break
+    return digest.hexdigest()
 
 
 def read_chain(lines: Iterable[bytes]) -> Chain:

@@ -5,6 +5,7 @@ audit log. An error's text may name patients, so it goes to the site's log only.
 """
 
 import contextlib
+import errno
 import logging
 import traceback
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from flwr.app import Context, Error, Message
+from flwr.app import Context, Error, Message, RecordDict
 
 from fedwin.clients import audit
 from fedwin.clients.admission import Refusal, admit, role_of
@@ -22,10 +23,14 @@ from fedwin.clients.ledger import Ledger
 from fedwin.clients.masking import masked_reply
 from fedwin.clients.own_data import check_class_names, check_unchanged
 from fedwin.clients.policy import POLICY, read_policy
-from fedwin.clients.private.release import private_reply
+from fedwin.clients.private import witnesses
+from fedwin.clients.private.budget import Budget, is_private
+from fedwin.clients.private.protection import protect
+from fedwin.clients.private.release import open_account, private_reply
 from fedwin.clients.setup import Setup
-from fedwin.clients.sources import Opener, open_sources
-from fedwin.clients.store import open_store
+from fedwin.clients.sources import Opener, Source, open_sources
+from fedwin.clients.store import Store, open_store
+from fedwin.configs.plan import Plan
 from fedwin.devices.memory import OutOfMemory, short_of_memory
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -62,49 +67,87 @@ def answer(
         setup, store = Setup.of(context), open_store(context)
         torch.set_num_threads(setup.threads)
         keep_freed_memory()
-        policy, ledger = read_policy(store.read(POLICY)), Ledger.load(store)
+        policy = read_policy(store.read(POLICY))
         try:
             packet = decode(message.content, Request)
             request = packet.header
-            ins = Instruction(packet, setup, store, policy, opener)
+            ins = Instruction(packet, setup, store, policy, partial(_open_with_split, opener, store))
         except (ProtocolError, UserError) as error:
             raise Refusal("settings", str(error)) from error
-        admit(kind, ins, policy, ledger)
-        if kind == protocol.DESCRIBE:
-            check_class_names(ins)
-        elif not request.unseen:
-            check_unchanged(ins)
-        sizes = f"train.batch_size={ins.plan.train.batch_size} and data.image_size={ins.plan.data.image_size}"
-        with short_of_memory(f"with the server's {sizes}. Free some, or use device=cpu."):
-            released = partial(private_reply, kind, ins, lambda: _released(ins, handler(ins)))
-            reply = masked_reply(kind, ins, context, released)
-        with off_turn():
-            content = encode(reply.header, pack(reply.weights), reply.statistics, pack_terms(reply.terms))
-            ledger.record(store, request.run, role_of(request), updates=int(bool(reply.weights)))
-            audit.record_reply(store, kind, request, reply, content)
-        return Message(content, reply_to=message)
+        with store.locked() if is_private(ins) else contextlib.nullcontext():
+            return Message(_reply(kind, ins, context, handler), reply_to=message)
     except Exception as error:
         return decline(message, context, error, request)
 
 
 def decline(message: Message, context: Context, cause: Exception, request: Request | None = None) -> Message:
-    """The reply to a request that was refused or that failed: a code, and for a refusal its rule."""
+    """The reply to a request that was refused or that failed: a code, and for a refusal its rule.
+
+    It never raises, since Flower would send the server the exception's text.
+    """
     kind = message.metadata.message_type if message.metadata.message_type in protocol.ALL_KINDS else "unknown"
-    if isinstance(cause, Refusal):
-        error = Error(int(Failure.REFUSED), cause.rule)
-    elif isinstance(cause, OutOfMemory) and Setup.of(context).simulated:
-        error = Error(int(Failure.MEMORY), "see the site's log")
-    else:
-        error = Error(int(Failure.FAILED), "see the site's log")
+    simulated = logged = False
+    with contextlib.suppress(Exception):
+        simulated = Setup.of(context).simulated is not None
+    error = _error(cause, simulated)
     expected = isinstance(cause, UserError | ProtocolError)
     details = f"{cause}\n" if expected else "".join(traceback.format_exception(cause))
-    if Setup.of(context).simulated is None:
+    with contextlib.suppress(Exception):
+        audit.record_error(open_store(context), kind, request, error)
+    with contextlib.suppress(Exception):
+        line = f"{audit.timestamp()} {kind}: {details}"
+        open_store(context).append(LOG, line.encode(errors="backslashreplace"))
+        logged = True
+    if not logged:
+        logger.warning(f"{kind}, which cannot be written to the site's {LOG}: {details.rstrip()}")
+    elif not simulated:
         logger.warning(f"{kind}: {details.splitlines()[-1]}")
-    store = open_store(context)
-    with contextlib.suppress(OSError):  # a full disk must not keep the server waiting
-        store.append(LOG, f"{audit.timestamp()} {kind}: {details}".encode(errors="backslashreplace"))
-        audit.record_error(store, kind, request, error)
     return Message(error, reply_to=message)
+
+
+def _error(cause: BaseException | None, simulated: bool) -> Error:
+    """All that the server learns of the cause."""
+    if isinstance(cause, Refusal):
+        return Error(int(Failure.REFUSED), cause.rule)
+    if isinstance(cause, OutOfMemory) and simulated:
+        return Error(int(Failure.MEMORY), "see the site's log")
+    if isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT):
+        return Error(int(Failure.DISK_FULL), "the site's disk is full")
+    return (
+        Error(int(Failure.FAILED), "see the site's log")
+        if cause is None
+        else _error(cause.__cause__, simulated)
+    )
+
+
+def _open_with_split(opener: Opener, store: Store, setup: Setup, plan: Plan, run: str) -> list[Source]:
+    return opener(setup, plan if plan.privacy.epsilon is None else Budget.load(store).with_split(plan), run)
+
+
+def _reply(
+    kind: str, ins: Instruction, context: Context, handler: Callable[[Instruction], Packet[Any]]
+) -> RecordDict:
+    """What leaves, once it is admitted, paid for, masked and logged."""
+    request, store, ledger = ins.request, ins.store, Ledger.load(ins.store)
+    admit(kind, ins, ins.policy, ledger)
+    protect(kind, ins, paid := witnesses.witnessed(ins, ledger))
+    if kind == protocol.DESCRIBE:
+        check_class_names(ins)
+    elif not request.unseen:
+        check_unchanged(ins)
+    if is_private(ins):
+        open_account(kind, ins, ledger)
+    sizes = f"train.batch_size={ins.plan.train.batch_size} and data.image_size={ins.plan.data.image_size}"
+    with short_of_memory(f"with the server's {sizes}. Free some, or use device=cpu."):
+        released = partial(private_reply, kind, ins, lambda: _released(ins, handler(ins)))
+        reply = masked_reply(kind, ins, context, released)
+    if is_private(ins):
+        witnesses.mark(ins, paid := Budget.load(store).payments)
+    with off_turn():
+        content = encode(reply.header, pack(reply.weights), reply.statistics, pack_terms(reply.terms))
+        ledger.record(store, request.run, role_of(request), int(bool(reply.weights)), paid)
+        audit.record_reply(store, kind, request, reply, content, paid)
+    return content
 
 
 def _released(ins: Instruction, reply: Packet[Any]) -> Packet[Any]:

@@ -52,7 +52,7 @@ def prune_states(store: Store, run: str, keep: list[int]) -> None:
 
 def _read(store: Store, name: str) -> Tensors:
     if (content := store.read(name)) is None:
-        raise UserError(f"The site's state {name} is missing. Restore the site's folder from a backup.")
+        raise UserError(f"The site's state {name} is missing. Restore that file from a backup.")
     return tensors.load(content, FORMAT, name)[1]
 
 

@@ -3,9 +3,11 @@
 import io
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol, TypeVar, cast
 
+from filelock import FileLock
 from flwr.app import ConfigRecord, Context
 
 from fedwin.clients.setup import Setup
@@ -35,6 +37,7 @@ class Store(Protocol):
     def write(self, name: str, content: bytes) -> None: ...
     def append(self, name: str, content: bytes) -> None: ...
     def delete(self, name: str) -> None: ...
+    def locked(self) -> AbstractContextManager[object]: ...
 
 
 class FolderStore:
@@ -65,6 +68,10 @@ class FolderStore:
     def delete(self, name: str) -> None:
         (self.root / name).unlink(missing_ok=True)
 
+    def locked(self) -> AbstractContextManager[object]:
+        """Keep others who ask for this out of the folder meanwhile, in whichever process."""
+        return FileLock(self.root / ".answering.lock", mode=0o600)
+
 
 class ContextStore:
     def __init__(self, context: Context) -> None:
@@ -89,6 +96,9 @@ class ContextStore:
     def delete(self, name: str) -> None:
         self.files.pop(name, None)
 
+    def locked(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
 
 def read_record(store: Store, name: str, supported: int, build: Callable[[Any], T]) -> T | None:
     """What `build` makes of a JSON file that the site wrote, or None if there is none yet."""
@@ -100,8 +110,8 @@ def read_record(store: Store, name: str, supported: int, build: Callable[[Any], 
         return build(values)
     except UserError:
         raise
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"The site's {name} is damaged. Restore it from a backup.") from error
+    except (ValueError, KeyError, TypeError, ArithmeticError) as error:
+        raise UserError(f"The site's {name} is damaged. Put back its latest copy.") from error
 
 
 def open_store(context: Context) -> Store:

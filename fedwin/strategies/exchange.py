@@ -25,6 +25,7 @@ from fedwin.federation.tensors import Tensors
 
 _FAILURES = {
     Failure.FAILED: "it failed (its site.log says why)",
+    Failure.DISK_FULL: "its disk is full",
     Failure.REFUSED: "its policy refuses the request",
     Failure.OVERSIZED: "its reply is larger than the request can explain",
     Failure.MALFORMED: "its reply cannot be read",
@@ -33,6 +34,11 @@ _REFUSALS = {  # those that no key of a policy decides
     "masking": "it cannot go on with this secure sum",
     "repeated_round": "it has helped to unmask another sum of this round",
     "update_range": "its update is not finite, or too large to be masked",
+    "privacy_record": "its privacy.json is lost or rolled back, and it needs the latest copy",
+    "already_paid": "it has paid for this from its privacy budget, and cannot give that reply again",
+    "private_images": "its images have trained with differential privacy, and this run would expose them, "
+    "which needs consents: [expose_private_images] in its policy",
+    "folder": "a private run needs its budget on disk, so its Hospital needs a folder=",
 }
 LIFETIME = 30 * 86400.0  # seconds: `deadline` ends a request, and not Flower's 12 hours
 

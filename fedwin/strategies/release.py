@@ -10,7 +10,6 @@ import torch
 from flwr.serverapp import Grid
 
 from fedwin.federation import protocol
-from fedwin.federation.accounting import spending
 from fedwin.federation.protocol import SiteEvaluation, pack_terms
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import held_weights
@@ -122,7 +121,8 @@ def _training_entry(strategy: FedWinStrategy, name: str, reply: SiteEvaluation |
         "own_weight": site.own_weight,
     }
     if strategy.plan.privacy.epsilon is not None:
-        together = next(own for own in strategy.roster.clients.values() if name in own)
-        images = sum(facts[each]["train_images"] for each in together)
-        more["privacy"] = spending(strategy.plan, images, site.paid_rounds)
+        # A site that does not say what it has spent may have spent it all.
+        spent = asdict(site.spent) if site.spent else {"epsilon": strategy.plan.privacy.epsilon}
+        told = {key: value for key, value in spent.items() if value is not None}
+        more["privacy"] = {"unit": facts[name].get("unit") or "image", **told}
     return site_entry("train", site.site, **more)

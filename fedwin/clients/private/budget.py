@@ -1,17 +1,21 @@
-"""What a site's training images have paid, run by run. It is kept in the site's folder, and only grows."""
+"""The one record of what a site's training images have paid, run by run. It only grows."""
 
 import json
-import math
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
+from fedwin.clients.instruction import Instruction
+from fedwin.clients.private.first_format import upgraded
+from fedwin.clients.sources import Source
 from fedwin.clients.store import Store, read_record
 from fedwin.configs.plan import Plan
-from fedwin.configs.typed import Count, Natural, NonNegative, validate
-from fedwin.federation.accounting import Mechanism, probe_noise
+from fedwin.configs.typed import Count, Natural, NonNegative, Share, Whole, validate
+from fedwin.data import same_data
+from fedwin.federation.accounting import Gaussians, Mechanism, Spent, Unit, probe_noise
 
-FORMAT = 1
+FORMAT = 2
 BUDGET = "privacy.json"
-COUNT_KEYS = ("privacy.epsilon", "privacy.delta", "seed", "data.val_fraction")  # a count rests on these
+COUNT_KEYS = ("privacy.epsilon", "seed", "data.val_fraction")  # a count rests on these
 
 
 @dataclass(frozen=True)
@@ -20,24 +24,49 @@ class Account:
 
     settings: dict[str, int | float]  # as `fixed_settings`
     data: list[str]  # each site's fingerprint
-    images: dict[str, Count]  # each site's noisy count of training images
-    rounds: Natural  # paid for
-    epsilon: NonNegative
+    units: dict[str, Unit]  # what each site protects
+    images: dict[str, Count]  # each site's noisy count of those
+    mechanism: Mechanism
+    own_count: bool = True  # or else an earlier run has paid for it
+    rounds: Natural = 0  # how many are paid for
+    last_round: Natural = 0  # the number of the latest of them
     probes: bool = False  # whether their sums are paid for
+    replies: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each file that is paid for
+    epsilon: NonNegative = 0.0
 
-    def mechanism(self, plan: Plan) -> Mechanism:
-        return Mechanism.of(plan, sum(self.images.values()))
+    @property
+    def trained(self) -> bool:
+        return bool(self.rounds or self.probes)
 
-    def paid(self, plan: Plan, rounds: int, probes: bool = False) -> "Account":
-        probes |= self.probes
-        return replace(
-            self, rounds=rounds, probes=probes, epsilon=self.mechanism(plan).epsilon(rounds, probes)
+    def spent(self) -> Spent:
+        """What the site tells the server."""
+        used = self.mechanism
+        return Spent(
+            epsilon=used.epsilon(self.rounds, self.probes),
+            steps=self.rounds * used.steps,
+            count_noise=used.count_noise,
+            sample_rate=used.sample_rate or None,
+            noise_multiplier=used.noise_multiplier or None,
+            probe_noise=used.probe_noise if self.probes else None,
         )
+
+
+@dataclass(frozen=True)
+class Split:
+    """The keys that decide which of a site's images train, and which are scored without noise."""
+
+    seed: Whole
+    val_fraction: Share
+
+
+def is_private(ins: Instruction) -> bool:
+    """Whether the site trains in this run, and with differential privacy."""
+    return ins.plan.privacy.epsilon is not None and not ins.request.unseen
 
 
 def fixed_settings(plan: Plan) -> dict[str, int | float]:
     """What the cost of a run rests on, and which images train. A run cannot change them."""
-    probes = {"probe_noise": noise} if (noise := probe_noise(plan)) else {}
+    probes = {"probe_noise": round(noise, 9)} if (noise := probe_noise(plan)) else {}
     return probes | {
         "privacy.epsilon": plan.privacy.epsilon or 0,
         "privacy.delta": plan.privacy.delta,
@@ -52,31 +81,64 @@ def fixed_settings(plan: Plan) -> dict[str, int | float]:
 @dataclass(frozen=True)
 class Budget:
     runs: dict[str, Account] = field(default_factory=dict)
+    split: Split | None = None  # that of the first run. All later private runs keep it
 
     @classmethod
     def load(cls, store: Store) -> "Budget":
-        def checked(kept: dict[str, object]) -> "Budget":
-            budget, problems = validate(cls, {"runs": kept["runs"]})
+        def checked(kept: dict[str, Any]) -> "Budget":
+            values = upgraded(kept["runs"], store) if kept["format"] == 1 else kept
+            budget, problems = validate(cls, {"runs": values["runs"], "split": values["split"]})
             if problems:
                 raise ValueError(problems)
             return budget
 
         return read_record(store, BUDGET, FORMAT, checked) or cls()
 
-    def save(self, store: Store, run: str, account: Account) -> None:
-        runs = asdict(self)["runs"] | {run: asdict(account)}
-        store.write(BUDGET, json.dumps({"format": FORMAT, "runs": runs}, indent=1).encode())
+    def commit(self, store: Store, run: str, plan: Plan, account: Account) -> None:
+        """Put the run's new account on disk, in one step."""
+        split = self.split or Split(plan.seed, plan.data.val_fraction)
+        after = Budget(self.runs | {run: replace(account, epsilon=account.spent().epsilon)}, split)
+        store.write(BUDGET, json.dumps({"format": FORMAT, **asdict(after)}, indent=1).encode())
 
-    def spent_beside(self, run: str) -> float:
-        """Epsilons add up over runs, whichever images they used: a site cannot tell them apart."""
-        return math.fsum(account.epsilon for other, account in self.runs.items() if other != run)
+    @property
+    def payments(self) -> int:
+        """How many commits made this record. An older copy has fewer."""
+        return sum(1 + account.rounds + account.probes for account in self.runs.values())
 
-    def handed_to(self, run: str, plan: Plan, data: list[str]) -> "Budget":
-        """A run that never trained hands its count to a second try, which then need not pay for another."""
+    def released_beside(self, run: str) -> list[Gaussians]:
+        """By the other runs, whichever images they used: a site cannot tell them apart."""
+        others = (account for other, account in self.runs.items() if other != run)
+        return [each for a in others for each in a.mechanism.releases(a.rounds, a.probes, a.own_count)]
+
+    def account_for(self, run: str, plan: Plan, sources: list[Source]) -> Account | None:
+        """The run's own or, where a like run has paid for a count already, a new one with that count."""
+        if run in self.runs:
+            return self.runs[run]
         wanted = fixed_settings(plan)
-        for other, account in () if run in self.runs else self.runs.items():
-            same = all(account.settings.get(key) == wanted[key] for key in COUNT_KEYS)
-            if same and account.data == data and not (account.rounds or account.probes):
-                rest = {name: kept for name, kept in self.runs.items() if name != other}
-                return Budget(rest | {run: replace(account, settings=wanted)})
-        return self
+        for other in self.runs.values():
+            if (
+                all(other.settings.get(key) == wanted[key] for key in COUNT_KEYS)
+                and other.units == {source.name: source.unit for source in sources}
+                and all(map(same_data, other.data, (source.fingerprint for source in sources)))
+            ):
+                return replace(new_account(plan, sources, other.images), own_count=False)
+        return None
+
+    def with_split(self, plan: Plan) -> Plan:
+        """The plan by which to split the site, so that no run validates on what another has trained on."""
+        if self.split is None:
+            return plan
+        return replace(
+            plan, seed=self.split.seed, data=replace(plan.data, val_fraction=self.split.val_fraction)
+        )
+
+
+def new_account(plan: Plan, sources: list[Source], counts: dict[str, int]) -> Account:
+    """That of a run which has released only these noisy `counts`."""
+    return Account(
+        settings=fixed_settings(plan),
+        data=[source.fingerprint for source in sources],
+        units={source.name: source.unit for source in sources},
+        images=counts,
+        mechanism=Mechanism.of(plan, sum(counts.values())),
+    )

@@ -1,16 +1,21 @@
-"""The gate's part in a private run: pay for what depends on training images, or withhold it."""
+"""The gate's part in a private run: pay for what depends on training images, or withhold it.
+
+A reply is written to its file first. One write of `privacy.json` then pays for it and records the file's
+digest. A file that the record does not name was never sent, and counts for nothing.
+"""
 
 import hashlib
 import json
-import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import safetensors.torch
 
 from fedwin.clients.admission import Refusal
 from fedwin.clients.instruction import Instruction
-from fedwin.clients.private.budget import BUDGET, Account, Budget, fixed_settings
+from fedwin.clients.ledger import Ledger
+from fedwin.clients.private.budget import BUDGET, Account, Budget, is_private, new_account
 from fedwin.clients.private.gradients import trainable
 from fedwin.clients.private.randomness import normal
 from fedwin.errors import UserError
@@ -21,28 +26,42 @@ from fedwin.federation.tensors import Tensors
 from fedwin.turns import off_turn
 from fedwin.words import counted
 
-logger = logging.getLogger(__name__)
-
 FORMAT = 1
 Handler = Callable[[], Packet[Any]]
 
 
+def open_account(kind: str, ins: Instruction, ledger: Ledger) -> None:
+    """Give a private run its account, if it has none yet. That pays for the counts."""
+    run, budget = ins.request.run, Budget.load(ins.store)
+    if run in budget.runs:
+        return
+    if kind != protocol.DESCRIBE and run not in ledger.roles:
+        raise Refusal("privacy_record", f"{BUDGET} has no account of this run. Put back its latest copy.")
+    if (account := budget.account_for(run, ins.plan, ins.sources)) is None:
+        noise = count_noise(ins.plan.privacy.epsilon or 0)
+        exact = {source.name: len(source.train_units(source.unit)) for source in ins.sources}
+        counts = {name: max(round(count + noise * normal(()).item()), 1) for name, count in exact.items()}
+        account = new_account(ins.plan, ins.sources, counts)
+    budget.commit(ins.store, run, ins.plan, account)
+
+
+def account_of(ins: Instruction) -> Account:
+    """That of the request's run."""
+    return Budget.load(ins.store).runs[ins.request.run]
+
+
 def private_reply(kind: str, ins: Instruction, handler: Handler) -> Packet[Any]:
     """`handler()`, which in a private run is paid for, on disk, before this returns."""
-    if ins.plan.privacy.epsilon is None or ins.request.unseen:
+    if not is_private(ins) or kind == protocol.BACKBONE:
         return handler()
+    account, bare = account_of(ins), Update(nonce=ins.request.nonce)
     if kind == protocol.DESCRIBE:
-        return _with_noisy_counts(handler(), _account(ins) or _opened(ins))
-    if kind == protocol.BACKBONE:
-        return handler()
+        return _with_noisy_counts(handler(), account)
     try:
         if ins.plan.has_network:
             ins.learner.step  # noqa: B018  (making it checks that the method and the model comply)
     except UserError as error:
         raise Refusal("settings", str(error)) from error
-    if (account := _account(ins)) is None:
-        raise UserError(f"The site's {BUDGET} has no account of this run. Restore it from a backup.")
-    bare = Update(nonce=ins.request.nonce)
     if kind == protocol.TRAIN:
         return Packet(bare, _trained(ins, handler, account))
     if kind == protocol.SUMS:
@@ -50,61 +69,80 @@ def private_reply(kind: str, ins: Instruction, handler: Handler) -> Packet[Any]:
     header = handler().header
     if not isinstance(header, Evaluation):  # which rests on validation images alone
         return Packet(bare)
-    sites = {name: s.model_copy(update={"paid_rounds": account.rounds}) for name, s in header.sites.items()}
+    sites = {name: site.model_copy(update={"spent": account.spent()}) for name, site in header.sites.items()}
     return Packet(header.model_copy(update={"sites": sites}))
 
 
-def _account(ins: Instruction) -> Account | None:
-    account, now = Budget.load(ins.store).runs.get(ins.request.run), fixed_settings(ins.plan)
-    if account and (
-        changed := [key for key in now | account.settings if account.settings.get(key) != now.get(key)]
-    ):
-        raise Refusal("settings", f"{', '.join(changed)} cannot change within a private run.")
-    return account
-
-
-def _opened(ins: Instruction) -> Account:
-    """A new run's account, in which the counts are paid for."""
-    plan, run, data = ins.plan, ins.request.run, [source.fingerprint for source in ins.sources]
-    budget = Budget.load(ins.store).handed_to(run, plan, data)
-    if (account := budget.runs.get(run)) is None:
-        noise = count_noise(plan.privacy.epsilon or 0)
-        images = {s.name: max(round(len(s.train) + noise * normal(()).item()), 1) for s in ins.sources}
-        account = Account(fixed_settings(plan), data, images, 0, 0).paid(plan, 0)
-    budget.save(ins.store, run, account)
-    return account
+def released_sums(ins: Instruction) -> Tensors:
+    """The noisy sums that this run was sent, by site."""
+    return _kept(ins, account_of(ins), _sums_name(ins), {"basis": _basis(ins, {})}, "the probes' sums")
 
 
 def _with_noisy_counts(reply: Packet[DataReport], account: Account) -> Packet[DataReport]:
     sites = {
-        name: facts.model_copy(update={"train_images": account.images[name]})
+        name: facts.model_copy(update={"train_images": account.images[name], "unit": account.units[name]})
         for name, facts in reply.header.sites.items()
     }
     return Packet(reply.header.model_copy(update={"sites": sites}))
 
 
-def released_sums(ins: Instruction) -> Tensors:
-    """The noisy sums that this run was sent, by site."""
-    name = _sums_name(ins)
-    if (content := ins.store.read(name)) is None:
-        raise UserError(
-            f"The site has paid for {name}, which is gone. It cannot be made again: start a new run."
-        )
-    header, sums = tensors.load(content, FORMAT, name)
-    if header["question"] != _hash(ins.request.plan.encode()):
-        raise Refusal("settings", "the probes' sums of this run were released under other settings.")
-    return sums
-
-
 def _summed(ins: Instruction, handler: Handler, account: Account) -> Tensors:
-    """The probes' one release. It is kept before it is paid for, and whoever asks again gets the same."""
+    """The probes' one release. Whoever asks again gets the same."""
     if not account.probes:
         if not (sums := handler().statistics):
             return {}
-        header = {"format": FORMAT, "question": _hash(ins.request.plan.encode())}
-        ins.store.write(_sums_name(ins), tensors.dump(header, sums))
-        Budget.load(ins.store).save(ins.store, ins.request.run, account.paid(ins.plan, account.rounds, True))
+        _pay(ins, replace(account, probes=True), _sums_name(ins), {"basis": _basis(ins, {})}, sums)
     return released_sums(ins) if ins.policy.summaries else {}
+
+
+def _trained(ins: Instruction, handler: Handler, account: Account) -> Tensors:
+    """A round is trained once. Held again, it gets the same weights, which tell nothing new."""
+    number, roles = ins.request.round, ins.learner.roles
+    name = f"private/{ins.request.run}/round-{number % 2}.safetensors"  # a resume goes back one at most
+    start = {key: tensor for key, tensor in ins.weights.items() if key in roles.shared}
+    asked = {
+        "question": json.dumps([number, _hash(safetensors.torch.save(start))]),
+        "basis": _basis(ins, {key: tensor for key, tensor in ins.weights.items() if key not in start}),
+    }
+    if number <= account.last_round:
+        return _kept(ins, account, name, asked, f"round {number}")
+    if account.rounds >= ins.plan.rounds:
+        raise Refusal("already_paid", f"the run has spent its budget on {counted(account.rounds, 'round')}.")
+    trained = handler().weights
+    learnt = {id(parameter) for parameter in trainable(ins.learner.model).values()}
+    names = (k for k, p in ins.learner.model.named_parameters(remove_duplicate=False) if id(p) in learnt)
+    weights = start | {key: trained[key] for key in names}  # a buffer goes back as it came
+    _pay(ins, replace(account, rounds=account.rounds + 1, last_round=number), name, asked, weights)
+    return weights
+
+
+def _pay(ins: Instruction, account: Account, name: str, asked: dict[str, str], reply: Tensors) -> None:
+    """Keep the reply to what was `asked` under `name`, and commit the account that pays for it."""
+    content = tensors.dump({"format": FORMAT, **asked}, reply)
+    with off_turn():
+        ins.store.write(name, content)
+    paid = replace(account, replies=account.replies | {name: _hash(content)})
+    Budget.load(ins.store).commit(ins.store, ins.request.run, ins.plan, paid)
+
+
+def _kept(ins: Instruction, account: Account, name: str, asked: dict[str, str], what: str) -> Tensors:
+    """The reply that is paid for. Given to another question, it would defeat what binds a secure sum."""
+    content = ins.store.read(name) or b""
+    if _hash(content) != account.replies.get(name):
+        raise Refusal(
+            "already_paid",
+            f"{name} is not the reply that was paid for {what}. Put it back, or start a new run.",
+        )
+    header, reply = tensors.load(content, FORMAT, name)
+    if not header.items() <= asked.items():
+        raise Refusal("already_paid", f"{what} came from other weights or settings before. Start a new run.")
+    return reply
+
+
+def _basis(ins: Instruction, frozen: Tensors) -> str:
+    """A digest of the settings and the frozen weights. `train.graph` may change when a run resumes."""
+    plan = replace(ins.plan, train=replace(ins.plan.train, graph="auto"))
+    return _hash(plan.to_json().encode() + safetensors.torch.save(frozen))
 
 
 def _sums_name(ins: Instruction) -> str:
@@ -113,31 +151,3 @@ def _sums_name(ins: Instruction) -> str:
 
 def _hash(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
-
-
-def _trained(ins: Instruction, handler: Handler, account: Account) -> Tensors:
-    """A round that is held again gets the same weights, which tell nothing new and cost nothing."""
-    run, roles = ins.request.run, ins.learner.roles
-    name = f"private/{run}/round-{ins.request.round % 2}.safetensors"  # a resume goes back one at most
-    start = {key: tensor for key, tensor in ins.weights.items() if key in roles.shared}
-    asked = _hash(safetensors.torch.save(start))
-    question = json.dumps([ins.request.round, asked])
-    if (content := ins.store.read(name)) is not None:
-        header, weights = tensors.load(content, FORMAT, name)
-        if header["question"] == question:
-            return weights
-    if account.rounds >= ins.plan.rounds:
-        logger.warning(
-            f"{ins.setup.name} has spent this run's privacy budget on {counted(account.rounds, 'round')}. "
-            f"In round {ins.request.round} it returns the server's weights untrained."
-        )
-        return start
-    trained = handler().weights
-    learnt = {id(parameter) for parameter in trainable(ins.learner.model).values()}
-    names = (k for k, p in ins.learner.model.named_parameters(remove_duplicate=False) if id(p) in learnt)
-    weights = start | {key: trained[key] for key in names}  # a buffer goes back as it came
-    paid = account.paid(ins.plan, account.rounds + 1)
-    with off_turn():
-        Budget.load(ins.store).save(ins.store, run, paid)
-        ins.store.write(name, tensors.dump({"format": FORMAT, "question": question}, weights))
-    return weights

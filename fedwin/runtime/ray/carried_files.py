@@ -6,9 +6,18 @@ from pathlib import Path
 
 from flwr.app import Context, Message
 
+from fedwin.clients.audit import AUDIT
+from fedwin.clients.ledger import LEDGER
+from fedwin.clients.private.budget import BUDGET
 from fedwin.clients.setup import Setup
 from fedwin.clients.store import ContextStore, FolderStore, Store
 from fedwin.runtime.pool import Pool, Worker
+
+_TURNS = {
+    BUDGET: 1,
+    LEDGER: 2,
+    AUDIT: 3,
+}  # a reply is on disk before its payment, and that before its witnesses
 
 
 def without_folders(setups: list[Setup], device: str) -> list[Setup]:
@@ -36,9 +45,9 @@ class CarryingPool(Pool):
         """Deleting comes last, so that a crash in between loses no state that a checkpoint names."""
         client, now = Setup.of(context).name, _files(ContextStore(context))
         folder, before = self._folders[client], self._on_disk[client]
-        for name, content in now.items():
-            if before.get(name) != content:
-                folder.write(name, content)
+        for name in sorted(now, key=lambda name: _TURNS.get(name, 0)):
+            if before.get(name) != now[name]:
+                folder.write(name, now[name])
         for name in before.keys() - now.keys():
             folder.delete(name)
         self._on_disk[client] = now
