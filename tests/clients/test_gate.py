@@ -1,0 +1,66 @@
+"""What the gate admits, and what it says when the site cannot answer."""
+
+import json
+
+import pytest
+from flwr.app import Context, RecordDict
+from flwr.clientapp import ClientApp
+
+from fedwin.clients.admission import Refusal, check_settings
+from fedwin.clients.app import app as client_app
+from fedwin.clients.policy import Policy
+from fedwin.clients.setup import Setup
+from fedwin.configs.compose import compose
+from fedwin.configs.plan import Plan
+from fedwin.configs.schema import RunConfig
+from fedwin.federation.protocol import DESCRIBE, Failure, Request, encode
+from fedwin.flower import Hospital, add_hospital
+from fedwin.runtime.grpc.flower import local_message
+
+
+def error_of(app, node_config):
+    message = local_message(encode(Request(nonce="n", run="0" * 16, round=0, plan="{}")), DESCRIBE)
+    error = app(message, Context(0, 0, node_config, RecordDict(), {})).error
+    return error.code, error.reason
+
+
+def test_no_text_leaves_a_site_whose_folder_is_unusable(tmp_path, caplog):
+    (folder := tmp_path / "patient-0042").touch()
+    add_hospital(with_hospital := ClientApp(), lambda _: Hospital("a", [], folder=folder))
+    add_hospital(without := ClientApp(), lambda _: (folder / "scan.png").read_bytes())
+    for app, node_config in (
+        (client_app, Setup("a", str(folder)).node_config()),
+        (with_hospital, {}),
+        (without, {}),
+    ):
+        caplog.clear()
+        assert error_of(app, node_config) == (Failure.FAILED, "see the site's log")
+        assert "patient-0042" in caplog.text
+    assert error_of(client_app, {"name": "a"}) == (Failure.FAILED, "see the site's log")
+
+
+def test_an_error_is_audited_though_the_log_cannot_be_written(tmp_path):
+    (tmp_path / "site.log").mkdir()
+    error_of(client_app, Setup("a", str(tmp_path)).node_config())
+    assert json.loads((tmp_path / "audit.jsonl").read_text())["error"]["code"] == Failure.FAILED
+
+
+@pytest.mark.parametrize(
+    ("side", "patch", "batch", "rule"),
+    [
+        (16, [16, 16, 17], 1, "max_image_size"),
+        (16, [16, 16, 16], 512, "max_batch_size"),
+        (512, [256, 256, 256], 32, "max_batch_size"),
+        (16, [16, 16, 16], 8, None),
+        (512, [96, 96, 16], 512, None),
+    ],
+)
+def test_a_policys_sizes_hold_for_volumes(side, patch, batch, rule):
+    keys = ["data.volumes.enabled=true", f"data.volumes.patch={patch}", f"train.batch_size={batch}"]
+    plan = Plan.of(compose(RunConfig, [*keys, "data.image_size=16"]))
+    policy = Policy(max_image_size=side, max_parameters=None, require_secure_aggregation=False)
+    if rule is None:
+        check_settings(plan, policy, trains=True)
+    else:
+        with pytest.raises(Refusal, match=rule):
+            check_settings(plan, policy, trains=True)
