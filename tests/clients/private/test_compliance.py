@@ -47,10 +47,12 @@ def test_a_refusal_names_the_cause_and_the_nearest_method(keys, words):
 @pytest.mark.parametrize("name", built_in())
 def test_only_listed_methods_pass_even_on_a_network_that_keeps_images_apart(plan, name, monkeypatch):
     monkeypatch.setattr(plan, "method", MethodConfig(name=name))
-    if name in COMPLIANT:
+    if name in (*COMPLIANT, "probe"):  # which trains no network
         check_compliance(plan, build_method(plan.method), around(nn.GroupNorm(2, 4)))
     else:
-        with pytest.raises(UserError, match=rf"method={name}: .* Use method=(win|win_win|group_norm)\.$"):
+        with pytest.raises(
+            UserError, match=rf"method={name}: .* Use method=(win|win_win|group_norm|probe)\.$"
+        ):
             check_compliance(plan, build_method(plan.method), around(nn.GroupNorm(2, 4)))
 
 
