@@ -133,6 +133,10 @@ def load_json(content: bytes | str, supported: int, path: Path) -> dict[str, Any
 
 def check_format(found: object, supported: int, path: Path | str) -> None:
     """Refuse a stored file whose format number is missing or newer than this release reads."""
+    if isinstance(found, str | float):
+        raise UserError(
+            f"{path} has the format {found!r:.40}. Write a whole number, without quotes: format: 1"
+        )
     if not isinstance(found, int) or found < 1:
         raise UserError(f"{path} is damaged: it has no format number.")
     if found > supported:

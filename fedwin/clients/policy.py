@@ -45,9 +45,9 @@ _EXPLANATIONS = {
     "approved_config": "The SHA-256 of the only settings allowed, as dry_run=true prints it.",
     "expires": "The last day (UTC) on which the site answers, as YYYY-MM-DD.",
     "max_rounds": "The most updates of the weights that may ever leave, over all runs.",
-    "max_epsilon": "With a number, the site trains only with differential privacy, and the epsilons of all\n"
-    "its runs together may reach this. privacy.json holds what each has spent.",
-    "max_delta": "With max_epsilon, the largest privacy.delta that a run may have.",
+    "max_epsilon": "With a number, the site trains only with differential privacy, and all its runs\n"
+    "together may cost this epsilon. privacy.json holds what each has spent.",
+    "max_delta": "With max_epsilon, the delta of all runs together, and the most that one may have.",
     "max_epochs": "Limits on the work that a server may ask for. null lifts one.",
 }
 

@@ -61,8 +61,8 @@ def train(ins: Instruction) -> Packet[Update]:
     if ins.plan.privacy.epsilon is None:
         loss = train_round(learner, ins.sources, ins.banks, request.round, seed)
     else:
-        mechanism, loss = Budget.load(ins.store).runs[request.run].mechanism(ins.plan), math.nan
-        train_privately(learner, ins.sources, mechanism, request.round)
+        account, loss = Budget.load(ins.store).runs[request.run], math.nan
+        train_privately(learner, ins.sources, account, request.round)
     extras = learner.method.contribute(learner.model, site)
     _save_state(ins, extras.memory)
     update = Update(

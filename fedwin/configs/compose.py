@@ -93,6 +93,8 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
             tree = merged(compose_groups(defaults | {"model": "unet"}, chosen, file, folder), keys)
     if "train" in base and isinstance(tree.get("privacy"), dict) and tree["privacy"].get("epsilon"):
         base = merged(base, {"train": PRIVATE_TRAINING})
+        if "weighting" in base:  # the counts are noisy, so they must not set the shares
+            base = merged(base, {"weighting": "equal"})
     if "probe" in base and flatten(tree).get("method.name") in PROBING_METHODS:
         base = merged(base, {"probe": {"enabled": True}})
     if "task" in base:

@@ -17,11 +17,11 @@ class PrivacyConfig(Keys):
     secure_aggregation: bool = False
     """Mask each site's weights and summaries, so that the server learns only their sums."""
     epsilon: Annotated[Number, Field(ge=0.05, le=1000)] | None = None
-    """Train with differential privacy: the most that the whole run may cost each training image."""
+    """Train with differential privacy: the most that the whole run may cost each patient or image."""
     delta: Annotated[Number, Field(ge=1e-12, le=0.01)] = 1e-5
     """The chance that `epsilon` does not hold. Keep it well under one over a site's number of images."""
     clip: Positive = 1.0
-    """With `epsilon`, each image's gradient is scaled down to this norm. The noise is in proportion."""
+    """With `epsilon`, each patient's or image's gradient is scaled down to this norm, and noise to match."""
 
     def conflicts(self) -> Iterator[str]:
         for key in ("delta", "clip"):

@@ -402,7 +402,7 @@ class RunConfig(TrainingKeys):
     pooled: bool = False
     """Train centrally on all the training sites."""
     weighting: Literal["images", "equal"] = "images"
-    """A site's share of the average: by its number of training images, or equal."""
+    """A site's share of the average: by its number of training images, or equal, as in a private run."""
     aggregation: AggregationConfig = field(default_factory=AggregationConfig)
     select: Literal["late", "best", "last"] = "late"
     """Keep the best round by validation, of the last quarter (`late`) or of all; or the last."""

@@ -23,6 +23,7 @@ from pydantic import (
 from safetensors import SafetensorError
 from torch import Tensor
 
+from fedwin.federation.accounting import Spent, Unit
 from fedwin.federation.aggregators import Terms
 from fedwin.federation.secure.messages import Hex, Key, Masking, Offer
 from fedwin.federation.tensors import Tensors, prefixed, under
@@ -78,6 +79,10 @@ Rule = Literal[
     "max_rounds",
     "max_epsilon",
     "max_delta",
+    "privacy_record",
+    "already_paid",
+    "private_images",
+    "folder",
     "max_epochs",
     "max_batch_size",
     "max_image_size",
@@ -99,6 +104,7 @@ class Failure(IntEnum):
     MALFORMED = 103
     LOST = 104
     MEMORY = 105  # from simulated sites only
+    DISK_FULL = 106
 
 
 class ProtocolError(ValueError):
@@ -132,6 +138,7 @@ class SiteFacts(Payload):
     train_images: Count
     validation_images: Count
     synthetic: bool
+    unit: Unit | None = None  # what a private run protects. `train_images` is a noisy count of those
 
 
 class DataReport(Header):
@@ -168,7 +175,7 @@ class SiteEvaluation(Payload):
     tuning: Tuning | None = None
     unknown_images: Count = 0  # of a class that no training site has: not scored
     own_weight: dict[str, float] = {}  # DCN's w by layer, averaged over images and channels
-    paid_rounds: Count | None = None  # of a private run, at a training site
+    spent: Spent | None = None  # of a private run, at a training site
     episode: Episode | None = None
 
 

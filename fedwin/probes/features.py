@@ -71,8 +71,6 @@ class Features:
             batch = rows[start : start + size]
             pixels = np.stack([self.site.read(row, self.steps) for row in batch])
             found = network(resized(to_tensor(pixels, device), (network.size, network.size))).cpu().numpy()
-            if not np.isfinite(found).all():
-                raise UserError("The probes' frozen network gives features that are not finite.")
             for row, image, features in zip(batch, pixels, found, strict=True):
                 if _digest_of(image).tobytes() != self.digests[row].tobytes():
                     raise UserError(f"{self.site.table['path'].iat[row]} has changed during the run.")

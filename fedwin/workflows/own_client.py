@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from fedwin import plugins
 from fedwin.clients.app import add_routes, respond
+from fedwin.clients.gate import decline
 from fedwin.clients.policy import POLICY, Policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Source, load_source
@@ -32,7 +33,7 @@ class Hospital:
     classes: Sequence[str] | None = None  # the names of numbered labels; by default `dataset.classes`
     model: Callable[..., nn.Module] | None = None
     method: type[Method] | None = None
-    folder: str | Path | None = None  # for its state and audit log; unset, they are in `Context.state`
+    folder: str | Path | None = None  # for its state and audit log; a private run needs it
     policy: dict[str, Any] | None = None  # keys of policy.yaml; unset, a policy.yaml in `folder` holds
     device: str = "auto"
     threads: int = 1
@@ -46,10 +47,13 @@ class Hospital:
         folder = None if self.folder is None else str(self.folder)
         setup = Setup(self.name, folder, device=self.device, threads=self.threads, targets=targets)
         context = replace(context, node_config=setup.node_config())
-        store = open_store(context)
-        if self.policy is not None or store.read(POLICY) is None:
-            policy = Policy(plug_ins=[*targets.values()]).changed(self.policy or {}, "Invalid policy")
-            store.write(POLICY, policy.to_yaml().encode())
+        policy = Policy(plug_ins=[*targets.values()]).changed(self.policy or {}, "Invalid policy")
+        try:
+            store = open_store(context)
+            if self.policy is not None or store.read(POLICY) is None:
+                store.write(POLICY, policy.to_yaml().encode())
+        except Exception as error:  # its text would go to the server
+            return decline(message, context, error)
         return respond(message, context, self._sources)
 
     def _sources(self, setup: Setup, plan: Plan, run: str) -> list[Source]:
@@ -68,7 +72,10 @@ def add_hospital(app: ClientApp, hospital: Callable[[Context], Hospital]) -> Non
 
     def answer(message: Message, context: Context) -> Message:
         if (node := (context.run_id, context.node_id)) not in opened:
-            opened[node] = hospital(context)
+            try:
+                opened[node] = hospital(context)
+            except Exception as error:  # its text would go to the server
+                return decline(message, context, error)
         return opened[node].answer(message, context)
 
     add_routes(app, answer)

@@ -144,7 +144,7 @@ def test_a_record_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path, na
         store.write(name, content)
         with pytest.raises(UserError, match=f"{name} is damaged"):
             load(store)
-    store.write(name, b'{"format": 2}')
+    store.write(name, b'{"format": 3}')
     with pytest.raises(UserError, match="Upgrade fedwin"):
         load(store)
 

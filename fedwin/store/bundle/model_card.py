@@ -95,7 +95,8 @@ def _limits(description: BundleMetadata, plan: Plan) -> Iterator[str]:
         yield "Where differential privacy covers each image, a patient with several is protected far less."
     yield (
         "Differential privacy does not cover class names, or the images that were scored, which also went "
-        "into the run's choices. The counts of training images above carry noise."
+        "into the run's choices. The training counts above carry noise, and count patients where those are "
+        "what is protected."
     )
 
 

@@ -206,6 +206,8 @@ def test_a_private_and_secure_run_pays_once_for_a_round_that_a_kill_repeats(fede
         assert federation.serve_here(*keys, f"out={tmp_path / 'second'}") == 1
     finally:
         kits.set_policy(A, max_epsilon=None)
+        for name in federation.nodes:  # later tests use the same nodes, without noise
+            kits.set_policy(name, consents=["expose_private_images"])
     assert kits.audit(A)[-1]["error"]["reason"] == "max_epsilon"
     folder = RunFolder(run)
     sent = [e["round"] for e in kits.audit(A) if (e["run"], e["kind"]) == (folder.roster().run_id, "train")]
