@@ -193,6 +193,7 @@ def test_a_run_states_what_it_spent_and_its_seed_does_not_repeat_it(simulate, tm
     spent = [site["privacy"]["epsilon"] for site in summary["sites"].values() if site["role"] == "train"]
     assert min(spent) < 2 < summary["privacy"]["epsilon"] == max(spent) <= 8
     card = (folder.bundle / "MODEL_CARD.md").read_text()
-    assert f"epsilon {max(spent):.3g} at delta 1e-05" in card
+    assert f"epsilon {max(spent):.3g} at delta 1e-05, for each training patient" in card
+    assert "learnt without differential privacy" not in card
     other = simulate(tmp_path / "two", *keys, "sites_per_round=1", "rounds=2")
     assert not identical(weights_of(folder), weights_of(other))
