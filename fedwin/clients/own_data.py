@@ -1,28 +1,22 @@
 """What a site checks of its own images before it answers."""
 
-from statistics import median
-
 from fedwin.clients.admission import Refusal
 from fedwin.clients.instruction import Instruction
-from fedwin.data import same_data
-
-FEW_CLASSES = 10
-RARE_CLASSES = "rare_classes"
+from fedwin.data import merge_classes, same_data
+from fedwin.federation.classes import classes_at, disagreement, outside
 
 
 def check_class_names(ins: Instruction) -> None:
-    """Class names leave the site and end in the bundle, so they must not be the names of patients."""
-    least = ins.policy.min_images
-    for site in (source.site for source in ins.sources):
-        own_labels = not (site.has_masks or site.findings) and site.data.layout in ("auto", "folders")
-        counts = [*site.counts().values()] if own_labels and RARE_CLASSES not in ins.policy.consents else []
-        if len(counts) > FEW_CLASSES and median(counts) < least:
-            raise Refusal(
-                "consents",
-                f"{site.name} has {len(counts)} classes, most of under {least} images, so they may be "
-                f"patients' folders. If they are classes, list {RARE_CLASSES} in the policy's consents, "
-                "or lower min_images.",
-            )
+    """Refuse to train with a label outside the run's classes, whose images would be lost."""
+    if ins.plan.classes and any(outside(classes_at(one.site), ins.plan.classes) for one in ins.sources):
+        raise other_classes(ins, ins.plan.classes)
+
+
+def other_classes(ins: Instruction, classes: list[str]) -> Refusal:
+    """The refusal whose text shows the site's names, and what would join them to `classes`."""
+    names = merge_classes(classes_at(source.site) for source in ins.sources)
+    alone = ins.setup.simulated is None
+    return Refusal("classes", disagreement(ins.plan.data, ins.setup.name, names, classes, alone=alone))
 
 
 def check_unchanged(ins: Instruction) -> None:

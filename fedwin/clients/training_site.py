@@ -8,12 +8,13 @@ import numpy as np
 from fedwin import __version__
 from fedwin.clients.batches import rate_factors
 from fedwin.clients.instruction import Instruction
+from fedwin.clients.naming import in_place_of_names
 from fedwin.clients.private.budget import Budget
 from fedwin.clients.private.training import train_privately
 from fedwin.clients.state import SiteState, prune_states
 from fedwin.clients.training import round_steps, train_round
-from fedwin.data import merge_classes
 from fedwin.federation.bank import joined_summary
+from fedwin.federation.classes import classes_at
 from fedwin.federation.protocol import DataReport, Packet, SiteFacts, Update
 from fedwin.federation.rounds import SiteRound
 from fedwin.federation.tensors import Tensors
@@ -25,16 +26,17 @@ from fedwin.turns import off_turn
 def describe(ins: Instruction) -> Packet[DataReport]:
     for source in ins.sources:
         source.site.require_learnable()
+    instead = in_place_of_names(ins)
     sites = {
         source.name: SiteFacts(
-            classes=merge_classes([source.site.classes]),
+            classes=[] if instead else classes_at(source.site),
             train_images=len(source.train),
             validation_images=len(source.validation),
             synthetic=source.site.synthetic,
         )
         for source in ins.sources
     }
-    return Packet(DataReport(nonce=ins.request.nonce, version=__version__, sites=sites))
+    return Packet(DataReport(nonce=ins.request.nonce, version=__version__, sites=sites, **instead))
 
 
 def calibrate(ins: Instruction) -> Packet[Update]:

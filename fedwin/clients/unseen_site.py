@@ -5,7 +5,9 @@ from pathlib import Path
 from fedwin.clients import evaluation
 from fedwin.clients.backbone import backbone_weights
 from fedwin.clients.instruction import Instruction
+from fedwin.clients.own_data import other_classes
 from fedwin.federation import protocol
+from fedwin.federation.classes import classes_at, seems_renamed
 from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.methods import held_weights
 from fedwin.store.bundle.files import probe_tensors, save_bundle
@@ -20,6 +22,9 @@ def score(ins: Instruction) -> Packet[Evaluation]:
         _keep_bundle(ins)
     if ins.request.unseen and "evaluate" not in ins.policy.roles:
         return Packet(Evaluation(nonce=ins.request.nonce, sites={ins.setup.name: SiteEvaluation()}))
+    at_a_node = ins.request.unseen and not ins.setup.simulated  # a simulation has compared its folders
+    if at_a_node and seems_renamed(classes_at(ins.sources[0].site), ins.plan.classes):
+        raise other_classes(ins, ins.plan.classes)
     return evaluation.score(ins)
 
 

@@ -39,7 +39,7 @@ class Plan(TrainingKeys):
             keys["shares"] = config.shares
         elif isinstance(config, RunConfig) and config.privacy.secure_aggregation:
             keys["shares"] = Shares(config.weighting == "equal", config.aggregation.max_share)
-        return cls(**keys, classes=config.data.findings or classes or [])
+        return cls(**keys, classes=config.data.findings or config.data.classes or classes or [])
 
     @property
     def transform(self) -> TransformConfig:
@@ -61,7 +61,7 @@ class Plan(TrainingKeys):
         return json.dumps(self.to_dict(), sort_keys=True)
 
     def digest(self) -> str:
-        """What a site approves: the SHA-256 of every setting. The classes come later, from the sites."""
+        """What a site approves: the SHA-256 of every setting, less the classes that the sites bring."""
         return hashlib.sha256(dataclasses.replace(self, classes=[]).to_json().encode()).hexdigest()
 
     @classmethod

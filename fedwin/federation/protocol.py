@@ -29,7 +29,7 @@ from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.probes.episodes import Episode
 from fedwin.tasks import Decision, Scores, Tuning
 
-DESCRIBE = "query.describe"  # -> DataReport
+DESCRIBE = "query.describe"  # -> DataReport. With a `Naming`, a step in comparing class names
 CALIBRATE = "query.calibrate"  # -> Update, with summaries only
 TRAIN = "train"  # -> Update, with weights and summaries
 VALIDATE = "evaluate"  # -> Evaluation of the headline metric
@@ -60,12 +60,14 @@ MOST_TERMS = 16
 SPARE_BYTES = 8 * 2**20  # by which a reply may outgrow its request: a header and a summary
 SPARE_MASKED = 64 * 2**20  # under secure aggregation, where each number of a statistic takes 20 bytes
 Count = Annotated[int, Field(ge=0, le=10**9)]
+Classes = Annotated[list[Annotated[str, Field(max_length=1000)]], Field(max_length=MOST_CLASSES)]
 
 # Why a site refuses: a key of its policy, or settings or data that no policy allows. The set is closed,
 # so that no free text leaves a hospital.
 Rule = Literal[
     "settings",
     "changed_data",
+    "classes",
     "roles",
     "per_site_bank",
     "consents",
@@ -113,6 +115,22 @@ class Header(Payload):
     nonce: str = Field(max_length=64)  # a reply echoes its request's
 
 
+class NamingKey(Payload):
+    """A site's public key for comparing class names in one run. Under secure aggregation it is signed."""
+
+    key: Key
+    signature: Hex
+
+
+class Naming(Payload):
+    """Asks a site for the tags of its class names or, with `proofs`, for the names themselves."""
+
+    keys: dict[str, NamingKey]
+    certificates: dict[str, str]
+    proofs: list[Hex] | None = None
+    known: Classes = []  # the names that other sites have told, for the console of one that disagrees
+
+
 class Request(Header):
     run: str = Field(pattern=r"^[0-9a-f]{16}$")
     round: Count
@@ -122,13 +140,14 @@ class Request(Header):
     keep: list[Count] = Field(default=[], max_length=16)  # rounds whose states the server may yet ask for
     decision: Decision | None = None
     masking: Masking | None = None
+    naming: Naming | None = None
     room: int = Field(default=0, ge=0)  # bytes that the reply needs beyond the usual, for the transport
     summed: list[str] = []  # for an episode: the sites whose sums are in the total
     shares: list[float] = []  # for an episode: the probes' weights, once they are known
 
 
 class SiteFacts(Payload):
-    classes: list[Annotated[str, Field(max_length=1000)]] = Field(max_length=MOST_CLASSES)
+    classes: Classes  # empty until they may leave
     train_images: Count
     validation_images: Count
     synthetic: bool
@@ -137,6 +156,8 @@ class SiteFacts(Payload):
 class DataReport(Header):
     version: str = Field(max_length=64)
     sites: dict[str, SiteFacts]
+    key: NamingKey | None = None  # this and then `tags` come in place of the class names
+    tags: dict[str, list[Hex]] = {}
 
 
 Description = DataReport  # its name in the first release

@@ -1,16 +1,14 @@
 """Training sites that were absent when the run started, and are taken in before a later round."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from flwr.serverapp import Grid
 
-from fedwin.data import match_classes
 from fedwin.errors import UserError
-from fedwin.federation.protocol import DataReport
 from fedwin.store.checkpoint import ServerState
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.attendance import revoked_sites
+from fedwin.strategies.describing import describe_sites
 from fedwin.strategies.fedwin import FedWinStrategy
 from fedwin.strategies.plausibility import doubtful_counts
 
@@ -33,25 +31,24 @@ def unseen_at_the_end(grid: Grid, roster: Roster, strategy: FedWinStrategy) -> l
     return [*roster.unseen, *sorted(set(absentees(roster, strategy)) - revoked_sites(grid))]
 
 
-def take_in(
-    grid: Grid, strategy: FedWinStrategy, roster: Roster, describe: Callable[..., dict[str, DataReport]]
-) -> None:
+def take_in(grid: Grid, strategy: FedWinStrategy, roster: Roster) -> None:
     """Add each absentee that is now connected. One that does not fit is asked again before each round."""
     for name in absentees(roster, strategy):
         if name not in strategy.exchange.connected(grid):
             continue
-        heading = "A site was not taken in"
+        heading, state = "A site was not taken in", strategy.state
+        asked = grid, strategy.config, only(roster, [name]), strategy.exchange
         try:
-            report = describe(grid, strategy.config, only(roster, [name]), strategy.exchange, heading=heading)
+            found = describe_sites(*asked, classes=state.classes, heading=heading)[name].sites
         except UserError as error:
             strategy.note(f"{error}.")
             continue
-        if problem := _misfit(report[name], strategy.state):
-            strategy.note(f"{heading}: {name}: {problem}.")
+        synthetic = any(facts.synthetic for facts in found.values())
+        if synthetic != any(site["synthetic"] for site in state.sites.values()):
+            kind = "synthetic" if synthetic else "real"
+            strategy.note(f"{heading}: {name}: its images are {kind}, and the others' are not.")
             continue
-        sites = strategy.state.sites | {
-            site: facts.model_dump() for site, facts in report[name].sites.items()
-        }
+        sites = state.sites | {site: facts.model_dump() for site, facts in found.items()}
         strategy.state = replace(strategy.state, sites=dict(sorted(sites.items())))
         strategy.roster = joined(roster, strategy.state)
         strategy.note(
@@ -59,13 +56,3 @@ def take_in(
         )
         for doubt in doubtful_counts(strategy.config, sites):
             strategy.note(doubt)
-
-
-def _misfit(report: DataReport, state: ServerState) -> str | None:
-    for facts in report.sites.values():
-        if facts.synthetic != any(site["synthetic"] for site in state.sites.values()):
-            return f"its images are {'synthetic' if facts.synthetic else 'real'}, and the others' are not"
-        places = match_classes(facts.classes, state.classes)
-        if unknown := [label for label, place in zip(facts.classes, places, strict=True) if place < 0]:
-            return f"the run began without its classes {', '.join(unknown):.200}"
-    return None

@@ -9,25 +9,24 @@ from flwr.serverapp import Grid
 
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ProbeConfig, RunConfig
-from fedwin.data import merge_classes
-from fedwin.errors import UserError, raise_problems
-from fedwin.federation import protocol
-from fedwin.federation.protocol import DataReport, Packet
+from fedwin.errors import UserError
+from fedwin.federation.classes import run_classes
+from fedwin.federation.protocol import SiteFacts
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.probes.weights import fetch_weights
 from fedwin.reports.tracking import Tracking, track_finished
 from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
-from fedwin.store.run_folder import Roster, RunFolder
+from fedwin.store.run_folder import RunFolder
 from fedwin.store.summary import write_metrics, write_summary
 from fedwin.strategies.absentees import absentees, joined, only, take_in, unseen_at_the_end
 from fedwin.strategies.attendance import Attendance
+from fedwin.strategies.describing import agreed_sites, describe_sites
 from fedwin.strategies.exchange import Exchange, send
 from fedwin.strategies.fedwin import FedWinStrategy, SitesLost
 from fedwin.strategies.latecomers import score_latecomers
 from fedwin.strategies.narration import RoundLog
 from fedwin.strategies.release import release_model
-from fedwin.strategies.replies import description_problem
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +51,9 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
         attendance.gather(grid, roster.clients, config.min_sites, patient=True)
     else:
         present = only(roster, attendance.gather_first(grid, roster.clients, config.min_sites))
-        state = first_state(config, describe_sites(grid, config, present, exchange))
+        reports = describe_sites(grid, config, present, exchange)
+        sites = agreed_sites(grid, config, present, exchange, reports, everyone=present == roster)
+        state = first_state(config, sites)
         if roster.method_is_default and any(site["synthetic"] for site in state.sites.values()):
             folder.store_config(config := _without_probes(config))
     if config.probe.enabled:
@@ -105,7 +106,7 @@ def _train_to_the_end(
     log.start(strategy.selection.last_round(number))
     while number < strategy.selection.last_round(number):
         number += 1
-        take_in(grid, strategy, roster, describe_sites)
+        take_in(grid, strategy, roster)
         arrays, trained = _train(grid, strategy, number, arrays, attendance)
         requests = strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
         validated = strategy.aggregate_evaluate(number, send(grid, requests, config.deadline))
@@ -148,45 +149,11 @@ def _train(
     return attempt()
 
 
-def describe_sites(
-    grid: Grid,
-    config: RunConfig,
-    roster: Roster,
-    exchange: Exchange,
-    *,
-    known: bool = True,
-    heading: str = "The run cannot start",
-) -> dict[str, DataReport]:
-    """Ask the training sites, and only those, what they hold. Unless they are `known`, also their names."""
-    plan = Plan.of(config).to_json()
-    exchange.open(grid)
-    requests = [
-        message
-        for client in roster.clients
-        for message in exchange.ask(
-            client, protocol.DESCRIBE, None, {}, run=roster.run_id, round=0, plan=plan
-        )
-    ]
-
-    def check(client: str, packet: Packet[DataReport]) -> str | None:
-        return description_problem(packet.header, roster.clients[client] if known else None)
-
-    found = exchange.sort(send(grid, requests, config.deadline), DataReport, check)
-    raise_problems(heading, (f"{client}: {reason}" for client, reason in found.rejected.items()))
-    return {client: packet.header for client, packet in found.accepted.items()}
-
-
 def first_state(
-    config: RunConfig, reports: dict[str, DataReport], weights: Tensors | None = None
+    config: RunConfig, sites: dict[str, SiteFacts], weights: Tensors | None = None
 ) -> ServerState:
-    """Agree on the classes, and make the first weights: from `weights`, if the user has the network's."""
-    sites = {name: facts for report in reports.values() for name, facts in report.sites.items()}
-    if 0 < len(synthetic := sorted(name for name in sites if sites[name].synthetic)) < len(sites):
-        raise UserError(
-            f"The run cannot start: {', '.join(synthetic)} would train on synthetic images, and the others "
-            "on real ones. Give every node its data.path."
-        )
-    classes = merge_classes([sites[name].classes for name in sorted(sites)])
+    """The classes, and the first weights: from `weights`, if the user has the network's."""
+    classes = run_classes(config.data, {name: facts.classes for name, facts in sites.items()})
     method = build_method(config.method)
     model = build_model(Plan.of(config, classes), method, start=weights or config.model)
     start = Snapshot(round=0, weights=shared_weights(model, method))

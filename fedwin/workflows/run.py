@@ -1,8 +1,9 @@
 """A simulated run, new or resumed."""
 
+import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +18,7 @@ from fedwin.clients.store import FolderStore
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan, targets_of, training_targets
 from fedwin.configs.predict_schema import EvaluateConfig
+from fedwin.configs.published import Published
 from fedwin.configs.schema import RunConfig
 from fedwin.data import (
     Federation,
@@ -30,13 +32,17 @@ from fedwin.data import (
 from fedwin.data.transforms import check_transforms
 from fedwin.devices.memory import OutOfMemory
 from fedwin.errors import UserError, raise_problems
+from fedwin.federation.classes import check_named, check_own_sites
+from fedwin.files import read_file, write_atomically
 from fedwin.methods import build_method, build_model
+from fedwin.models.pretrained import check_digest
 from fedwin.nn import use_reference
 from fedwin.probes.weights import check_weights
 from fedwin.reports.html import write_run_report
 from fedwin.reports.tracking import track_afterwards, tracker_class
 from fedwin.runtime.grpc.kits.vouching import certify_simulated
 from fedwin.runtime.simulation import check_runtime, simulate
+from fedwin.store.checkpoint import LATEST
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies.combining import check_aggregation
 from fedwin.strategies.sampling import check_sampling
@@ -65,10 +71,13 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
         federation = _open(config)
         roster = dataclasses.replace(_roster(config, federation), notes=warn_of_data(federation))
         policies = simulated_policies(config, [*roster.clients, *roster.unseen])
-        if not config.resume:
+        if config.resume:
+            check_held_weights(config)
+        else:
+            _check_classes(config, federation)
             check_model(config, merge_classes([site.classes for site in federation.train.values()]))
         check_probes(config)
-        with folder.lock():
+        with folder.lock(), undone_if_refused(folder):
             if config.resume:
                 _require_same_data(folder, roster)
                 folder.store_config(config)
@@ -101,6 +110,7 @@ def check_rounds(config: RunConfig, sites: int) -> None:
 
 def check_model(config: RunConfig, classes: list[str]) -> None:
     """Raise now what building the task, the method or the model would raise later."""
+    check_named(config.data)
     plan = Plan.of(config, classes)
     task, shape = build_task(plan), config.data.input_shape
     model = build_model(plan, method := build_method(config.method), start=config.model)
@@ -115,6 +125,32 @@ def check_model(config: RunConfig, classes: list[str]) -> None:
         )
     check_compliance(plan, method, model)
     check_transforms(plan.data.augment, plan.data.image_shape, plan.data.masks)
+
+
+def check_held_weights(config: RunConfig) -> None:
+    """Raise unless `model.pretrained`, which a resume may give anew, holds the run's frozen weights."""
+    if config.model.holds_weights and (source := config.model.weights_source):
+        check_digest(Published(source), config.model)
+
+
+@contextlib.contextmanager
+def undone_if_refused(folder: RunFolder) -> Iterator[None]:
+    """Put a run's settings back if resuming it ends in an error before it has stored a round."""
+
+    def progress() -> list[int]:
+        return [
+            path.stat().st_mtime_ns for name in (LATEST, "summary.json") for path in folder.path.glob(name)
+        ]
+
+    paths = [folder.path / "config.yaml", *folder.path.glob(f"sites/*/{POLICY}")] if folder.started else []
+    stored, before = {path: read_file(path) for path in paths}, progress()
+    try:
+        yield
+    except Exception:
+        for path, content in stored.items() if progress() == before else ():
+            with contextlib.suppress(UserError):  # a full disk must not hide the first error
+                write_atomically(path, content)
+        raise
 
 
 def check_probes(config: RunConfig) -> None:
@@ -178,6 +214,16 @@ def _open(config: RunConfig) -> Federation:
     for site in sites:
         site.images(Preprocessing.of(config.data))
     return federation
+
+
+def _check_classes(config: RunConfig, federation: Federation) -> None:
+    """Compare whole sites: the parts that `num_clients` makes of one would vouch for each other."""
+    if config.num_clients and not config.data.is_synthetic:
+        federation = open_federation(
+            config.data, seed=config.seed, num_clients=None, held_out=config.held_out
+        )
+    train, unseen = [*federation.train.values()], [*federation.unseen.values()]
+    check_own_sites(config.data, train, unseen, pooled=config.pooled)
 
 
 def _roster(config: RunConfig, federation: Federation) -> Roster:

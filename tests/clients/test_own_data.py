@@ -42,17 +42,6 @@ def run_on(simulate, folder, sites, *keys):
     )
 
 
-def test_patients_folders_do_not_leave_as_classes(simulate, tmp_path):
-    sites = {"a": TWO, "b": {f"MRN{number:04}": 2 for number in range(20)}}
-    with pytest.raises(UserError, match=r"(?s)b: its policy refuses.*20 classes.*rare_classes"):
-        run_on(simulate, tmp_path, sites)
-    assert "MRN" not in (tmp_path / "run0/sites/b/audit.jsonl").read_text()
-    assert (
-        "MRN0007"
-        in run_on(simulate, tmp_path, sites, "policies.b.consents=[rare_classes]").summary()["classes"]
-    )
-
-
 def test_one_patients_result_does_not_leave(simulate, tmp_path):
     sites = {"a": TWO, "b": TWO, "c": {"ill": 1, "well": 19}}
     found = run_on(simulate, tmp_path, sites, "held_out=[c]", "data.positive_class=ill").summary()["sites"][

@@ -64,17 +64,14 @@ def test_scaffolds_control_variate_stays_the_mean_of_the_sites(run_without):
 
 
 def test_a_late_site_that_does_not_fit_never_trains(run_without):
-    misfits = [{"classes": ["Normal", "cataract"]}, {"synthetic": False}]
-
-    def other_data(one):
+    def real(one):
         if (one.client, one.kind) == (LATE, protocol.DESCRIBE):
-            sites = {LATE: one.reply.header.sites[LATE].model_copy(update=misfits.pop(0))}
+            sites = {LATE: one.reply.header.sites[LATE].model_copy(update={"synthetic": False})}
             return Packet(one.reply.header.model_copy(update={"sites": sites}))
 
-    folder, seen = run_without(1, "method=fedavg", "rounds=3", change=other_data)
+    folder, seen = run_without(1, "method=fedavg", change=real)
     assert {one.client for one in seen if one.kind == protocol.TRAIN} == {"hospital_01", "hospital_03"}
     assert [note for note in folder.summary()["notes"] if "not taken in" in note] == [
-        f"A site was not taken in: {LATE}: the run began without its classes cataract.",
         f"A site was not taken in: {LATE}: its images are real, and the others' are not.",
     ]
 

@@ -25,6 +25,7 @@ from fedwin.data import (
 from fedwin.data.labels import name_key
 from fedwin.data.synthetic.hospitals import hospital_names
 from fedwin.errors import UserError, raise_problems
+from fedwin.federation.classes import check_own_sites
 from fedwin.runtime.simulation import check_runtime
 from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
 from fedwin.workflows.ignored_keys import warn_of_ignored
@@ -67,6 +68,7 @@ class Planner:
 
     def check(self, jobs: list[RunKey]) -> None:
         """Raise now what each of these runs would raise at its start."""
+        self._check_classes(jobs)
         classes = merge_classes([site.classes for site in self.sites.values()])
         fewest = len(self.sites) - max(map(len, self.design.folds.values()))
         for method, setting in dict.fromkeys((job.method, job.setting) for job in jobs):
@@ -82,6 +84,13 @@ class Planner:
             for site in self.sites.values():
                 site.images(Preprocessing.of(config.data))
         raise_problems(NO_CHOICE, self._unscorable(jobs))
+
+    def _check_classes(self, jobs: list[RunKey]) -> None:
+        for method, fold in dict.fromkeys((job.method, job.fold) for job in jobs):
+            config = next(iter(self.configs[method].values()))
+            held_out = [] if self.design.arms[method].kind == DEEPALL else self.design.folds[fold]
+            train = [site for name, site in self.sites.items() if name not in held_out]
+            check_own_sites(config.data, train, [self.sites[name] for name in held_out], pooled=config.pooled)
 
     def _unscorable(self, jobs: list[RunKey]) -> Iterator[str]:
         """Swept folds in which no training site keeps enough validation images to state a score."""
