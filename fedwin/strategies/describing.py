@@ -45,12 +45,14 @@ def describe_sites(
 
     With `namings`, only those clients are asked. A site that has a label outside `classes` refuses.
     """
-    header = {"run": roster.run_id, "round": 0, "plan": Plan.of(config, classes).to_json()}
+    plan = Plan.of(config, classes).to_json()
     exchange.open(grid)
     requests = [
         message
         for client, naming in (dict.fromkeys(roster.clients) if namings is None else namings).items()
-        for message in exchange.ask(client, protocol.DESCRIBE, None, {}, naming=naming, **header)
+        for message in exchange.ask(
+            client, protocol.DESCRIBE, None, {}, run=roster.run_id, round=0, plan=plan, naming=naming
+        )
     ]
 
     def check(client: str, packet: Packet[DataReport]) -> str | None:
