@@ -19,6 +19,7 @@ AS_RELEASED: dict[str, Any] = {
     "data.augment.transform": {"name": None, "_target_": None, "args": {}},
     "data.augment.twice": False,
     "data.augment.second_gamma": 0.3,  # idle without `twice`
+    "data.classes": [],
     "data.volumes.enabled": False,  # and so the next five are idle
     "data.volumes.channels": ["mr"],
     "data.volumes.spacing": [1.0, 1.0, 3.0],

@@ -18,6 +18,7 @@ SHARED_KEYS = (
     "greyscale",
     "augment",
     "val_fraction",
+    "classes",
     "positive_class",
     "findings",
     "masks",
@@ -272,6 +273,8 @@ class DataConfig(Keys):
 
     val_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.2
     """The share of each class that a training site sets aside for validation."""
+    classes: list[str] = field(default_factory=list)
+    """In the outputs' order. Unset, the training sites' labels, of which each must be at two sites."""
     positive_class: str | None = None
     """Of two classes, the one that sensitivity is of. Unset, only where the names leave no doubt."""
     findings: list[str] = field(default_factory=list)

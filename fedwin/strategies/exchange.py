@@ -31,6 +31,7 @@ _FAILURES = {
     Failure.MALFORMED: "its reply cannot be read",
 }
 _REFUSALS = {  # those that no key of a policy decides
+    "classes": "its classes are not the run's; its own console shows the data.label_map that joins them",
     "masking": "it cannot go on with this secure sum",
     "repeated_round": "it has helped to unmask another sum of this round",
     "update_range": "its update is not finite, or too large to be masked",

@@ -21,6 +21,7 @@ from fedwin.data.listing import Listing, OneSiteError, some, text_table
 from fedwin.data.readers import read_catalogue
 from fedwin.data.walk import absolute, find_images
 from fedwin.errors import UserError, os_errors
+from fedwin.federation.classes import check_own_sites
 
 
 @dataclass
@@ -59,6 +60,11 @@ def check_data(data: DataConfig, held_out: list[str], sheet: str | None = None) 
         classes = merge_classes(site.classes for site in federation.train.values())
         if match_classes([data.positive_class], classes)[0] < 0:
             problems.append(f"data.positive_class={data.positive_class} is not one of {some(classes, 20)}.")
+    try:
+        train, unseen = ([*filter(len, part.values())] for part in (federation.train, federation.unseen))
+        check_own_sites(replace(data, strict=True), train, unseen, pooled=False)
+    except UserError as error:
+        problems += [] if str(error) in problems else [str(error)]
 
     path = None
     if drawn := usable or _unlabelled(data):

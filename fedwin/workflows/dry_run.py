@@ -23,7 +23,7 @@ from fedwin.data import merge_classes, open_site
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.bank import Bank, layer_widths
-from fedwin.federation.protocol import Request, Update, decode, encode, pack, pack_terms
+from fedwin.federation.protocol import Naming, Request, Update, decode, encode, pack, pack_terms
 from fedwin.federation.rounds import RuleState
 from fedwin.federation.tensors import Tensors
 from fedwin.files import read_file
@@ -33,6 +33,7 @@ from fedwin.probes.sums import sums_of
 from fedwin.runtime.grpc.flower import local_message
 from fedwin.workflows.node import open_node
 from fedwin.workflows.rehearsal import rehearse
+from fedwin.workflows.rehearsed_names import rehearse_describing
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,11 @@ def dry_run(config: NodeConfig) -> DryRun:
             store,
         )
 
-    if "train" in policy.roles and ask(protocol.DESCRIBE, 0).has_content():
+    def describe(naming: Naming | None) -> Message:
+        request = Request(nonce="dry run", run="0" * 16, round=0, plan=Plan.of(plan).to_json(), naming=naming)
+        return client_app(local_message(encode(request), protocol.DESCRIBE), context)
+
+    if "train" in policy.roles and rehearse_describing(describe, kit.name, own).has_content():
         if plan.has_network:
             if plan.privacy.secure_aggregation and layer_widths(model):
                 work(protocol.CALIBRATE, 0)

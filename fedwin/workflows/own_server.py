@@ -18,10 +18,11 @@ from fedwin.methods import Method
 from fedwin.runtime.grpc.kits.vouching import with_certificates
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.attendance import Attendance
+from fedwin.strategies.describing import agreed_sites, describe_sites
 from fedwin.strategies.exchange import Exchange
 from fedwin.strategies.fedwin import FedWinStrategy
 from fedwin.strategies.release import release_model
-from fedwin.strategies.rounds import describe_sites, first_state
+from fedwin.strategies.rounds import first_state
 from fedwin.workflows.api import compose_keys
 from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model, check_rounds
@@ -83,13 +84,13 @@ class FedWin(FedWinStrategy):
         called = sorted(exchange.names.values())
         raise_problems("Two nodes have one name", sorted({name for name in called if called.count(name) > 1}))
         check_rounds(config, len(called))
-        state = first_state(
-            config, reports, dict(initial_arrays.to_torch_state_dict()) if initial_arrays else None
-        )
-        check_model(config, state.classes)
         roster = replace(roster, clients={name: [name] for name in called})
         if config.privacy.secure_aggregation:
             roster = with_certificates(roster, self._kit)
+        sites = agreed_sites(grid, config, roster, exchange, reports)
+        weights = dict(initial_arrays.to_torch_state_dict()) if initial_arrays else None
+        state = first_state(config, sites, weights)
+        check_model(config, state.classes)
         super().__init__(config, roster, state, exchange)
 
         arrays = self.packed(state.latest)

@@ -22,7 +22,14 @@ from fedwin.strategies.app import app as server_app
 from fedwin.strategies.attempt import run_threshold
 from fedwin.words import counted
 from fedwin.workflows.ignored_keys import warn_of_ignored
-from fedwin.workflows.run import check_model, check_probes, check_rounds, with_absolute_paths
+from fedwin.workflows.run import (
+    check_held_weights,
+    check_model,
+    check_probes,
+    check_rounds,
+    undone_if_refused,
+    with_absolute_paths,
+)
 from fedwin.workflows.supervision import Supervisor, open_journal
 
 logger = logging.getLogger(__name__)
@@ -34,7 +41,7 @@ def run_deployment(config: ServeConfig) -> RunFolder:
         kit = ServerKit.open(str(config.kit))
         folder, roster, config = _prepare(config, kit.registry().names)
         address = config.listen or kit.listen
-        with open_superlink(kit, address) as grid, folder.lock():
+        with open_superlink(kit, address) as grid, folder.lock(), undone_if_refused(folder):
             _store(folder, config, roster)
             with Supervisor(kit, grid, folder, journal, partial(_with_newcomers, config)).watching():
                 logger.info(f"Run folder: {folder.path}\nListening on {address}")
@@ -59,6 +66,7 @@ def _prepare(config: ServeConfig, registered: list[str]) -> tuple[RunFolder, Ros
     if config.resume:
         folder = RunFolder(Path(config.resume).expanduser())
         roster = _resumed_roster(folder, config, registered)
+        check_held_weights(config)
     else:
         folder, roster = RunFolder.unused(config.out), _new_roster(config, registered)
         roster = dataclasses.replace(roster, method_is_default=method_is_default)

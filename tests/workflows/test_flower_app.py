@@ -78,7 +78,12 @@ def test_start_takes_and_gives_state_dicts_and_sites_keep_their_log(tmp_path):
     last.load_state_dict(result.arrays.to_torch_state_dict())
     assert not last[0].weight.equal(first["0.weight"])
     log = map(json.loads, (tmp_path / "0" / "audit.jsonl").read_text().splitlines())
-    assert [entry["kind"] for entry in log] == ["query.describe", "query.calibrate", "train", "evaluate"]
+    assert [entry["kind"] for entry in log] == [
+        *["query.describe"] * 3,
+        "query.calibrate",
+        "train",
+        "evaluate",
+    ]
 
 
 @pytest.mark.parametrize(
