@@ -1,9 +1,14 @@
 """What a site checks of its own images before it answers."""
 
+import json
+
 from fedwin.clients.admission import Refusal
 from fedwin.clients.instruction import Instruction
+from fedwin.configs.data_schema import OWN_STEPS
 from fedwin.data import merge_classes, same_data
 from fedwin.federation.classes import classes_at, disagreement, outside
+
+PIXEL_KEYS = (*OWN_STEPS, "mask_values", "snap_masks", "mask_orientation")
 
 
 def check_class_names(ins: Instruction) -> None:
@@ -31,3 +36,15 @@ def check_unchanged(ins: Instruction) -> None:
         raise Refusal("changed_data", "the site's images or labels are not those with which this run began.")
     if first != now:
         ins.store.write(name, now)
+    _check_same_reading(ins)
+
+
+def _check_same_reading(ins: Instruction) -> None:
+    """The same files give other pixels or masks under other keys."""
+    name, data = f"fingerprints/{ins.request.run}-reading", ins.sources[0].site.data
+    now = json.dumps({key: getattr(data, key) for key in PIXEL_KEYS}, default=str)
+    if (first := ins.store.read(name)) is None:
+        ins.store.write(name, now.encode())
+    elif first != now.encode():
+        began = first.decode(errors="replace")
+        raise Refusal("changed_data", f"this run began with other keys under data, which were {began}.")

@@ -20,6 +20,7 @@ from fedwin.data.checks.decoded import decoded_notes, decoded_problems
 from fedwin.data.listing import some
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
+from fedwin.federation.classes import disagreement, seems_renamed
 from fedwin.files import write_atomically, write_json
 from fedwin.reports.html import write_site_report
 from fedwin.reports.html.examples import site_examples
@@ -50,6 +51,8 @@ def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
         known = task.known(targets)
         if not known.any():
             raise UserError(_nothing_to_score(config, site, bundle))
+        if not (site.has_masks or site.findings) and seems_renamed(site.classes, bundle.classes):
+            raise UserError(disagreement(site.data, site.name, site.classes, bundle.classes, alone=True))
         if config.refit:
             refitting.check(task, targets[known], list(site.table["patient"][known]), config.sensitivity)
 

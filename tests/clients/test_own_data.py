@@ -78,8 +78,8 @@ def test_one_of_several_classes_gives_no_score():
 def test_a_node_refuses_to_go_on_with_other_images(tmp_path):
     store = FolderStore(tmp_path / "kit")
 
-    def ask(folder, run):
-        data = replace(DataConfig(), path=str(tmp_path / folder))
+    def ask(folder, run, **keys):
+        data = replace(DataConfig(), path=str(tmp_path / folder), **keys)
         sources = [load_source(open_site(data, "a"), data, 0)]
         check_unchanged(
             SimpleNamespace(sources=sources, setup=Setup(), store=store, request=SimpleNamespace(run=run))
@@ -92,6 +92,8 @@ def test_a_node_refuses_to_go_on_with_other_images(tmp_path):
     ask("other", "2")
     with pytest.raises(Refusal, match="changed_data"):
         ask("other", "1")
+    with pytest.raises(Refusal, match=r'changed_data.*"bit_depth": null'):
+        ask("moved", "1", bit_depth=12)
 
 
 def test_any_flipped_bit_of_a_stored_tensor_or_value_is_found():

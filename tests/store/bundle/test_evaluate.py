@@ -74,11 +74,14 @@ def test_a_refit_is_a_new_bundle_and_the_original_is_left_alone(run, unseen, eva
     assert "<blink>" not in (tmp_path / "eval" / "report.html").read_text()
 
 
-def test_unknown_and_missing_classes_are_said(run, unseen, evaluated, tmp_path):
+def test_a_class_under_another_name_is_refused_and_a_missing_one_is_said(
+    run, unseen, evaluated, refused, tmp_path
+):
     shutil.copytree(unseen / "disease", tmp_path / "site" / "Disease")
-    shutil.copytree(unseen / "healthy", tmp_path / "site" / "unsure")
-    summary = evaluated(run.bundle, tmp_path / "site")
-    assert (summary["score"], summary["reason"], summary["unknown_images"]) == (None, "one class only", 24)
+    shutil.copytree(unseen / "healthy", tmp_path / "site" / "well")
+    assert "data.label_map={well:healthy}" in refused(run.bundle, tmp_path / "site")
+    summary = evaluated(run.bundle, tmp_path / "site", "data.label_map={well:null}")
+    assert (summary["score"], summary["reason"], summary["images"]) == (None, "one class only", 24)
     assert any("No image is healthy" in note for note in summary["notes"])
 
 

@@ -69,7 +69,7 @@ def test_every_needed_key_is_missed_and_every_wrong_type_is_noticed(run, copy_of
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("format", 2, "Upgrade fedwin"),
+        ("format", 3, "Upgrade fedwin"),
         ("classes", ["healthy", "disease"], "not those it was written with"),
         ("classes", ["a", "a"], "listed twice"),
         ("preprocessing.greyscale", True, "not those it was written with"),
