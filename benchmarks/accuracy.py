@@ -8,7 +8,8 @@
 
 Each set is an ordinary study in OUT/<set>, and any key=value goes to all of them. Repeat the command to
 resume, or to add methods, seeds or sets. Tune on the development sets only: the held-back ones are
-reported apart, and stay a fair test only while no choice depends on them.
+reported apart, and stay a fair test only while no choice depends on them. They are one for the
+networks, and not for the probes, whose design all five sets helped to choose.
 """
 
 import argparse

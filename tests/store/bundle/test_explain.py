@@ -76,7 +76,7 @@ def test_through_dcn_the_maps_of_two_classes_add_up_to_the_margin(train, hospita
     pixels = np.array(Image.open(hospitals / "images/new/disease/01.png"))[None]
     [logits], bias = bundle.outputs(pixels).logits, bundle.model.head.bias.detach()
     directions = torch.tensor([[1.0, -1], [-1, 1]])
-    first, second = bundle.explainer().cam.maps(to_tensor(pixels, bundle.device)[0], directions)
+    first, second = bundle.explainer().cams["Grad-CAM"].maps(to_tensor(pixels, bundle.device)[0], directions)
     assert (first - second).sum() + bias[0] - bias[1] == pytest.approx(logits[0] - logits[1], abs=1e-4)
 
 
