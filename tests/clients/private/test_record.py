@@ -21,7 +21,7 @@ from fedwin.federation.protocol import DESCRIBE, SCORE, TRAIN, VALIDATE
 from fedwin.flower import Hospital
 from fedwin.workflows.run import run_simulation
 
-RELEASED = Path(__file__).resolve().parents[4] / "shared" / "released" / "9f60e15"
+RELEASED = Path(__file__).resolve().parents[2] / "released" / "9f60e15"
 WITNESSES = ["ledger.json", "audit.jsonl", "the mark"]
 
 
@@ -134,7 +134,6 @@ def test_a_log_of_the_first_release_shows_a_lost_record(node):
     assert "has made 4" in node.log()
 
 
-@pytest.mark.skipif(not RELEASED.is_dir(), reason="../shared/released is not beside this checkout")
 def test_the_first_releases_private_run_resumes(tmp_path):
     run = shutil.copytree(
         RELEASED / "interrupted" / "private", tmp_path / "run", copy_function=shutil.copyfile
