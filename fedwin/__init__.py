@@ -4,11 +4,9 @@ These functions import PyTorch and Flower only when they are called, so `fedwin.
 """
 
 import os
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedwin.compat import MovedModules
 from fedwin.tracker import Tracker as Tracker
 
 if TYPE_CHECKING:
@@ -30,7 +28,6 @@ os.environ.update(
     HF_HUB_DISABLE_UPDATE_CHECK="1",
     MLFLOW_DISABLE_TELEMETRY="true",
 )
-sys.meta_path.insert(0, MovedModules())
 
 
 def run(*arguments: str, **keys: Any) -> "FinishedRun":

@@ -84,6 +84,3 @@ class Instruction:
             if len(source.train):
                 learner.turn_to(domain)
                 learner.method.prepare_site(learner.model, self.batches(source, self.sample(source)))
-
-
-Job = Instruction  # its name in the first release

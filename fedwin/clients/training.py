@@ -3,10 +3,9 @@
 import numpy as np
 import torch
 
-from fedwin.clients.batches import Part, draw_batches, draw_steps, rate_factor, round_batches
+from fedwin.clients.batches import Part, draw_steps, round_batches
 from fedwin.clients.learner import Learner
 from fedwin.clients.sources import Source
-from fedwin.compat import former_names
 from fedwin.devices.streams import Pace, wait
 from fedwin.federation.tensors import Tensors
 from fedwin.models.tuning import start_training
@@ -45,6 +44,3 @@ def train_round(learner: Learner, sources: list[Source], banks: Tensors, number:
         pace.step()
     wait(device)
     return total.item() / max(len(steps), 1)
-
-
-__getattr__ = former_names(draw_batches=draw_batches, rate_factor=rate_factor)

@@ -167,9 +167,6 @@ class DataReport(Header):
     tags: dict[str, list[Hex]] = {}
 
 
-Description = DataReport  # its name in the first release
-
-
 class Update(Header):
     train_loss: float | None = None
     validation_loss: float | None = None  # of the site's own weights, if the method weighs sites by it

@@ -1,5 +1,6 @@
 """Methods, a file each: conversion, tensor roles, local step, server rule and settings."""
 
+import functools
 import importlib
 import inspect
 import pkgutil
@@ -11,7 +12,6 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from fedwin import plugins
-from fedwin.compat.methods import with_released_rules
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import MethodConfig, ModelConfig
 from fedwin.errors import UserError, raise_problems
@@ -19,7 +19,6 @@ from fedwin.federation.roles import copies
 from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods.base import Batches, Method, in_place
 from fedwin.methods.fedwin import BankRule
-from fedwin.methods.ga import GapRule
 from fedwin.methods.probe import NoNetwork
 from fedwin.models import load_pretrained
 from fedwin.models.choice import network_for
@@ -45,10 +44,25 @@ def build_method(settings: MethodConfig) -> Method:
         raise UserError(
             f"The method {settings._target_ or settings.name} must subclass fedwin.methods.Method."
         )
+    if withdrawn := [flag for flag in ("needs_bank", "weighs_by_gap") if getattr(factory, flag, False)]:
+        raise UserError(f"{factory.__name__} sets {withdrawn[0]}, which is gone. CHANGELOG.md has the step.")
     raise_problems("Invalid configuration", _argument_problems(factory, settings.args))
     if not factory.__module__.startswith(f"{__name__}."):
-        factory = with_released_rules(factory, BankRule, GapRule)  # type: ignore[arg-type]
+        factory = _with_bank_rule(factory)
     return plugins.call("method.args", factory, settings, **settings.args)
+
+
+@functools.cache
+def _with_bank_rule(plug_in: Any) -> Any:
+    """The plug-in with the server's rule for DCN layers, which does nothing for a model without them."""
+    if issubclass(plug_in, BankRule):
+        return plug_in
+    keys = {"__reduce__": lambda self: (_unpickled, (plug_in,), vars(self))}
+    return type(plug_in.__name__, (plug_in, BankRule), keys)
+
+
+def _unpickled(plug_in: Any) -> Any:
+    return object.__new__(_with_bank_rule(plug_in))
 
 
 def _argument_problems(factory: type[Method], args: dict[str, Any]) -> Iterator[str]:

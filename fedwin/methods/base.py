@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedwin.compat.methods import ReleasedHooks
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.federation.aggregators import Combination, Terms
 from fedwin.federation.bank import Bank
@@ -50,7 +49,7 @@ def _with_both_draws(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return arranged
 
 
-class Method(ReleasedHooks):
+class Method:
     """Subclass it and override what differs.
 
     `method.args` become the constructor's keywords, and are checked against any `Annotated` types. One

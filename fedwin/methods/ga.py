@@ -16,8 +16,12 @@ from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, 
 from fedwin.methods.base import Method
 
 
-class GapRule(Method):
+class GeneralizationAdjustment(Method):
     """It measures the gaps, and weighs the sites by what `shares` makes of them."""
+
+    def __init__(self, settings: MethodConfig, step: Annotated[float, Field(ge=0, le=1)] = 0.2) -> None:
+        super().__init__(settings)
+        self.step = step
 
     def contribute(self, model: nn.Module, site: SiteRound) -> Extras:
         return replace(super().contribute(model, site), validation_loss=site.validation_loss())
@@ -33,12 +37,6 @@ class GapRule(Method):
     def observe(self, state: State, own: dict[str, float], new: dict[str, float]) -> State:
         gaps = {site: loss - own[site] for site, loss in new.items() if site in own}
         return replace(state, values=state.values | {"gaps": gaps})
-
-
-class GeneralizationAdjustment(GapRule):
-    def __init__(self, settings: MethodConfig, step: Annotated[float, Field(ge=0, le=1)] = 0.2) -> None:
-        super().__init__(settings)
-        self.step = step
 
     def shares(self, last: dict[str, float], gaps: dict[str, float], progress: float) -> dict[str, float]:
         largest = max(map(abs, gaps.values()), default=0.0)

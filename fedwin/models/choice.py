@@ -6,10 +6,10 @@ from functools import partial
 from torch import nn
 
 from fedwin import plugins
-from fedwin.compat.synced_norms import hide_synced_norms
 from fedwin.configs.plan import Plan
 from fedwin.errors import UserError
 from fedwin.models import build_network
+from fedwin.models.synced_norms import hide_synced_norms
 from fedwin.models.volume_nets import SmallNet3d, UNet3d
 
 

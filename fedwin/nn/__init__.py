@@ -1,6 +1,5 @@
 """WIN, DSBN, DCN and the two-view FedWIN layer, with or without batch norm. Needs no Flower."""
 
-from fedwin.compat.layers import fuse_relu
 from fedwin.nn.autoencoders import Rescaler, Standardiser
 from fedwin.nn.base import channels_last
 from fedwin.nn.conditioned import Conditioned, DomainConditionedNorm2d
@@ -51,7 +50,6 @@ __all__ = [
     "draw_shift",
     "find_stages",
     "forward_views",
-    "fuse_relu",
     "gated_layers",
     "nt_xent",
     "private_names",

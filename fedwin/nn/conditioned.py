@@ -86,12 +86,8 @@ class DomainConditionedNorm2d(Norm2d):
         mix: Mix | None,
         noise: Tensor | None,
         target: DomainValues | None,
-        relu: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
-        """The normalised map and, given a target and a bank, Eq. 9 + Eq. 12 towards that target.
-
-        `relu` has no effect.
-        """
+        """The normalised map and, given a target and a bank, Eq. 9 + Eq. 12 towards that target."""
         if self.bank is None and self.recorder is None:
             return kernels.window_norm(x, self.weight, self.bias, mix, self.eps), None
         if self.bank is not None and kernels.on_numba(x, self.weight, mix):

@@ -31,9 +31,6 @@ class NormPosition:
     needs: tuple[int, ...] | None
 
 
-Placement = NormPosition  # its name in the first release
-
-
 def is_frozen_batch_norm(module: nn.Module) -> bool:
     """torchvision, timm and transformers each have a class of their own, with all four values as buffers."""
     return all(module._buffers.get(name) is not None for name in BATCH_NORM_VALUES)

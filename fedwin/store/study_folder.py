@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from fedwin.compat import former_names
 from fedwin.configs.study_schema import FORMAT, read_study
 from fedwin.errors import UserError, os_errors
 from fedwin.files import safe_name, write_json
@@ -122,6 +121,3 @@ class StudyFolder:
 
     def store(self, design: Design) -> None:
         write_json(self.path / "study.json", {"format": FORMAT, **dataclasses.asdict(design)})
-
-
-__getattr__ = former_names(Job=RunKey)

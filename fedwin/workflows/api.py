@@ -9,7 +9,6 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from fedwin.compat import former_names
 from fedwin.configs.compose import read_arguments
 from fedwin.configs.groups import GROUPS
 from fedwin.configs.plan import Plan
@@ -129,6 +128,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | range):
         return [_plain(item) for item in value]
     return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-__getattr__ = former_names(Run=FinishedRun)

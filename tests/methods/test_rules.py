@@ -232,8 +232,8 @@ def test_a_tensor_that_changes_without_a_gradient_still_travels(simulate, tmp_pa
     torch.testing.assert_close(last, first + 0.04)  # two rounds of two steps
 
 
-class Flagged(Method):
-    conditioned = needs_bank = True
+class Conditioned(Method):
+    can_do_without_bank = False
 
     def convert(self, network, image_size, domains):
         return convert(network, "dcn", image_size=image_size)
@@ -242,14 +242,14 @@ class Flagged(Method):
         return private_names(model)
 
 
-def test_the_first_releases_flags_still_give_a_plug_in_the_bank(simulate, tmp_path):
-    keys = ["method=fedavg", f"method._target_={__name__}.Flagged"]
+def test_a_plug_in_with_dcn_layers_gets_the_bank(simulate, tmp_path):
+    keys = ["method=fedavg", f"method._target_={__name__}.Conditioned"]
     folder = simulate(tmp_path / "three", *keys)
     assert weights_of(folder)["/bank"].shape[:2] == (1, 2)
     assert "episode_loss" in (folder.path / "metrics.csv").read_text()
     with pytest.raises(UserError, match="needs two training sites"):
         simulate(tmp_path / "one", *keys, "num_clients=1")
-    method = build_method(MethodConfig(_target_=f"{__name__}.Flagged"))
+    method = build_method(MethodConfig(_target_=f"{__name__}.Conditioned"))
     assert type(pickle.loads(pickle.dumps(method))) is type(method)
 
 

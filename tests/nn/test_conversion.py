@@ -19,7 +19,6 @@ from fedwin.nn import (
     convert,
     find_stages,
     forward_views,
-    fuse_relu,
 )
 
 NETWORKS = {
@@ -49,7 +48,7 @@ def batch_norms(model):
 def test_the_site_view_is_the_network_it_came_from_and_both_views_train(name):
     model, x = trained(NETWORKS[name](num_classes=3)).eval(), torch.randn(2, 3, 64, 64)
     expected = model(x)
-    assert fuse_relu(convert(model, "fedwin", image_size=64), 64) is model
+    assert convert(model, "fedwin", image_size=64) is model
     assert conditioned_layers(model) and not any(module.training for module in model.modules())
     assert_close(model(x), expected)
     site, unseen, _ = forward_views(model.train(), x)

@@ -120,9 +120,6 @@ class BundleMetadata(_Stored):
         return _hash([self.checksum(), self.model_dump(mode="json")["decision"], *more])[:16]
 
 
-Description = BundleMetadata  # its name in the first release
-
-
 def read_description(path: Path) -> BundleMetadata:
     try:
         text = read_small(path).decode("utf-8-sig")

@@ -5,9 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fedwin.compat import former_names
 from fedwin.store.study_folder import RunKey
-from fedwin.words import duration_text
 
 
 class TimeLeft:
@@ -43,6 +41,3 @@ class TimeLeft:
         other = float(np.mean(list(typical.values())))
         work = [typical.get(job.method, other) * (1 - self.done.get(job, 0)) for job in self.left]
         return max([sum(work) / self.workers, *work])
-
-
-__getattr__ = former_names(Estimate=TimeLeft, spoken=duration_text)
