@@ -17,6 +17,7 @@ import time
 from pathlib import Path
 
 from benchmarks.federations import Processes, StockFederation, free_port, wait_until
+from fedwin.clients.policy import POLICY, Policy
 from fedwin.configs.provision_schema import ProvisionConfig
 from fedwin.workflows.provision import provision
 
@@ -48,6 +49,9 @@ def measure(names: list[str], rounds: int, *, stock: bool) -> tuple[float, float
         kits, run, port = Path(place, "kits"), Path(place, "run"), free_port()
         provision(ProvisionConfig(str(kits), names, "127.0.0.1", port, passphrase_file=f"{place}/passphrase"))
         keys = [f"kit={kits / 'server'}", f"out={run}", f"rounds={rounds}", *TRAINING]
+        keys += ["privacy.secure_aggregation=false"]  # masks' steps would each cost a stock node a process
+        for name in names:
+            (kits / "sites" / name / POLICY).write_text(Policy().to_yaml())
         server = processes.fedwin("serve", *keys, f"flower_app={stock}")
         if stock:
             federation = StockFederation(processes, kits, port)

@@ -36,8 +36,9 @@ def make_net(outputs: int) -> nn.Module:
 
 
 def hospital(context: Context) -> Hospital:
-    site = int(context.node_config["partition-id"])
-    return Hospital(f"site_{site}", Stripes(site), model=make_net)
+    site, kit = int(context.node_config["partition-id"]), context.node_config.get("kit")
+    folder = str(kit) if kit else None  # a simulated node needs no kit
+    return Hospital(f"site_{site}", Stripes(site), model=make_net, folder=folder, policy={})
 
 
 client_app = ClientApp()
@@ -48,7 +49,8 @@ server_app = ServerApp()
 
 @server_app.main()
 def main(grid: Grid, context: Context) -> None:
-    strategy = FedWin("data.image_size=32", model=make_net, sites=3)
+    kit = str(context.run_config.get("kit", "")) or None  # real nodes are summed securely, which needs it
+    strategy = FedWin("data.image_size=32", model=make_net, sites=3, kit=kit)
     result = strategy.start(grid, ArrayRecord(make_net(2).state_dict()), num_rounds=5)
     print(result.evaluate_metrics_clientapp[5])
     strategy.save_bundle(grid, str(context.run_config["out"]))  # all that an unseen hospital needs

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from fedwin.cli.console import console
+from fedwin.federation import protocol
 from fedwin.federation.secure.layout import MASKED
 from fedwin.workflows.dry_run import DryRun
 
@@ -14,6 +15,11 @@ def print_dry_run(result: DryRun) -> None:
         for entry in entries:
             console.print(_text(entry))
         console.print()
+    if result.joins_pairs:
+        console.print(
+            "If only two sites are summed, each can work out what the other has masked. "
+            "min_summed_sites: 3 in policy.yaml refuses such a sum."
+        )
     console.print("`train` and `evaluate` repeat every round. Nothing was sent.")
     console.print(
         f"To allow these settings only, put in policy.yaml: approved_config: {result.settings_hash}"
@@ -25,11 +31,11 @@ def _text(entry: dict[str, Any]) -> str:
         return f"\n{entry['kind']}: only the error {json.dumps(entry['error'])}"
     header = {key: value for key, value in entry["header"].items() if key != "nonce"}
     lines = [f"\n{entry['kind']}: {entry['bytes']:,} bytes", f"  header: {json.dumps(header)}"]
+    statistic = "probes' sums" if entry["kind"] == protocol.SUMS else "summary"
     if MASKED in entry["statistics"] and "start" in header:
-        return "\n".join(
-            [*lines, "  masked: any weights, terms and summary, which the server can only add up"]
-        )
-    lines += [f"  summary of {name} {shape}" for name, shape in entry["statistics"].items()]
+        held = f"the weights, and any terms and {statistic}" if entry["weights"] else f"any {statistic}"
+        return "\n".join([*lines, f"  masked: {held}, which the server can only add up"])
+    lines += [f"  {statistic} of {name} {shape}" for name, shape in entry["statistics"].items()]
     lines += [f"  weight {name} {shape}" for name, shape in entry["weights"].items()]
     for term, shapes in entry.get("terms", {}).items():
         lines += [f"  {term} of {name} {shape}" for name, shape in shapes.items()]

@@ -3,6 +3,8 @@
 An attempt's secrets live in `Context.state`, which is memory. A node that restarts drops out of that attempt.
 """
 
+import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +21,7 @@ from fedwin.clients.promises import Promises
 from fedwin.configs.plan import Shares
 from fedwin.errors import UserError
 from fedwin.federation import protocol
-from fedwin.federation.bank import ROW, moments, moments_shape
+from fedwin.federation.bank import ROW, is_summed, moments, moments_shape
 from fedwin.federation.protocol import MaskedUpdate, Packet, StepReply, Update
 from fedwin.federation.secure.cohort import context_of
 from fedwin.federation.secure.identity import AUTHORITY, SITE_KEY
@@ -29,6 +31,8 @@ from fedwin.federation.secure.participant import Participant
 from fedwin.federation.tensors import Tensors
 from fedwin.probes.readout import layout_of
 from fedwin.turns import off_turn
+
+logger = logging.getLogger(__name__)
 
 SECRETS = "secure aggregation"
 Handler = Callable[[], Packet[Any]]
@@ -57,6 +61,7 @@ def masked_reply(kind: str, ins: Instruction, context: Context, handler: Handler
                 reply = _step(kind, ins, masking, site)
             else:
                 site.receive({peer: bytes.fromhex(content) for peer, content in masking.sealed.items()})
+                _require_common_start(ins, masking)
                 reply = (_masked_sums if ins.masks_probes else _masked_round)(kind, ins, site, handler())
     except TooFew as error:
         raise Refusal("min_summed_sites", f"{error}.") from error
@@ -96,20 +101,35 @@ def _join(ins: Instruction, masking: Masking) -> Participant:
     )
 
 
+def _require_common_start(ins: Instruction, masking: Masking) -> None:
+    """Refuse inputs for this site alone. With those a server could silence all sites but one."""
+    if ins.sent_banks and not is_summed(ins.sent_banks):
+        raise Breach("the bank is not the sum that every site gets")
+    if ins.request.state_round != masking.states.get(ins.setup.name):
+        raise Breach("the site is to start from another state than the other sites are told")
+
+
+@functools.lru_cache(maxsize=256)
+def _tell_once(run: str, text: str) -> None:
+    logger.warning(f"In run {run}: {text}")
+
+
 def _step(kind: str, ins: Instruction, masking: Masking, site: Participant) -> Packet[StepReply]:
     """Shares travel as terms, of which the audit log records whose they are and not their values."""
     header = StepReply(nonce=ins.request.nonce)
     if kind == protocol.SHARES:
         sealed = site.share(masking.offers, masking.certificates, _kit_file(ins, AUTHORITY))
+        if not ins.setup.simulated and (text := site.cohort.pair_notice(site.offers)):
+            _tell_once(ins.request.run, text)
         return Packet(header, terms={protocol.SEALED: _tensors(sealed)})
     promises = Promises.load(ins.store, ins.request.run)
     subject = "the probes" if ins.masks_probes else str(ins.request.round)
     if kind == protocol.CONFIRM:
         signature = site.confirm(masking.summed, _key(ins))
-        promises.require_one_sum(subject, site.cohort.recipe(site.summed))
+        promises.require_one_sum(subject, site.recipe)
         return Packet(StepReply(nonce=header.nonce, signature=signature, summed=site.summed))
     seeds, keys = site.reveal(masking.signatures, _kit_file(ins, AUTHORITY))
-    promises.record_sum(subject, site.cohort.recipe(site.summed))
+    promises.record_sum(subject, site.recipe)
     shares = {protocol.SEED_SHARES: _tensors(seeds), protocol.KEY_SHARES: _tensors(keys)}
     return Packet(header, terms={name: part for name, part in shares.items() if part})
 
@@ -128,7 +148,7 @@ def _masked_sums(
 ) -> Packet[MaskedUpdate]:
     """The sums rest on the settings alone, which every mask is bound to already."""
     numbers = Layout.of_sums(layout_of(ins.plan).size).encode({}, {}, _own_statistic(site, reply), 1)
-    site.mask(numbers, start := start_digest(kind, {}, {}))
+    site.mask(numbers, start := start_digest(kind, {}, {}, {}, {}))
     return Packet(MaskedUpdate(**dict(reply.header), start=start, counters={}), *as_tensors(numbers))
 
 
@@ -139,7 +159,7 @@ def _masked_round(
     if changed := sorted(reply.weights.keys() - learner.roles.shared):
         raise UserError(
             f"Training changed {changed[0]}, which takes no gradient. Secure aggregation sums no frozen "
-            "parameter: make it a buffer."
+            "parameter: make it a buffer, or have the server set privacy.secure_aggregation=false."
         )
     shape = moments_shape(learner.model, ins.plan.method, ins.request.round)
     shared = {name: ins.weights[name] for name in learner.roles.shared if trained}
@@ -148,12 +168,12 @@ def _masked_round(
         _own_statistic(site, reply),
     )
     own = None if summary is None else moments(summary)[: shape[0]]
-    weights = ins.weights
+    weights, states = ins.weights, ins.request.masking.states if ins.request.masking else {}
     with off_turn():
         numbers = layout.encode(reply.weights, reply.terms, own, cohort.fraction([site.name]))
-        site.mask(numbers, start := start_digest(kind, weights, ins.terms))
+        site.mask(numbers, start := start_digest(kind, states, weights, ins.sent_banks, ins.terms))
         if own is not None:
-            keep_row(ins.store, ins.request, own[:ROW], ins.sent_banks)
+            keep_row(ins.store, ins.request, site.name, own[:ROW], ins.sent_banks)
     counters = {name: int(reply.weights[name]) for name in layout.counters}
     return Packet(MaskedUpdate(**dict(reply.header), start=start, counters=counters), *as_tensors(numbers))
 

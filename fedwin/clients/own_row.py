@@ -5,18 +5,17 @@ from torch import Tensor
 from fedwin.clients.store import Store
 from fedwin.errors import UserError
 from fedwin.federation import tensors
-from fedwin.federation.bank import SOURCE, SUM, is_summed, others_bank
+from fedwin.federation.bank import SUM, Bank, is_summed, others_bank
 from fedwin.federation.protocol import Request
 from fedwin.federation.tensors import Tensors
 
 FORMAT = 1
 
 
-def keep_row(store: Store, request: Request, row: Tensor, sent: Tensors) -> None:
+def keep_row(store: Store, request: Request, site: str, row: Tensor, sent: Tensors) -> None:
     """A round may keep the bank that it `sent`, so its file holds the site's row of that one too."""
     rows = {str(request.round): row.clone()}
-    if is_summed(sent):
-        source = int(sent[SOURCE][0])
+    if site in sent and (source := Bank(sent, "pooled").summed_in) is not None:
         rows = {str(source): _row(store, request.run, source)} | rows
     store.write(_name(request.run, request.round), tensors.dump({"format": FORMAT}, rows))
     needed = {_name(request.run, number) for number in (0, *request.keep, request.round)}
@@ -28,8 +27,10 @@ def own_banks(store: Store, run: str, site: str, sent: Tensors) -> Tensors:
     """The banks that the server `sent`, by site. A sum becomes the pool of the others."""
     if not is_summed(sent):
         return sent
-    source, sites = sent[SOURCE].tolist()
-    return {site: others_bank(sent[SUM], _row(store, run, source), sites)}
+    bank = Bank(sent, "pooled")
+    if site not in bank.sites:
+        return bank.sent_to([site])
+    return {site: others_bank(sent[SUM], _row(store, run, bank.summed_in or 0), len(bank.sites))}
 
 
 def _row(store: Store, run: str, number: int) -> Tensor:

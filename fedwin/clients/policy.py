@@ -15,7 +15,7 @@ from pydantic import Field
 from fedwin.configs.typed import Count, Keys, Positive, Whole, parse
 from fedwin.configs.yaml_files import load_yaml
 from fedwin.errors import UserError
-from fedwin.federation.secure.messages import FEWEST_SITES, MOST_SITES
+from fedwin.federation.secure.messages import FEWEST_SITES, MOST_SITES, SAFE_SITES
 from fedwin.files import check_format
 
 FORMAT = 1
@@ -31,12 +31,13 @@ _EXPLANATIONS = {
     "every other hospital, and puts them in the model.",
     "consents": "What a method may send besides weights and summaries. scaffold needs [control_variates],\n"
     "and harmofl [mean_spectrum].",
-    "require_secure_aggregation": "Train only in runs whose server gets weights and summaries as sums.",
-    "min_summed_sites": "Under secure aggregation, the fewest sites in a sum that holds this site's terms.",
+    "require_secure_aggregation": "Train only in runs whose server gets weights and summaries as sums.\n"
+    "With false, a server may choose to read this site's own.",
+    "min_summed_sites": "Under secure aggregation, the fewest sites in a sum that holds this site's terms.\n"
+    "Of two, each can work out the other's terms, though the server cannot.",
     "min_images": "No summary, score or loss is sent that rests on fewer images.",
     "min_train_images": "The site does not train on fewer images.",
-    "min_class_images": "Where the server reads this site's own sums for the probes, the images of a\n"
-    "smaller class are left out of them.",
+    "min_class_images": "The images of a smaller class are left out of this site's sums for the probes.",
     "methods": "The methods allowed, such as [fedwin_plus]. null allows any built-in one.",
     "plug_ins": "The installed plug-in models, methods and transforms that a server may name.",
     "weights": "The pretrained weights that this site loads for model.tune=lora or head: folders, files,\n"
@@ -58,7 +59,7 @@ class Policy(Keys):
     summaries: bool = True
     per_site_bank: bool = False
     consents: list[str] = field(default_factory=list)
-    require_secure_aggregation: bool = False
+    require_secure_aggregation: bool = False  # where a file does not say. A new kit's says true
     min_summed_sites: Annotated[Whole, Field(ge=FEWEST_SITES, le=MOST_SITES)] = FEWEST_SITES
     min_images: Count = 10
     min_train_images: Count = 10
@@ -106,6 +107,8 @@ def read_policy(content: bytes | None) -> Policy:
     check_format(values.pop("format", None), FORMAT, POLICY)
     if isinstance(values.get("expires"), date):
         values["expires"] = values["expires"].isoformat()
+    if values.get("require_secure_aggregation"):  # a demand that names no floor is not met by two sites
+        values.setdefault("min_summed_sites", SAFE_SITES)
     for key in ("max_epsilon", "max_delta"):
         if isinstance(values.get(key), str):  # as 1e-5 is to YAML
             with contextlib.suppress(ValueError):

@@ -14,7 +14,7 @@ class Promises:
     store: Store
     name: str
     threshold: int = 0
-    sums: dict[str, str] = field(default_factory=dict)  # by round or "the probes": the `recipe` unmasked
+    sums: dict[str, str] = field(default_factory=dict)  # by round or "the probes": what it helped to unmask
 
     @classmethod
     def load(cls, store: Store, run: str) -> "Promises":
@@ -31,10 +31,10 @@ class Promises:
             self._save()
 
     def require_one_sum(self, subject: str, recipe: str) -> None:
-        """Training repeats exactly, so a second sum of a round, less one site, would bare its term."""
-        if self.sums.get(subject, recipe) != recipe:
+        """Refuse a sum unlike the first: training repeats exactly, so their difference could bare a term."""
+        if not recipe.startswith(self.sums.get(subject, "")):  # release 0.1.0 kept only its first half
             what = f"round {subject}" if subject.isdigit() else subject
-            raise Refusal("repeated_round", f"there is a sum of {what} already, over other sites or shares.")
+            raise Refusal("repeated_round", f"there is a sum of {what} already, of other sites or inputs.")
 
     def record_sum(self, subject: str, recipe: str) -> None:
         self.require_one_sum(subject, recipe)

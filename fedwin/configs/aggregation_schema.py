@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.configs.typed import Keys, Number, Positive
 
 
@@ -25,8 +26,8 @@ class AggregationConfig(Keys):
             yield f"aggregation.max_share is for rule=mean: under rule={self.rule} all sites weigh the same"
 
     def conflicts_with_masks(self) -> Iterator[str]:
-        hidden = "reads each site's update, which privacy.secure_aggregation=true hides from the server"
+        hidden = "reads each site's update, which secure aggregation hides"
         if self.rule != "mean":
-            yield f"aggregation.rule={self.rule} {hidden}; use aggregation.rule=mean"
+            yield f"aggregation.rule={self.rule} {hidden}; use aggregation.rule=mean, or {OR_PLAIN}"
         if self.max_norm is not None:
-            yield f"aggregation.max_norm {hidden}; leave it unset"
+            yield f"aggregation.max_norm {hidden}; leave it unset, or {OR_PLAIN}"

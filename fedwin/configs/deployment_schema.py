@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from fedwin.configs.plan import PLUG_IN_KINDS
+from fedwin.configs.privacy_schema import PrivacyConfig
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import DataKeys, RunConfig
 from fedwin.configs.typed import (
@@ -29,10 +30,11 @@ def _address_problems(key: str, address: str | None) -> Iterator[str]:
 
 @dataclass
 class ServeConfig(RunConfig):
+    privacy: PrivacyConfig = field(default_factory=lambda: PrivacyConfig(secure_aggregation=True))
     min_contributors: Annotated[Whole, Field(ge=2)] = 3
     """The summaries that a new bank needs."""
     min_sites: Count | None = None  # type: ignore[assignment]
-    """The usable replies that a round needs. Unset, more than half of those that are asked."""
+    """The usable replies that a round needs. Unset, a majority. A secure sum raises it to two thirds."""
     deadline: Positive | None = 3600.0
     """Seconds for the replies to one request, with their way to the site and back."""
     kit: str | None = None

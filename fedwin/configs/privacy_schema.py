@@ -11,11 +11,14 @@ from fedwin.configs.typed import Keys, Number, Positive
 # The defaults under `train.` that `epsilon` changes. A preset, a file or a key outranks them.
 PRIVATE_TRAINING = {"batch_size": 64, "lr": 0.2, "clip": 0.0}
 
+# How a message that refuses a secure run ends.
+OR_PLAIN = "set privacy.secure_aggregation=false, which shows the server each site's weights"
+
 
 @dataclass
 class PrivacyConfig(Keys):
     secure_aggregation: bool = False
-    """Mask each site's weights and summaries, so that the server learns only their sums."""
+    """Mask each site's weights and summaries, so that the server learns only sums. On for real nodes."""
     epsilon: Annotated[Number, Field(ge=0.05, le=1000)] | None = None
     """Train with differential privacy: the most that the whole run may cost each training image."""
     delta: Annotated[Number, Field(ge=1e-12, le=0.01)] = 1e-5

@@ -15,7 +15,7 @@ from fedwin.configs.schema import MethodConfig
 from fedwin.errors import UserError
 from fedwin.nn import conditioned_layers, set_bank, summary_row
 
-SUM, SOURCE = "/sum", "/source"  # no site's folder has such a name
+SUM = "/sum"  # no site's folder has such a name
 ROW, SPREAD = 2, 5  # how many of the moments make the bank, and how many more the episodes need
 
 
@@ -107,11 +107,11 @@ class Bank:
 
     def __init__(self, summaries: dict[str, Tensor], kind: str) -> None:
         self.sites, self.kind = contributors(summaries), kind
-        self._summed_in = int(summaries[self.sites[0]]) if is_summed(summaries) else None
-        known = [summaries[site] for site in self.sites if self._summed_in is None]
+        self.summed_in = int(summaries[self.sites[0]]) if is_summed(summaries) else None
+        known = [summaries[site] for site in self.sites if self.summed_in is None]
         rows = [torch.cat([summary_row(summary[:4]), summary[4:]]) for summary in known]
         self.rows = torch.stack(rows) if rows else torch.empty(0)
-        self._total = self.rows.double().sum(0) if self._summed_in is None else summaries[SUM][:ROW]
+        self._total = self.rows.double().sum(0) if self.summed_in is None else summaries[SUM][:ROW]
 
     def without(self, site: str | None = None) -> Tensor | None:
         """The bank of every site but this one, or None if there is no other."""
@@ -120,16 +120,20 @@ class Bank:
             return None
         if self.kind == "per_site":
             return self.rows[others]
-        if site in self.sites and self._summed_in is not None:
+        if site in self.sites and self.summed_in is not None:
             raise UserError("This method needs one site's row of the bank, which secure aggregation hides.")
         total = self._total - self.rows[self.sites.index(site)] if site in self.sites else self._total
         return (total / len(others)).float()[None]
 
+    def as_sum(self) -> dict[str, Tensor]:
+        """The sum of the rows and whose they are, from which each site makes its own bank. Empty if none."""
+        return {} if self.summed_in is None else summed(self._total, self.sites, self.summed_in)
+
     def sent_to(self, sites: list[str], *, whole: bool = False) -> dict[str, Tensor]:
         """A client's banks, by site. Unless they are `whole`, each leaves that site out.
 
-        A site whose row is in a sum gets that, with its round and its number of rows, and leaves itself out.
+        A site whose row is in a sum gets that, and leaves itself out.
         """
-        if self._summed_in is not None and not whole and sites[0] in self.sites:
-            return {SUM: self._total, SOURCE: torch.tensor([self._summed_in, len(self.sites)])}
+        if self.summed_in is not None and not whole and sites[0] in self.sites:
+            return self.as_sum()
         return {site: rows for site in sites if (rows := self.without(None if whole else site)) is not None}

@@ -8,6 +8,7 @@ import torch
 from flwr.app import Message
 from flwr.serverapp import Grid
 
+from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -78,6 +79,8 @@ class Attempt:
             lambda client, packet: _shares_problem(packet, protocol.SEALED, offers.keys() - {client}),
         )
         self.require(shared, "sent shares")
+        if self.cohort.is_sparse and len(shared) < len(offers):  # no site masks without all its neighbours
+            return self.open(shared)
         self._masking = sorted(shared)
         sealed = {client: _shares(packet, protocol.SEALED) for client, packet in shared.items()}
         return {
@@ -128,7 +131,7 @@ class Attempt:
         reasons = "".join(f"\n  - {client}: {reason}" for client, reason in sorted(self.rejected.items()))
         if needed == self.cohort.least > self.rules.threshold:
             strict = min(name for name, offer in self.cohort.offers.items() if offer.least == needed)
-            reasons += f"\nThe policy of {strict} has min_summed_sites={needed}."
+            reasons += f"\nThe policy of {strict} has min_summed_sites={needed}. Ask for less, or {OR_PLAIN}."
         if self._refused("update_range"):
             reasons += "\nTraining diverged: lower train.lr."
         enough = len(remaining) + len(self.lost) >= needed
@@ -161,8 +164,7 @@ class Attempt:
                 f"it claims {offer.images:,} training images, and began the run with {self.images[client]:,}"
             )
         try:
-            for key in (offer.mask_key, offer.seal_key):
-                agreed(secrets.token_bytes(32), key)
+            agreed(secrets.token_bytes(32), (offer.mask_key, offer.seal_key))
         except Breach as error:
             return str(error)
         return self._signature_problem(client, offer.signature, offer_statement(self.cohort.context, offer))

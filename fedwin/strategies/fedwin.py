@@ -11,6 +11,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedwin.configs.plan import Plan
+from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -66,7 +67,7 @@ class FedWinStrategy(Strategy):
             aggregator or aggregator_of(config.aggregation),
         )
         if aggregator and config.privacy.secure_aggregation:
-            raise UserError("An aggregator reads each site's update, which privacy.secure_aggregation hides.")
+            raise UserError(f"An aggregator reads each site's update. Give none, or {OR_PLAIN}.")
         latest, best = state.latest.weights, state.best.weights
         self._frozen = {
             name for name in self.method.roles(self.model).frozen if latest[name].equal(best[name])
@@ -102,8 +103,10 @@ class FedWinStrategy(Strategy):
         common = {"run": self.roster.run_id, "round": number, "plan": self.plan.to_json(), **more}
         messages = []
         for client in asked:
-            # The decision is chosen for the bundle, whose bank leaves no site out.
-            banks = bank.sent_to(self.sites_of(client), whole=kind == protocol.TUNE)
+            if masking := (maskings or {}).get(client):  # masks cancel only if all sites get the same
+                masking, banks = masking.model_copy(update={"states": snapshot.accepted}), bank.as_sum()
+            else:  # the decision is chosen for the bundle, whose bank leaves no site out
+                banks = bank.sent_to(self.sites_of(client), whole=kind == protocol.TUNE)
             messages += self.exchange.ask(
                 client,
                 kind,
@@ -112,7 +115,7 @@ class FedWinStrategy(Strategy):
                 unseen=client not in self.roster.clients,
                 state_round=snapshot.accepted.get(client),
                 keep=sorted({*self.state.needs(client), *self.state.retained.get(client, [])}),
-                masking=(maskings or {}).get(client),
+                masking=masking,
                 **common,
             )
         return messages

@@ -8,6 +8,8 @@ import torch
 from flwr.serverapp import Grid
 from torch import Tensor
 
+from fedwin.configs.plan import Plan
+from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.accounting import probe_noise
@@ -23,7 +25,7 @@ from fedwin.probes.sums import SumsLayout
 from fedwin.probes.weights import fetch_weights
 from fedwin.store.bundle.metadata import EpisodeRecord, ProbeRecord, ProbesRecord
 from fedwin.strategies.attempt import Repeated
-from fedwin.strategies.exchange import send
+from fedwin.strategies.exchange import Replies, send
 from fedwin.strategies.fedwin import FedWinStrategy
 from fedwin.strategies.replies import LARGEST_STATISTIC
 from fedwin.strategies.secure import SecureSum
@@ -63,8 +65,14 @@ def fit_probes(grid: Grid, strategy: FedWinStrategy) -> Fitted | None:
     if candidates is None or candidates.known.sum().item() < (1 if layout.findings else 2):
         cause = (
             "the sites' sums do not hold two classes. A site sends none under min_images training images or "
-            "with summaries: false in its policy, and a secure sum needs them from min_summed_sites sites"
+            "with summaries: false in its policy"
         )
+        if plan.privacy.secure_aggregation and not summed:
+            cause = (
+                "too few sites offer sums to hide each other's. A secure sum needs two, or a policy's "
+                "min_summed_sites, that have min_images training images and summaries: true. Ask for those, "
+                f"or {OR_PLAIN}"
+            )
         if not plan.has_network:
             raise UserError(f"There can be no probes: {cause}.")
         strategy.note(f"The model has no probes: {cause}.")
@@ -98,6 +106,13 @@ def fit_probes(grid: Grid, strategy: FedWinStrategy) -> Fitted | None:
     return Fitted(candidates.weighed(shares * best_scale(episodes)), cut_off(episodes), record)
 
 
+def _is_possible(sums: Tensor, sites: int, images: int, plan: Plan) -> bool:
+    """Whether so many sites, with so many training images in all, can have these sums."""
+    counts = sums[1 : 2 + layout_of(plan).groups]
+    counted_right = plan.privacy.epsilon is not None or 0 <= counts.min() <= counts.max() <= images
+    return bool(sums[0] == sites and counted_right and sums.abs().max() < LARGEST_STATISTIC)
+
+
 def _plain_total(grid: Grid, strategy: FedWinStrategy, layout: SumsLayout) -> tuple[Tensor, list[str]]:
     """The total, added in the order of the sites' names, and the sites that are in it."""
     total = torch.zeros(layout.size, dtype=torch.float64)
@@ -106,11 +121,8 @@ def _plain_total(grid: Grid, strategy: FedWinStrategy, layout: SumsLayout) -> tu
         own = {site: total for site in strategy.sites_of(client) if site in packet.statistics}
         if problem := mismatch(packet.statistics, own):
             return f"in its sums, {problem}"
-        exact = strategy.plan.privacy.epsilon is None
         for site, sums in packet.statistics.items():
-            counts, images = sums[1 : 2 + layout.groups], strategy.state.sites[site]["train_images"]
-            counted_right = not exact or 0 <= counts.min() <= counts.max() <= images
-            if not (sums[0] == 1 and counted_right and sums.abs().max() < LARGEST_STATISTIC):
+            if not _is_possible(sums, 1, strategy.state.sites[site]["train_images"], strategy.plan):
                 return "its sums hold an impossible number"
         return None
 
@@ -131,11 +143,18 @@ def _secure_total(grid: Grid, strategy: FedWinStrategy, layout: SumsLayout) -> t
     secure = SecureSum(
         grid, strategy.exchange, strategy.roster, strategy.plan, server, ask, numbers, "probes"
     )
-    found = secure.gather(send(grid, secure.begin([*strategy.roster.clients]), strategy.config.deadline))
+    requests, cohort = secure.begin([*strategy.roster.clients]), secure.attempt.cohort
+    if not cohort.summarising(cohort.offers):  # so no site need compute or pay for sums that cannot leave
+        strategy.note_rejected(WHEN, Replies({}, secure.attempt.rejected, set()))
+        return torch.zeros(layout.size, dtype=torch.float64), []
+    found = secure.gather(send(grid, requests, strategy.config.deadline))
     strategy.require_quorum(WHEN, found, "\nresume= goes on from here, and no image is computed twice.")
     strategy.note_rejected(WHEN, found)
     try:
         total = secure.unmasked(found.accepted)
+        images = sum(server.images[site] for site in total.summarising)
+        if not _is_possible(total.moments[0], len(total.summarising), images, strategy.plan):
+            raise Breach("their total is impossible, and secure aggregation hides which site is at fault")
     except Repeated as error:
         raise UserError(
             "The probes' sums were added before, over other sites, and a second total would expose the "

@@ -11,6 +11,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedwin.configs.plan import Plan
+from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import raise_problems
 from fedwin.federation.aggregators import Combination, Terms, update_norm
@@ -36,20 +37,19 @@ LARGEST_LOG_VARIANCE = 80.0  # its exponential still fits in float32
 def check_secure(config: RunConfig, method: Method, sites: int) -> None:
     """Raise a `UserError` if the run asks for secure aggregation and cannot have it."""
     if config.privacy.secure_aggregation:
-        raise_problems(
-            "privacy.secure_aggregation=true cannot serve this run", _obstacles(config, method, sites)
-        )
+        problems = [f"{obstacle}, or {OR_PLAIN}" for obstacle in _obstacles(config, method, sites)]
+        raise_problems("Secure aggregation cannot serve this run", problems)
 
 
 def _obstacles(config: RunConfig, method: Method, sites: int) -> Iterator[str]:
-    summands = config.sites_per_round or sites
-    counted = f"sites_per_round={summands}" if config.sites_per_round else f"it has {sites}"
     if config.pooled:
-        yield "pooled=true trains in one place, which leaves nothing to sum"
-    elif summands < FEWEST_SITES:
-        yield f"it needs {FEWEST_SITES} training sites, and {counted}: two could tell each other's updates"
+        yield "pooled=true trains in one place, which leaves nothing to sum; use pooled=false"
+    elif sites < FEWEST_SITES:
+        yield "one training site leaves nothing to sum; let a second train (see held_out and data.sites)"
+    elif (config.sites_per_round or sites) < FEWEST_SITES:
+        yield f"sites_per_round={config.sites_per_round} leaves nothing to sum; draw more"
     elif sites > MOST_SITES:
-        yield f"it sums at most {MOST_SITES:,} sites, and the run has {sites:,}"
+        yield f"it sums at most {MOST_SITES:,} sites, and the run has {sites:,}; choose fewer with data.sites"
     if config.method.bank == "per_site":
         yield "method.bank=per_site hands out each site's own row; use method.bank=pooled"
     if type(method).weigh is not Method.weigh:
@@ -96,8 +96,8 @@ class SecureSum:
         """The replies that can be summed."""
         attempt, updates = self.attempt, self._agreeing(replies)
         attempt.require(updates, "sent masked terms")
-        if attempt.cohort.bares_summaries(updates):
-            logger.warning("Too few summaries are left to hide each other, so their sum is begun again.")
+        if cause := attempt.cohort.exposure(updates):
+            logger.warning(f"The sum is begun again with the sites that are left, as {cause}.")
             requests = self.begin([*updates])
             self.attempt.rejected |= attempt.rejected
             return self.gather(send(self.grid, requests, self.server.config.deadline))
@@ -112,7 +112,9 @@ class SecureSum:
         updates = self.attempt.sort(replies, MaskedUpdate, check)
         starts = Counter(update.header.start for update in updates.values())
         odd = [client for client in updates if updates[client].header.start != starts.most_common(1)[0][0]]
-        self.attempt.rejected |= dict.fromkeys(odd, "it started from other weights than the others")
+        self.attempt.rejected |= dict.fromkeys(
+            odd, "it started from other weights, banks or states than the rest"
+        )
         return {client: update for client, update in updates.items() if client not in odd}
 
     def unmasked(self, updates: dict[str, Packet[MaskedUpdate]]) -> Summed:
@@ -127,6 +129,8 @@ class SecureSum:
         for numbers in others:
             total.add(numbers)
         self.attempt.close(total, clients, headers[0].start)
+        if notice := cohort.pair_notice(clients):
+            self.server.note(notice)
         weights, terms, moments = self.layout.decode(total, cohort.fraction(clients))
         for name, like in self.layout.counters.items():
             weights[name] = torch.full_like(like, max(header.counters[name] for header in headers))
@@ -151,7 +155,7 @@ def secure_combination(
             _check_weights(total.weights, state.weights, server)
         _check_moments(total.moments, len(total.summarising))
     except Repeated:
-        cause = "it was summed before, over other sites, and a second sum would expose the difference"
+        cause = "it was summed before, with other sites or inputs, and a second sum would bare the difference"
     except Breach as error:
         cause = f"{error}, and secure aggregation hides which site is at fault"
     else:

@@ -18,13 +18,13 @@ from fedwin.clients.store import ContextStore, FolderStore
 from fedwin.configs.deployment_schema import NodeConfig, ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run
-from fedwin.configs.schema import RunConfig
 from fedwin.data import merge_classes, open_site
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.bank import Bank, layer_widths
 from fedwin.federation.protocol import Request, Update, decode, encode, pack, pack_terms
 from fedwin.federation.rounds import RuleState
+from fedwin.federation.secure.messages import SAFE_SITES, Masking
 from fedwin.federation.tensors import Tensors
 from fedwin.files import read_file
 from fedwin.methods import build_method, build_model, shared_weights
@@ -40,12 +40,13 @@ class DryRun:
     settings_hash: str
     training: list[dict[str, Any]]  # what the audit log would gain at a training site
     unseen: list[dict[str, Any]]  # and at an unseen one
+    joins_pairs: bool  # whether the site would add to a secure sum of only two
 
 
 def dry_run(config: NodeConfig) -> DryRun:
     """The site trains for a round on its real images, in memory. Its folder stays as it is."""
     kit, setup, policy = open_node(config)
-    plan = _read_settings(config, policy.require_secure_aggregation)
+    plan = _read_settings(config)
     check_settings(plan, policy, trains="train" in policy.roles)
     labelled = {"train", "evaluate"} & set(policy.roles)
     own = open_site(plan.site_data(config.data), kit.name).classes if labelled else []
@@ -70,17 +71,24 @@ def dry_run(config: NodeConfig) -> DryRun:
         return client_app(local_message(encode(request, arrays, statistics or banks, terms), kind), context)
 
     def work(kind: str, number: int, state_round: int | None = None) -> None:
-        if not plan.privacy.secure_aggregation:
+        states = {} if state_round is None else {kit.name: state_round}
+
+        def step(name: str, masking: Masking) -> Message:
+            return ask(
+                name, number, state_round=state_round, masking=masking.model_copy(update={"states": states})
+            )
+
+        if plan.privacy.secure_aggregation:
+            rehearse(
+                step,
+                kind,
+                ("0" * 16, number, plan),
+                kit.name,
+                max(policy.min_summed_sites, SAFE_SITES),
+                store,
+            )
+        else:
             ask(kind, number, state_round=state_round)
-            return
-        rehearse(
-            lambda step, masking: ask(step, number, state_round=state_round, masking=masking),
-            kind,
-            ("0" * 16, number, plan),
-            kit.name,
-            policy.min_summed_sites,
-            store,
-        )
 
     if "train" in policy.roles and ask(protocol.DESCRIBE, 0).has_content():
         if plan.has_network:
@@ -105,7 +113,8 @@ def dry_run(config: NodeConfig) -> DryRun:
         for kind in (protocol.BACKBONE, protocol.SCORE) if plan.probe.enabled else (protocol.SCORE,):
             ask(kind, 1, unseen=True)
     entries = read_audit(store)
-    return DryRun(plan.digest(), entries[:count], entries[count:])
+    joins_pairs = bool(count) and plan.privacy.secure_aggregation and policy.min_summed_sites < SAFE_SITES
+    return DryRun(plan.digest(), entries[:count], entries[count:], joins_pairs)
 
 
 def _invented_total(plan: Plan) -> torch.Tensor:
@@ -115,13 +124,11 @@ def _invented_total(plan: Plan) -> torch.Tensor:
     return layout.flat(sums_of([(torch.randn(len(groups), sum(layout.widths)), groups)], layout))
 
 
-def _read_settings(config: NodeConfig, secure: bool) -> Plan:
+def _read_settings(config: NodeConfig) -> Plan:
     """Those in the file `settings`, or else those that a server has by default for such images."""
     if (file := config.settings) is None:
-        keys = {"privacy.secure_aggregation": secure}
-        if config.data.is_synthetic:
-            return Plan.of(compose_run(RunConfig, keys))
-        return Plan.of(compose_run(ServeConfig, keys | {"dry_run": True}))
+        keys = {"method": "fedwin"} if config.data.is_synthetic else {}
+        return Plan.of(compose_run(ServeConfig, {"dry_run": True, **keys}))
     content = read_file(Path(file).expanduser())
     try:
         values = json.loads(content)

@@ -12,12 +12,13 @@ from torch.utils.data import Dataset
 
 from fedwin import plugins
 from fedwin.clients.app import add_routes, respond
-from fedwin.clients.policy import POLICY, Policy
+from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Source, load_source
 from fedwin.clients.store import open_store
 from fedwin.configs.plan import Plan
 from fedwin.data.datasets import DatasetSite
+from fedwin.federation.secure.identity import SITE_KEY
 from fedwin.methods import Method
 from fedwin.probes.readout import input_steps
 
@@ -47,9 +48,12 @@ class Hospital:
         setup = Setup(self.name, folder, device=self.device, threads=self.threads, targets=targets)
         context = replace(context, node_config=setup.node_config())
         store = open_store(context)
-        if self.policy is not None or store.read(POLICY) is None:
-            policy = Policy(plug_ins=[*targets.values()]).changed(self.policy or {}, "Invalid policy")
-            store.write(POLICY, policy.to_yaml().encode())
+        stored, is_kit = store.read(POLICY), store.read(SITE_KEY) is not None
+        if self.policy is not None or stored is None:
+            # A kit goes on refusing plain runs until the hospital allows them.
+            secure = is_kit and (stored is None or read_policy(stored).require_secure_aggregation)
+            usual = Policy(plug_ins=[*targets.values()], require_secure_aggregation=secure)
+            store.write(POLICY, usual.changed(self.policy or {}, "Invalid policy").to_yaml().encode())
         return respond(message, context, self._sources)
 
     def _sources(self, setup: Setup, plan: Plan, run: str) -> list[Source]:

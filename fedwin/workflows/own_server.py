@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,14 @@ from flwr.serverapp.strategy import Result
 from torch import nn
 
 from fedwin import plugins
+from fedwin.configs.compose import read_arguments, read_config
+from fedwin.configs.schema import RunConfig
+from fedwin.configs.typed import flatten
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import Method
-from fedwin.runtime.grpc.kits.vouching import with_certificates
+from fedwin.runtime.grid import SimulationGrid
+from fedwin.runtime.grpc.flower import InMemoryGrid
+from fedwin.runtime.grpc.kits.vouching import require_kit, with_certificates
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.exchange import Exchange
@@ -33,7 +38,8 @@ class FedWin(FedWinStrategy):
     """It waits for `sites` nodes, and trains on all that are then connected. The keys are `fedwin.run`'s.
 
     `model` may also be a function from the number of outputs to a network, and `method` a class.
-    Secure aggregation needs `kit`, the server's, and each hospital's own kit as its folder.
+    Unless a key says otherwise, real nodes are summed securely. That needs `kit`, the server's, and each
+    hospital's own kit as its folder. Simulated nodes are summed securely if there is a `kit`.
     """
 
     def __init__(
@@ -51,6 +57,7 @@ class FedWin(FedWinStrategy):
             elif value is not None:
                 keys[kind] = value
         self.config, self._sites, self._kit = compose_keys(arguments, keys), sites, kit
+        self._has_chosen_mode = "privacy.secure_aggregation" in _given_keys(arguments, keys)
         if self.config.patience or self.config.track:
             raise UserError("patience and track need fedwin's own loop, not Flower's. Use fedwin.serve.")
         warn_of_ignored([(self.config.method, self.config.method_keys)])
@@ -75,6 +82,12 @@ class FedWin(FedWinStrategy):
         if num_rounds is not None and num_rounds < 1:
             raise UserError(f"num_rounds={num_rounds} must be at least 1.")
         config = replace(self.config, rounds=num_rounds or self.config.rounds, deadline=timeout)
+        simulated = isinstance(grid, SimulationGrid | InMemoryGrid)
+        if not self._has_chosen_mode and (self._kit or not simulated):
+            config.privacy = replace(config.privacy, secure_aggregation=True)
+        if config.privacy.secure_aggregation:
+            raise_problems("Invalid configuration", config.aggregation.conflicts_with_masks())
+            require_kit(self._kit)
         names = self._gather(grid, timeout)
         exchange, roster = Exchange(names=names), Roster({name: [name] for name in names.values()}, [], False)
         reports = describe_sites(grid, config, roster, exchange, known=False)
@@ -119,3 +132,10 @@ class FedWin(FedWinStrategy):
                 )
             time.sleep(0.25)
         return {node: f"node {node}" for node in nodes}
+
+
+def _given_keys(arguments: Sequence[str], keys: dict[str, Any]) -> set[str]:
+    """The dotted keys that the user has set, directly or in the file `config`."""
+    given = read_arguments(RunConfig, arguments) | keys
+    file = read_config(RunConfig, Path(given["config"])) if given.get("config") else {}
+    return {*flatten(given), *flatten(file)}

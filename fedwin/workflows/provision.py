@@ -137,7 +137,7 @@ def _site_kit(kit: ServerKit, folder: Path, name: str, key: PublicKey | None) ->
     describe_kit(folder, "site", kit.host, kit.port, name=name)
     folder.chmod(0o700)
     write_atomically(folder / AUTHORITY, read_file(kit.folder / AUTHORITY))
-    write_atomically(folder / POLICY, Policy().to_yaml())
+    write_atomically(folder / POLICY, Policy(require_secure_aggregation=True).to_yaml())
     return key
 
 

@@ -10,6 +10,7 @@ from flwr.app import Context, RecordDict
 from fedwin.configs.data_schema import OWN_STEPS, SHARED_KEYS, DataConfig
 from fedwin.configs.deployment_schema import ServeConfig
 from fedwin.configs.plan import Plan
+from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.errors import UserError
 from fedwin.methods import build_method
 from fedwin.reports.html import write_run_report
@@ -63,17 +64,28 @@ def _prepare(config: ServeConfig, registered: list[str]) -> tuple[RunFolder, Ros
         folder, roster = RunFolder.unused(config.out), _new_roster(config, registered)
         roster = dataclasses.replace(roster, method_is_default=method_is_default)
         _check(config, roster)
-    majority = (config.sites_per_round or len(roster.clients)) // 2 + 1
-    config = dataclasses.replace(config, min_sites=config.min_sites or majority)
     if config.privacy.secure_aggregation and not folder.finished:
         roster = with_certificates(roster, config.kit)
-        threshold = run_threshold(config, len(roster.clients))
-        config = dataclasses.replace(config, min_sites=max(config.min_sites or 0, threshold))
-    if (config.min_sites or 0) > len(roster.clients):
-        raise UserError(f"min_sites={config.min_sites} is more than the {len(roster.clients)} that train.")
+    config = dataclasses.replace(config, min_sites=_quorum(config, len(roster.clients)))
     if config.start_with:
         _check_start(config, config.start_with, len(roster.clients))
     return folder, roster, config
+
+
+def _quorum(config: ServeConfig, training: int) -> int:
+    """The usable replies that a round needs."""
+    wanted = config.min_sites or (config.sites_per_round or training) // 2 + 1
+    if wanted > training:
+        raise UserError(f"min_sites={wanted} is more than the {training} that train.")
+    if not config.privacy.secure_aggregation:
+        return wanted
+    threshold = run_threshold(config, training)
+    needed = f"too few for a secure sum, which needs min_sites={threshold} of these {training}"
+    if (config.start_with or threshold) < threshold:
+        raise UserError(f"start_with={config.start_with} is {needed}. Raise it, or {OR_PLAIN}.")
+    if config.min_sites and wanted < threshold:
+        logger.warning(f"min_sites={wanted} is {needed}, so that holds.")
+    return max(wanted, threshold)
 
 
 def _check_start(config: ServeConfig, first: int, training: int) -> None:

@@ -22,7 +22,7 @@ from fedwin.runtime.grpc.kits.vouching import site_certificate, stand_in_keys
 
 RULES = Rules(attempt="0" * 64, threshold=3, equal_shares=False, max_share=None)
 CONTEXT = context_of("run", 1, "plan", RULES)
-(AUTHORITY, ISSUED), KEYS = stand_in_keys("abcde")
+(AUTHORITY, ISSUED), KEYS = stand_in_keys(MANY := "abcdefghijklmnop")
 CA = AUTHORITY.encode()
 
 
@@ -57,8 +57,8 @@ def total_of(sites, sent, names):
     return total.short.tolist(), total.long_values()
 
 
-def test_the_threshold_is_two_thirds_and_at_least_three():
-    assert [threshold_of(sites) for sites in (3, 4, 5, 6, 7, 9, 20)] == [3, 3, 4, 4, 5, 6, 14]
+def test_the_threshold_is_two_thirds_and_three_where_there_are_three():
+    assert [threshold_of(sites) for sites in (2, 3, 4, 5, 6, 7, 9, 20)] == [2, 3, 3, 4, 4, 5, 6, 14]
 
 
 @pytest.mark.parametrize(("names", "short", "long"), [("abcd", 10, 11110), ("acd", 8, 11010)])
@@ -66,6 +66,41 @@ def test_the_masks_cancel_exactly_whoever_drops_out(names, short, long):
     sites = joined("abcd")
     assert total_of(sites, masked(sites), names) == ([short, -short], [len(names), long])
     assert all(site.seed == site.mask_secret == site.seal_secret == b"" for site in sites.values())
+
+
+def test_a_large_sum_has_few_masks_and_they_cancel_after_dropouts():
+    sites = joined(MANY)
+    sent = masked(sites)
+    lost = sorted(sites["a"].cohort.neighbours("a"))
+    assert len(lost) == 8
+    left = [name for name in MANY if name not in lost[:3]]
+    assert total_of(sites, sent, left)[0][0] == sum(MANY.index(name) + 1 for name in left)
+
+
+def test_a_site_is_never_parted_from_its_neighbours():
+    sites = joined(MANY)
+    masked(sites)
+    circle = sites["a"].cohort._circle
+    with pytest.raises(TooFew, match="lost too many of the neighbours"):
+        sites[circle[8]].confirm(circle[4:], KEYS[circle[8]])
+
+    sites = joined(MANY)  # nor by keeping a neighbour's shares from it, while the others count on their mask
+    sealed = {name: site.share(offers(sites), ISSUED, CA).get("a") for name, site in sites.items()}
+    kept = {"a", min(sites["a"].cohort.neighbours("a"))}
+    sites["a"].receive({name: share for name, share in sealed.items() if name not in kept})
+    with pytest.raises(Breach, match="shares of a neighbour are missing"):
+        sites["a"].mask(Numbers.of(np.zeros(0, np.int32), [1]), "start")
+
+
+def test_a_policys_floor_widens_the_neighbourhood():
+    sites = joined(MANY[1:]) | joined("a", least=10)
+    sites["b"].share(offers(sites), ISSUED, CA)
+    assert sites["b"].cohort.neighbours("b") == set(MANY) - {"b"}
+
+
+def test_long_numbers_keep_their_sign_and_every_bit():
+    values = [0.0, -1.0, 2.0**-48, -(2.0**100), 2.0**100 - 2.0**48, -12345.625, 2.0**-16 - 2.0**-48]
+    assert Numbers.of(np.zeros(0, np.int32), values).long_values() == values
 
 
 def test_a_site_that_was_given_other_weights_stays_masked():

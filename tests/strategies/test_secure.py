@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,7 +14,7 @@ from support import identical, tap, weights_of
 import fedwin
 from fedwin import provision
 from fedwin.cli.outgoing import print_dry_run
-from fedwin.clients import masking, training_site
+from fedwin.clients import masking, probing, training_site
 from fedwin.clients.setup import Setup
 from fedwin.configs.compose import compose
 from fedwin.configs.deployment_schema import NodeConfig
@@ -22,10 +23,12 @@ from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.bank import SUM
+from fedwin.federation.secure.cohort import Cohort
 from fedwin.federation.secure.layout import MASKED, Layout, as_numbers
 from fedwin.runtime.local import in_process
-from fedwin.store.checkpoint import load_checkpoint
+from fedwin.store.checkpoint import load_checkpoint, save_checkpoint
 from fedwin.strategies import attempt, rounds
+from fedwin.strategies.exchange import Exchange
 from fedwin.workflows.dry_run import dry_run
 
 SECURE = "privacy.secure_aggregation=true"
@@ -234,6 +237,104 @@ def test_a_round_is_never_summed_over_two_sets_of_sites(simulate, tmp_path, monk
     assert identical(load_checkpoint(tmp_path).latest.weights, before)
 
 
+def test_a_round_is_never_summed_from_two_starts(simulate, tmp_path, monkeypatch):
+    """The difference of the two sums would be one site's response to its other state."""
+    killed_before_the_checkpoint(simulate, tmp_path, monkeypatch)
+    state = load_checkpoint(tmp_path)
+    others = dataclasses.replace(state.latest, accepted=dict.fromkeys((A, C, D), 0))
+    save_checkpoint(tmp_path, dataclasses.replace(state, latest=others))
+    notes = fedwin.run(resume=tmp_path).summary["notes"]
+    assert any(note.startswith("Round 1 leaves the model as it is: it was summed before") for note in notes)
+
+
+def shifted_bank(banks, header):
+    return banks | {SUM: banks[SUM] + 1e4}, header
+
+
+def bank_without_its_row(banks, header):
+    return {name: tensor for name, tensor in banks.items() if name != B}, header
+
+
+def bank_by_site(banks, header):
+    return {B: banks[SUM].float()[None]}, header
+
+
+def new_state(banks, header):
+    return banks, header | {"state_round": None}
+
+
+def new_state_in_its_own_list(banks, header):
+    states = {name: number for name, number in header["masking"].states.items() if name != B}
+    return new_state(banks, header | {"masking": header["masking"].model_copy(update={"states": states})})
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (shifted_bank, "other weights, banks or states"),
+        (bank_by_site, "(masking)"),
+        (new_state, "(masking)"),
+        pytest.param(bank_without_its_row, "other weights, banks or states", marks=pytest.mark.slow),
+        pytest.param(new_state_in_its_own_list, "other weights, banks or states", marks=pytest.mark.slow),
+    ],
+)
+def test_a_site_with_inputs_of_its_own_is_not_summed(simulate, tmp_path, monkeypatch, change, cause):
+    """Its `start` differs or it refuses, and test_secure_protocol shows that such masks stay on."""
+
+    def asked(self, client, kind, weights, banks, terms=None, **header):
+        if (client, kind) == (B, protocol.TRAIN):
+            banks, header = change(banks, header)
+        return ask(self, client, kind, weights, banks, terms, **header)
+
+    ask = Exchange.ask
+    monkeypatch.setattr(Exchange, "ask", asked)
+    with pytest.raises(UserError, match=rf"2 sites sent masked terms.*\n.*{B}: .*{re.escape(cause)}"):
+        simulate(tmp_path, SECURE, "rounds=1")
+
+
+def test_two_sites_are_masked_and_told_what_each_learns(simulate, tmp_path, monkeypatch):
+    plain, seen = simulate(tmp_path / "plain", "num_clients=2", "rounds=1"), tap(monkeypatch)
+    secure = simulate(tmp_path / "secure", SECURE, "num_clients=2", "rounds=1")
+    assert_alike(secure, plain)
+    assert {name for one in seen for name in (*one.reply.weights, *one.reply.statistics)} == {MASKED}
+    assert sum("each can work out the other's weights" in note for note in secure.summary()["notes"]) == 1
+
+
+@pytest.mark.parametrize(("sites", "note"), [(3, "the other's sums"), (2, "has no probes: too few sites")])
+def test_the_probes_are_summed_without_a_site_that_withholds(
+    simulate, backbone, tmp_path, monkeypatch, sites, note
+):
+    keys = "method=fedwin_plus", f"probe.model={backbone}", "rounds=1", f"policies.{B}.summaries=false"
+    seen = tap(monkeypatch)
+    summary = simulate(tmp_path, SECURE, *keys, f"num_clients={sites}").summary()
+    assert any(note in each for each in summary["notes"]) and bool(summary.get("probes")) == (sites == 3)
+    assert [[*one.reply.statistics] for one in seen if one.kind == protocol.SUMS] == [[MASKED]] * 3 * (
+        sites - 2
+    )
+
+
+def test_an_impossible_total_of_the_probes_sums_is_refused(simulate, backbone, tmp_path, monkeypatch):
+    sums = probing._sums
+    monkeypatch.setattr(probing, "_sums", lambda ins, source: sums(ins, source) * (1 + (source.name == B)))
+    with pytest.raises(UserError, match="their total is impossible"):
+        simulate(tmp_path, SECURE, "method=probe", f"probe.model={backbone}")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [protocol.SHARES, protocol.TRAIN])
+def test_a_large_federation_sums_whoever_drops_out(simulate, tmp_path, monkeypatch, kind):
+    """Four neighbours in the circle go, which leaves a gap and has the sum begun again."""
+    keys, gone = ("num_clients=13", "method=fedavg", "rounds=1"), SITES
+    monkeypatch.setattr(Cohort, "_circle", property(lambda cohort: sorted(cohort.offers)))
+    with monkeypatch.context() as patch:
+        cut(patch, gone, protocol.TRAIN)
+        plain = simulate(tmp_path / "plain", *keys)
+    cut(monkeypatch, gone, kind)
+    seen = tap(monkeypatch)
+    assert_alike(simulate(tmp_path / "secure", SECURE, *keys), plain)
+    assert sum(one.kind == protocol.KEYS for one in seen) == 13 + 9
+
+
 def test_under_the_threshold_the_run_stops_and_the_server_cannot_lower_it(simulate, tmp_path, monkeypatch):
     cut(monkeypatch, [A, B], protocol.TRAIN)
     with pytest.raises(
@@ -360,8 +461,8 @@ def test_a_node_that_restarts_has_no_secrets_and_drops_out(simulate, plain, tmp_
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
-        (["num_clients=2"], "needs 3 training sites, and it has 2"),
-        (["sites_per_round=2"], "needs 3 training sites, and sites_per_round=2"),
+        (["num_clients=1"], "one training site leaves nothing to sum"),
+        (["sites_per_round=1", "method=fedavg"], "sites_per_round=1 leaves nothing to sum"),
         (["pooled=true"], "nothing to sum"),
         (["method.bank=per_site"], "each site's own row"),
         (["method=ga"], "method=ga sets each site's share"),
@@ -371,6 +472,6 @@ def test_a_node_that_restarts_has_no_secrets_and_drops_out(simulate, plain, tmp_
     ],
 )
 def test_what_needs_single_sites_is_refused_with_its_cause(simulate, tmp_path, keys, cause):
-    with pytest.raises(UserError, match=cause):
+    with pytest.raises(UserError, match=f"{cause}.*privacy.secure_aggregation=false"):
         simulate(tmp_path / "run", SECURE, *keys)
     assert not (tmp_path / "run").exists()

@@ -15,6 +15,7 @@ from PIL import Image
 import fedwin
 from examples import flower_app
 from examples.flower_app import Stripes, make_net
+from fedwin import provision
 from fedwin.clients.setup import Setup
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data import Preprocessing
@@ -22,6 +23,7 @@ from fedwin.data.datasets import DatasetSite
 from fedwin.errors import UserError
 from fedwin.flower import FedWin, Hospital, add_hospital
 from fedwin.runtime.grid import SimulationGrid
+from fedwin.workflows import own_server
 
 
 class PlainGrid(SimulationGrid):
@@ -112,6 +114,28 @@ def test_a_dataset_may_hold_any_usual_form_of_an_item():
     ]:
         with pytest.raises(UserError, match=f"Item 1 of the dataset of s: .*{cause}"):
             DatasetSite("s", [items[0], item], ["a", "b"], data)
+
+
+def test_real_nodes_are_summed_securely_or_the_server_stops(tmp_path, monkeypatch):
+    def hospital(n):
+        return Hospital(f"s{n}", Stripes(n), model=make_net, folder=tmp_path / f"sites/s{n}", policy={})
+
+    def start(*arguments, **keys):
+        FedWin("data.image_size=32", *arguments, model=make_net, **keys).start(
+            grid_of(hospital), num_rounds=1
+        )
+
+    assert provision.main(["sites=[s0,s1]", "host=127.0.0.1", f"out={tmp_path}"]) == 0
+    monkeypatch.setattr(own_server, "SimulationGrid", type(None))  # so that these nodes pass for real
+    with pytest.raises(UserError, match=r"Give kit=.*privacy\.secure_aggregation=false"):
+        start()
+    with pytest.raises(UserError, match=r"rule=median .*privacy\.secure_aggregation=false"):
+        FedWin("aggregation.rule=median", kit=tmp_path / "server").start(grid_of(hospital))
+    with pytest.raises(UserError, match=r"refuses the request \(require_secure_aggregation\)"):
+        start(privacy={"secure_aggregation": False})
+    start(kit=tmp_path / "server")
+    log = map(json.loads, (tmp_path / "sites/s0/audit.jsonl").read_text().splitlines())
+    assert [[*entry["weights"]] for entry in log if entry["kind"] == "train"] == [["masked"]]
 
 
 def test_a_server_says_that_it_waits_for_nodes(caplog):

@@ -82,13 +82,13 @@ class Layout:
             _require_within(name, values, SHORT_LIMIT)
             scaled = values.mul_(fraction * SHORT_SCALE).round_().reshape(-1)
             short[place : (place := place + len(scaled))] = scaled
-        long = [1.0]
+        long = [torch.ones(1, dtype=torch.float64)]
         for name in self.statistics:
             _require_within(name, weights[name], LONG_LIMIT)
-            long += (weights[name].double() * fraction).flatten().tolist()
+            long.append(weights[name].double().flatten() * fraction)
         moments = torch.zeros(self.moments) if moments is None else moments
         _require_within("the summary", moments, LONG_LIMIT)
-        return Numbers.of(short.numpy(), long + moments.flatten().tolist())
+        return Numbers.of(short.numpy(), torch.cat([*long, moments.flatten()]).numpy())
 
     def _short_values(self, weights: Tensors, terms: Terms) -> Iterator[tuple[str, Tensor]]:
         for name, start in self.changes.items():
@@ -164,11 +164,11 @@ def terms_counted(total: Numbers) -> float:
     return int.from_bytes(total.long_bytes()[:LONG_BYTES], "little") / LONG_SCALE
 
 
-def start_digest(kind: str, weights: Tensors, terms: Terms) -> str:
-    """Of what a site was asked to do, and from which weights."""
-    found = hashlib.sha256(kind.encode())
-    for term, tensors in (("", weights), *sorted(terms.items())):
+def start_digest(kind: str, states: dict[str, int], weights: Tensors, bank: Tensors, terms: Terms) -> str:
+    """The digest of all that a request gives a site to compute from, besides the settings and the round."""
+    found = hashlib.sha256(json.dumps([kind, states], sort_keys=True).encode())
+    for part, tensors in ((0, weights), (1, bank), *sorted(terms.items())):
         for name, tensor in sorted(tensors.items()):
-            found.update(json.dumps([term, name, str(tensor.dtype), tensor.shape]).encode())
+            found.update(json.dumps([part, name, str(tensor.dtype), tensor.shape]).encode())
             found.update(tensor.contiguous().reshape(-1).view(torch.uint8).numpy().data)
     return found.hexdigest()

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FEWEST_SITES = 3  # of two, each could take its own term from the sum
+FEWEST_SITES = 2  # the server learns neither term, though each site can take its own from the sum
+SAFE_SITES = 3  # from so many on, no site learns another's term either
 MOST_SITES = 1000
 
 Key = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
@@ -45,6 +46,7 @@ class Masking(Part):
     offers: list[Offer] = Field(default=[], max_length=MOST_SITES)
     certificates: dict[str, str] = {}
     sealed: dict[str, Hex] = {}  # the shares for this site, by sender
+    states: dict[str, int] = {}  # every site's `state_round`
     summed: list[str] = Field(default=[], max_length=MOST_SITES)
     signatures: dict[str, Hex] = {}
 

@@ -37,7 +37,9 @@ class Participant(BaseModel):
     next_step: Step = "share"
     offers: dict[str, Offer] = {}
     certificates: dict[str, str] = {}
+    openers: dict[str, bytes] = {}  # by peer: the key to its sealed shares
     held: dict[str, bytes] = {}  # by site: a share of its seed, then one of its mask key
+    start: str = ""  # the digest of all that it computed its terms from
     summed: list[str] = []
 
     @classmethod
@@ -66,6 +68,11 @@ class Participant(BaseModel):
     def cohort(self) -> Cohort:
         return Cohort(self.context, self.rules, self.offers)
 
+    @property
+    def recipe(self) -> str:
+        """Two sums of one round differ, and their difference tells something, unless this is the same."""
+        return self.cohort.membership(self.summed) + self.start
+
     def share(
         self, offers: list[Offer], certificates: Mapping[str, str], authority: bytes
     ) -> dict[str, bytes]:
@@ -75,35 +82,31 @@ class Participant(BaseModel):
         self.certificates = {name: certificates.get(name, "") for name in self.offers}
         if self.offers.get(self.name) != self.offer:
             raise Breach("the list of keys lacks this site's own")
-        cohort, known = self.cohort, []
+        cohort, known = self.cohort, set()
         cohort.require([offer.name for offer in offers], "offered keys")
         for name, offer in self.offers.items():
-            if (key := certified_key(name, self.certificates[name], authority)) in known:
+            key = certified_key(name, self.certificates[name], authority)
+            if (point := key.public_numbers().x) in known:
                 raise Breach(f"{name!r:.80} has the key of another site")
             verify(name, key, offer.signature, offer_statement(self.context, offer))
-            known.append(key)
+            known.add(point)
         seeds, keys = (
             create_shares(each, cohort.threshold, len(offers)) for each in (self.seed, self.mask_secret)
         )
         shares = {name: seed + key for name, seed, key in zip(sorted(self.offers), seeds, keys, strict=True)}
         self.held = {self.name: shares.pop(self.name)}
-        return {
-            peer: AESGCM(cohort.seal_key(self.seal_secret, peer, self.name, peer)).encrypt(
-                _NONCE, share, None
-            )
-            for peer, share in shares.items()
-        }
+        seals = cohort.seal_keys(self.seal_secret, self.name)
+        self.openers = {peer: opener for peer, (_, opener) in seals.items()}
+        return {peer: AESGCM(seals[peer][0]).encrypt(_NONCE, share, None) for peer, share in shares.items()}
 
     def receive(self, sealed: Mapping[str, bytes]) -> None:
         """Open the peers' shares. A peer that saw another list of keys sealed them with another key."""
         self._take("mask", then="mask")
-        cohort = self.cohort
-        cohort.require([self.name, *sealed], "sent shares")
+        self.cohort.require([self.name, *sealed], "sent shares")
         self.held = {self.name: self.held[self.name]}
         for peer, content in sealed.items():
             try:
-                key = cohort.seal_key(self.seal_secret, peer, peer, self.name)
-                self.held[peer] = AESGCM(key).decrypt(_NONCE, content, None)
+                self.held[peer] = AESGCM(self.openers[peer]).decrypt(_NONCE, content, None)
             except InvalidTag as error:
                 raise Breach(f"the shares from {peer!r:.80} are not for this site and attempt") from error
 
@@ -112,12 +115,12 @@ class Participant(BaseModel):
         self._take("mask", then="confirm")
         cohort = self.cohort
         cohort.require(self.held, "sent shares")
-        pairs = [
-            (cohort.pair_mask(self.mask_secret, peer, start), pair_sign(self.name, peer))
-            for peer in self.held.keys() - {self.name}
-        ]
+        if cohort.is_sparse and not self.held.keys() >= cohort.neighbours(self.name):
+            raise Breach("the shares of a neighbour are missing, on whose mask the other sites will count")
+        pairs = cohort.pair_masks(self.mask_secret, self.name, self.held, start)
         numbers.mask([(cohort.own_mask(self.seed, start), 1), *pairs])
         self.mask_secret = self.seal_secret = self.seed = b""
+        self.start, self.openers = start, {}
 
     def confirm(self, summed: list[str], key: ec.EllipticCurvePrivateKey) -> str:
         self._take("confirm", then="reveal")
@@ -125,8 +128,8 @@ class Participant(BaseModel):
         cohort.require(summed, "are in the sum")
         if self.name not in summed or not self.held.keys() >= set(summed):
             raise Breach("the sum leaves this site out, or names one whose shares it never got")
-        if cohort.bares_summaries(summed):
-            raise TooFew(f"the sum would hold fewer than {cohort.least} summaries")
+        if cause := cohort.exposure(summed):
+            raise TooFew(cause)
         self.summed = sorted(summed)
         return sign(key, cohort.confirmation(summed))
 
@@ -139,9 +142,9 @@ class Participant(BaseModel):
         cohort.require(signatures, "confirmed the sum")
         if not set(self.summed) >= signatures.keys():
             raise Breach("a site that is not in the sum has confirmed it")
+        statement = cohort.confirmation(self.summed)
         for name, signature in signatures.items():
-            key = certified_key(name, self.certificates[name], authority)
-            verify(name, key, signature, cohort.confirmation(self.summed))
+            verify(name, certified_key(name, self.certificates[name], authority), signature, statement)
         seeds = {name: held.pop(name)[:SEED_SHARE_BYTES] for name in self.summed}
         return seeds, {name: share[SEED_SHARE_BYTES:] for name, share in held.items()}
 
@@ -149,8 +152,3 @@ class Participant(BaseModel):
         if self.next_step != step:
             raise Breach(f"the step `{step}` is out of turn")
         self.next_step = then
-
-
-def pair_sign(site: str, peer: str) -> int:
-    """Of two sites, one adds their common mask and the other subtracts it."""
-    return 1 if site < peer else -1

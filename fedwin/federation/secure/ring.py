@@ -28,10 +28,10 @@ class Numbers:
     longs: int  # how many numbers `long` holds
 
     @classmethod
-    def of(cls, short: np.ndarray, long: Sequence[float]) -> "Numbers":
+    def of(cls, short: np.ndarray, long: Sequence[float] | np.ndarray) -> "Numbers":
         """`short` is scaled already, and `long` is not."""
-        lanes = b"".join((round(value * LONG_SCALE) + _HALF).to_bytes(LONG_BYTES, "little") for value in long)
-        return cls(short, int.from_bytes(lanes, "little") - _halves(len(long)), len(long))
+        scaled = np.rint(np.asarray(long, np.float64) * LONG_SCALE)
+        return cls(short, _end_to_end(scaled.clip(min=0)) - _end_to_end((-scaled).clip(min=0)), len(long))
 
     @classmethod
     def read(cls, short: np.ndarray, long: bytes) -> "Numbers":
@@ -53,8 +53,11 @@ class Numbers:
         self.long += other.long
 
     def mask(self, masks: Sequence[Mask]) -> None:
-        """Each key is derived for one use, so every stream may start at zero."""
-        streams = [(Cipher(algorithms.AES(key), modes.CTR(bytes(16))).encryptor(), by) for key, by in masks]
+        """Add each key's stream. A key is derived for one use, so every stream may start at zero.
+
+        GCM is counter mode with a tag, which goes unused. OpenSSL runs it twice as fast as plain CTR.
+        """
+        streams = [(Cipher(algorithms.AES(key), modes.GCM(bytes(12))).encryptor(), by) for key, by in masks]
         for stream, sign in streams:
             self.long += sign * int.from_bytes(stream.update(bytes(LONG_BYTES * self.longs)), "little")
         zeros, buffer = memoryview(bytes(4 * _BLOCK)), bytearray(4 * _BLOCK + 16)
@@ -64,6 +67,12 @@ class Numbers:
             for stream, sign in streams:
                 stream.update_into(zeros[: block.nbytes], buffer)
                 (np.add if sign > 0 else np.subtract)(block, noise[: len(block)], out=block)
+
+
+def _end_to_end(values: np.ndarray) -> int:
+    """One integer with a lane for each of these whole numbers. Every step is exact in float64."""
+    shifted = np.floor(values[:, None] / 2.0 ** np.arange(0, 8 * LONG_BYTES + 1, 32))
+    return int.from_bytes((shifted[:, :-1] - shifted[:, 1:] * 2.0**32).astype("<u4").tobytes(), "little")
 
 
 def _halves(count: int) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from fedwin.federation.secure.cohort import Cohort, public_key
 from fedwin.federation.secure.layout import terms_counted
 from fedwin.federation.secure.messages import Breach
-from fedwin.federation.secure.participant import pair_sign
 from fedwin.federation.secure.ring import Numbers
 from fedwin.federation.secure.shamir import combine_shares
 
@@ -26,7 +25,7 @@ def unmask(
             secret = combine_shares([held[lost] for held in mask_keys[:needed]])
             if public_key(secret) != cohort.offers[lost].mask_key:
                 raise ValueError("another key")
-            masks += [(cohort.pair_mask(secret, site, start), pair_sign(lost, site)) for site in summed]
+            masks += cohort.pair_masks(secret, lost, summed, start)
     except ValueError as error:
         raise Breach("the sites' shares do not fit together") from error
     total.mask(masks)

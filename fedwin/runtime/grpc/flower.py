@@ -5,6 +5,7 @@
 - The SuperLink: `FleetServicer`, its error translation, and the in-memory state and object store.
 - Messages as trees of hashed objects: `flwr.supercore.inflatable`, `Metadata._message_id`.
 - `TaskIdentity`, without which no `Message` can be made.
+- `InMemoryGrid`, by which Flower's simulations are known.
 """
 
 import json
@@ -52,10 +53,12 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes, sign_messa
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
 from flwr.superlink.federation import NoOpFederationManager
+from flwr.superlink.grid import InMemoryGrid
 
 __all__ = [
     "PUBLIC_KEY_HEADER",
     "FleetServicer",
+    "InMemoryGrid",
     "NoObjectInStoreError",
     "Node",
     "NodeInfo",

@@ -29,6 +29,7 @@ from fedwin.workflows.provision import provision
 class Kits:
     root: Path
     port: int
+    plain: bool  # whether each new site allows runs without secure aggregation
 
     @property
     def server(self):
@@ -38,7 +39,11 @@ class Kits:
         return self.root / "sites" / name
 
     def change(self, *arguments):
-        return provision(compose(ProvisionConfig, [f"out={self.root}", *arguments]))
+        config = compose(ProvisionConfig, [f"out={self.root}", *arguments])
+        done = provision(config)
+        for name in (config.sites or config.add) if self.plain else ():
+            self.set_policy(name, require_secure_aggregation=False)
+        return done
 
     def set_policy(self, name, **keys):
         path = self.site(name) / "policy.yaml"
@@ -50,8 +55,8 @@ class Kits:
 
 @pytest.fixture(scope="session")
 def make_kits():
-    def make(root, *names):
-        kits = Kits(root, free_port())
+    def make(root, *names, plain=False):
+        kits = Kits(root, free_port(), plain)
         kits.change(f"sites=[{','.join(names)}]", "host=127.0.0.1", f"port={kits.port}")
         return kits
 

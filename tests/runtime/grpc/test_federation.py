@@ -1,4 +1,4 @@
-"""Real processes over TLS. Four resident nodes serve one run after another."""
+"""Real processes over TLS. Four resident nodes serve one run after another, plain unless it says so."""
 
 import contextlib
 import csv
@@ -38,6 +38,7 @@ from fedwin.workflows.run import run_simulation
 
 A, B, C, D = NAMES = [f"hospital_0{number}" for number in range(1, 5)]
 FOUR = f"data.sites=[{','.join(NAMES)}]"
+SECURE, PLAIN = "privacy.secure_aggregation=true", "privacy.secure_aggregation=false"
 
 
 def listening(process):
@@ -69,13 +70,13 @@ def rounds_trained(run, name):
 @pytest.fixture(scope="module")
 def federation(tmp_path_factory, make_kits, site_keys, server_keys, tunnel):
     folder = tmp_path_factory.mktemp("federation")
-    kits = make_kits(folder / "kits", *NAMES)
+    kits = make_kits(folder / "kits", *NAMES, plain=True)
     with tunnel(kits.port) as proxy, Forks(folder) as processes:
 
         def node(name, *more):
             return processes.fedwin("node", f"kit={kits.site(name)}", "heartbeat=10", *site_keys, *more)
 
-        keys = [f"kit={kits.server}", *server_keys, "wait=300", "deadline=300"]
+        keys = [f"kit={kits.server}", *server_keys, PLAIN, "wait=300", "deadline=300"]
 
         nodes = {name: node(name) for name in (B, C, D)}
         nodes[A] = node(A, f"proxy={proxy.url}")
@@ -92,7 +93,7 @@ def federation(tmp_path_factory, make_kits, site_keys, server_keys, tunnel):
 @pytest.fixture(scope="module")
 def first_run(federation, tmp_path_factory):
     run = tmp_path_factory.mktemp("first") / "run"
-    server = federation.serve(f"held_out=[{D}]", f"out={run}")
+    server = federation.serve(SECURE, f"held_out=[{D}]", f"out={run}")
     server.expect("Listening on")
     ports, family = listening(server), server.family()
     assert server.wait() == 0, server.output
@@ -102,7 +103,7 @@ def first_run(federation, tmp_path_factory):
 def test_three_training_nodes_and_an_unseen_one_match_the_simulation(
     first_run, simulate, same_weights, tmp_path
 ):
-    simulated = simulate(tmp_path / "simulated")
+    simulated = simulate(tmp_path / "simulated", SECURE)
     same_weights(first_run.path, simulated.path)
     assert RunFolder(first_run.path).summary() == simulated.summary()
     files = {path.name for path in first_run.path.iterdir()}
@@ -162,10 +163,10 @@ def test_a_server_draws_the_simulations_sites_and_tracks_them(federation, simula
 
 def test_kits_without_signed_keys_are_renewed_and_then_sum_securely(federation, simulate, tmp_path, capsys):
     """Release 0.1.0 signed no site's key."""
-    keys, run = [FOUR, "privacy.secure_aggregation=true"], tmp_path / "run"
+    keys, run = [FOUR, SECURE], tmp_path / "run"
     (federation.kits.server / CERTIFICATES).unlink()
     assert federation.serve_here(*keys, f"out={run}") == 1
-    assert "renew=true" in capsys.readouterr().err and not run.exists()
+    assert re.search(f"renew=true.*{PLAIN}", capsys.readouterr().err) and not run.exists()
     federation.kits.change("renew=true")
     assert federation.serve_here(*keys, f"out={run}") == 0
     assert identical(
@@ -179,7 +180,7 @@ def test_kits_without_signed_keys_are_renewed_and_then_sum_securely(federation, 
 
 @pytest.mark.slow
 def test_a_secure_run_survives_a_server_killed_in_mid_sum(federation, simulate, tmp_path):
-    keys, run = [FOUR, "privacy.secure_aggregation=true", "rounds=3"], tmp_path / "run"
+    keys, run = [FOUR, SECURE, "rounds=3"], tmp_path / "run"
     answered = federation.nodes[A].output.count("Answered query.confirm")
     server = federation.serve(*keys, f"out={run}")
     federation.nodes[A].expect("Answered query.confirm", answered + 3)
@@ -194,7 +195,7 @@ def test_a_secure_run_survives_a_server_killed_in_mid_sum(federation, simulate, 
 @pytest.mark.slow
 def test_a_private_and_secure_run_pays_once_for_a_round_that_a_kill_repeats(federation, tmp_path):
     run, node, kits = tmp_path / "run", federation.nodes[A], federation.kits
-    keys = [FOUR, "method=win", "privacy.epsilon=8", "privacy.secure_aggregation=true", "rounds=3"]
+    keys = [FOUR, "method=win", "privacy.epsilon=8", SECURE, "rounds=3"]
     kits.set_policy(A, max_epsilon=10)
     try:
         answered = node.output.count("Answered train")
@@ -387,9 +388,9 @@ def test_a_site_that_joins_after_training_is_scored_and_added(first_run, federat
     before, late = RunFolder(first_run.path).summary(), "hospital_05"
     federation.kits.change(f"add=[{late}]")
     node = federation.node(late)
-    assert federation.serve_here(f"resume={first_run.path}") == 0
+    assert federation.serve_here(SECURE, f"resume={first_run.path}") == 0
     after = RunFolder(first_run.path).summary()
-    assert after == simulate(tmp_path / "simulated", "data.synthetic.unseen=2").summary()
+    assert after == simulate(tmp_path / "simulated", SECURE, "data.synthetic.unseen=2").summary()
     assert after["sites"].keys() - before["sites"].keys() == {late}
     assert late in (first_run.path / "report.html").read_text()
     node.popen.terminate()
@@ -439,7 +440,7 @@ def test_four_nodes_on_real_images_match_the_simulation(real_data, make_kits, sa
     images, names = real_data("wbc"), ["barcelona", "bccd", "cellavision", "tecom"]
     kits = make_kits(tmp_path / "kits", *names)
     keys = ["held_out=[tecom]", "rounds=1", "data.image_size=32", "model.args.widths=[8,8,12]", "device=cpu"]
-    keys += ["train.batch_size=64", "method.episodes.every=1", "method.episodes.steps=2"]
+    keys += [SECURE, "train.batch_size=64", "method.episodes.every=1", "method.episodes.steps=2"]
     with Forks(tmp_path) as processes:
         for name in names:
             processes.fedwin("node", f"kit={kits.site(name)}", f"data.path={images / name}", "device=cpu")

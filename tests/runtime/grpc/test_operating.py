@@ -113,7 +113,7 @@ def test_a_warning_comes_from_30_days_before_the_end_and_once_a_day(kits, monkey
 
 def test_a_secure_run_warns_of_a_sites_certificate(kits, server_keys, tmp_path, capsys):
     kits.change("add=[c]", "days=10")
-    keys = [f"kit={kits.server}", *server_keys, "privacy.secure_aggregation=true", "wait=0"]
+    keys = [f"kit={kits.server}", *server_keys, "wait=0"]
     assert serve.main([*keys, f"out={tmp_path / 'run'}"]) == 1
     assert re.findall(r"The certificate of (\w) ends in 9 days", capsys.readouterr().err) == ["c"]
     kits.change("renew=true")
@@ -191,7 +191,13 @@ def test_a_new_connection_gets_the_certificate_that_is_now_in_use(kits, grid, co
 
 def test_a_request_that_hangs_can_be_given_up(kits, server_keys, tmp_path):
     run, codes, kit = tmp_path / "run", [], SiteKit.open(kits.site("a"))
-    keys = [f"kit={kits.server}", *server_keys, "data.sites=[a]", f"out={run}"]
+    keys = [
+        f"kit={kits.server}",
+        *server_keys,
+        "data.sites=[a]",
+        "privacy.secure_aggregation=false",
+        f"out={run}",
+    ]
     server = threading.Thread(target=lambda: codes.append(serve.main(keys)), daemon=True)
     server.start()
     wait_until((run / "status.json").exists, str)

@@ -19,10 +19,10 @@ def test_nodes_adapt_their_own_copies_of_a_transformer(
 
     config = Dinov2Config(hidden_size=32, num_hidden_layers=2, num_attention_heads=2, patch_size=8)
     Dinov2Model(config).save_pretrained(tmp_path / "dino")
-    kits, run = make_kits(tmp_path / "kits", A, B), tmp_path / "run"
+    kits, run = make_kits(tmp_path / "kits", A, B, plain=True), tmp_path / "run"
     keys = [key for key in server_keys if not key.startswith(("model.", "method."))]
     keys += [f"kit={kits.server}", "method=fedavg", f"model.name={tmp_path / 'dino'}", "model.tune=lora"]
-    keys += [f"held_out=[{B}]", "wait=300", "deadline=300"]
+    keys += [f"held_out=[{B}]", "wait=300", "deadline=300", "privacy.secure_aggregation=false"]
     with Forks(tmp_path) as processes:
         for name in (A, B):
             processes.fedwin("node", f"kit={kits.site(name)}", *site_keys)

@@ -35,6 +35,8 @@ from fedwin.federation.protocol import (
 from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.runtime.grpc.flower import local_message
 
+PLAIN = "privacy.secure_aggregation=false"
+
 
 class Hospital:
     def __init__(self, kits, config):
@@ -67,7 +69,7 @@ class Hospital:
 
 @pytest.fixture
 def site(make_kits, tmp_path, tiny):
-    return Hospital(make_kits(tmp_path / "kits", "a"), compose(RunConfig, tiny))
+    return Hospital(make_kits(tmp_path / "kits", "a", plain=True), compose(RunConfig, tiny))
 
 
 @pytest.mark.parametrize(
@@ -204,7 +206,7 @@ def test_nothing_leaves_without_a_policy_or_an_audit_entry(site):
 
 
 def test_a_dry_run_lists_further_terms(site, tiny, site_keys, tmp_path, capsys):
-    assert serve.main([*tiny, "method=scaffold", "dry_run=true"]) == 0
+    assert serve.main([*tiny, "method=scaffold", PLAIN, "dry_run=true"]) == 0
     (tmp_path / "settings.json").write_text(capsys.readouterr().out)
     site.agrees(consents=["control_variates"])
     assert (
@@ -217,7 +219,7 @@ def test_a_dry_run_lists_further_terms(site, tiny, site_keys, tmp_path, capsys):
 def test_a_dry_run_lists_what_would_leave_and_gives_the_hash_to_approve(
     site, tiny, site_keys, tmp_path, capsys
 ):
-    assert serve.main([*tiny, "dry_run=true"]) == 0
+    assert serve.main([*tiny, PLAIN, "dry_run=true"]) == 0
     printed = capsys.readouterr()
     (tmp_path / "settings.json").write_text(printed.out)
     digest, before = printed.err.split()[-1], sorted(site.folder.iterdir())

@@ -8,8 +8,13 @@ from fedwin.store.run_folder import RunFolder
 def test_a_stock_federation_runs_the_app(make_kits, server_keys, site_keys, simulate, same_weights, tmp_path):
     """A stock SuperNode starts a process for each message, so here it is the site that gets only one."""
     trains, unseen, run = "hospital_01", "hospital_02", RunFolder(tmp_path / "run")
-    kits = make_kits(tmp_path / "kits", trains, unseen)
-    keys = [f"data.sites=[{trains},{unseen}]", f"held_out=[{unseen}]", "rounds=1"]
+    kits = make_kits(tmp_path / "kits", trains, unseen, plain=True)
+    keys = [
+        f"data.sites=[{trains},{unseen}]",
+        f"held_out=[{unseen}]",
+        "rounds=1",
+        "privacy.secure_aggregation=false",
+    ]
     assert serve.main([*server_keys, *keys, "flower_app=true", "grace=300", f"out={run.path}"]) == 0
     with Processes(tmp_path) as processes:
         stock = StockFederation(processes, kits.root, kits.port)

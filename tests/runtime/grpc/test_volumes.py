@@ -31,6 +31,7 @@ def test_nodes_train_on_volumes_as_a_simulation_does(make_kits, tmp_path, same_w
         "method.episodes.steps=1",
         "data.window=[40,400]",
         "min_contributors=2",
+        "privacy.secure_aggregation=true",
     ]
     keys += ["data.volumes={enabled:true,channels:[ct],spacing:[2,1.5,3]}"]
     kits = make_kits(tmp_path / "kits", *"abc")

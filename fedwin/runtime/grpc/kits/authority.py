@@ -35,6 +35,11 @@ class Authority:
         write_secret(self.key_file, key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, encryption))
         return key
 
+    @property
+    def is_open(self) -> bool:
+        """Whether the key is here, and needs no passphrase."""
+        return os.access(self.key_file, os.R_OK) and b"ENCRYPTED" not in read_secret(self.key_file)
+
     def key(self) -> PrivateKey:
         if b"ENCRYPTED" not in read_secret(self.key_file):
             return certificates.read_private_key(self.key_file)

@@ -22,7 +22,8 @@ _AUTHORITY = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, "fedwin federati
 
 
 def new_key() -> PrivateKey:
-    return ec.generate_private_key(ec.SECP384R1())
+    """P-256, whose signatures are checked fastest: in a secure round each site checks two of every other."""
+    return ec.generate_private_key(ec.SECP256R1())
 
 
 def private_bytes(key: PrivateKey, *, ssh: bool = False) -> bytes:

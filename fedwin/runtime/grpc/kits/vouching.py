@@ -4,6 +4,7 @@ The certificates lie in the server's kit, and the server hands them round. A sit
 certificate that it has always had, so its own kit never changes.
 """
 
+import logging
 from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
@@ -12,15 +13,19 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.secure.identity import AUTHORITY, SITE_KEY, SITE_NAME, SITE_USAGE, certified_key
 from fedwin.federation.secure.messages import Breach
 from fedwin.files import read_file, write_json
 from fedwin.runtime.grpc.kits import certificates
+from fedwin.runtime.grpc.kits.authority import Authority
 from fedwin.runtime.grpc.kits.certificates import AUTHORITY_DAYS, PrivateKey, PublicKey
 from fedwin.runtime.grpc.kits.folder import FORMAT, read_json, write_secret
 from fedwin.runtime.grpc.kits.server import ServerKit
 from fedwin.store.run_folder import Roster, RunFolder
+
+logger = logging.getLogger(__name__)
 
 CERTIFICATES = "site_certificates.json"
 Vouchers = tuple[str, dict[str, str]]  # the CA's certificate, and each site's
@@ -41,13 +46,22 @@ def certify_sites(kit: ServerKit, keys: dict[str, PublicKey], authority: Private
     write_json(kit.folder / CERTIFICATES, {"format": FORMAT, "sites": _stored(kit) | issued})
 
 
+def require_kit(folder: str | Path | None) -> ServerKit:
+    """The server's kit, without which there is no secure aggregation."""
+    if folder is None:
+        raise UserError(
+            "Real nodes are summed securely, which needs their certificates. Give kit=, the server's from "
+            f"fedwin.provision, or {OR_PLAIN}."
+        )
+    return ServerKit.open(folder)
+
+
 def with_certificates(roster: Roster, folder: str | Path | None) -> Roster:
     """From the server's kit. A revoked site gets an empty one, and still counts towards the threshold."""
-    if folder is None:
-        raise UserError("Secure aggregation needs kit=, the server's: it holds the sites' certificates.")
-    kit, names = ServerKit.open(folder), roster.clients
-    authority, stored, problems = read_file(kit.folder / AUTHORITY), _stored(kit), []
+    kit, names, problems = require_kit(folder), roster.clients, []
     keys = {site.name: site.key for site in kit.registry().active if site.name in names}
+    authority, stored = read_file(kit.folder / AUTHORITY), _stored(kit)
+    stored |= _signed_now(kit, {name: key for name, key in keys.items() if name not in stored})
     for name, key in keys.items():
         try:
             if certified_key(name, str(stored.get(name, "")), authority) != key:
@@ -56,7 +70,7 @@ def with_certificates(roster: Roster, folder: str | Path | None) -> Roster:
             problems.append(str(error))
     raise_problems(
         "Secure aggregation needs the CA's certificate for each site's key. Run fedwin.provision out=KITS "
-        "renew=true, and use KITS/server anew: the sites' kits stay as they are. As it is",
+        f"renew=true and use KITS/server anew (the sites' kits stay as they are), or {OR_PLAIN}. As it is",
         problems,
     )
     issued = dict.fromkeys(names, "") | {name: stored[name] for name in keys}
@@ -80,6 +94,19 @@ def certify_simulated(run: RunFolder) -> None:
             (run.site(name) / file).unlink(missing_ok=True)
             write_secret(run.site(name) / file, content)
     run.store_roster(replace(roster, authority=authority, certificates=issued))
+
+
+def _signed_now(kit: ServerKit, keys: dict[str, PublicKey]) -> dict[str, str]:
+    """Certificates for the first release's kits, which have none, if the CA's key lies open beside them."""
+    authority = Authority.of(kit.folder.absolute().parent, None)
+    if not (keys and authority.is_open):
+        return {}
+    logger.warning(
+        f"The sites' keys are signed for this run with {authority.key_file}, whose holder can pose as a "
+        "site. Run fedwin.provision out=KITS renew=true, and then move that key off the server."
+    )
+    signer = authority.key()
+    return {name: site_certificate(name, key, signer, AUTHORITY_DAYS) for name, key in keys.items()}
 
 
 def _stored(kit: ServerKit) -> dict[str, str]:
