@@ -133,7 +133,7 @@ class Attempt:
             strict = min(name for name, offer in self.cohort.offers.items() if offer.least == needed)
             reasons += f"\nThe policy of {strict} has min_summed_sites={needed}. Ask for less, or {OR_PLAIN}."
         if self._refused("update_range"):
-            reasons += "\nTraining diverged: lower train.lr."
+            reasons += f"\nTraining diverged: lower train.lr. If such large changes are meant, {OR_PLAIN}."
         enough = len(remaining) + len(self.lost) >= needed
         when = "For the probes" if self.rules.subject == "probes" else f"In round {self.header['round']}"
         raise (Repeated if self._refused("repeated_round") else SitesLost if enough else UserError)(

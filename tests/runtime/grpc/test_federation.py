@@ -146,7 +146,9 @@ def test_further_terms_cross_the_wire_and_the_logs_agree(federation, simulate, s
     for name in NAMES:
         federation.kits.set_policy(name, consents=["control_variates"])
     assert federation.serve_here(*keys, f"out={run}") == 0
-    left = [entry["sha256"] for entry in federation.kits.audit(A) if "terms" in entry]
+    left = [
+        entry["sha256"] for entry in federation.kits.audit(A) if "control_variates" in entry.get("terms", {})
+    ]
     assert left == [e["sha256"] for e in received(run) if (e["site"], e["kind"]) == (A, "train")]
     same_weights(run, simulate(tmp_path / "simulated", *keys, "num_clients=4").path)
 
