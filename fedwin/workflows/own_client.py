@@ -12,10 +12,11 @@ from torch.utils.data import Dataset
 
 from fedwin import plugins
 from fedwin.clients.app import add_routes, respond
+from fedwin.clients.gate import decline
 from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Source, load_source
-from fedwin.clients.store import open_store
+from fedwin.clients.store import Store, open_store
 from fedwin.configs.plan import Plan
 from fedwin.data.datasets import DatasetSite
 from fedwin.federation.secure.identity import SITE_KEY
@@ -33,7 +34,7 @@ class Hospital:
     classes: Sequence[str] | None = None  # the names of numbered labels; by default `dataset.classes`
     model: Callable[..., nn.Module] | None = None
     method: type[Method] | None = None
-    folder: str | Path | None = None  # for its state and audit log; unset, they are in `Context.state`
+    folder: str | Path | None = None  # for its state and audit log; a private run needs it
     policy: dict[str, Any] | None = None  # keys of policy.yaml; unset, a policy.yaml in `folder` holds
     device: str = "auto"
     threads: int = 1
@@ -47,13 +48,15 @@ class Hospital:
         folder = None if self.folder is None else str(self.folder)
         setup = Setup(self.name, folder, device=self.device, threads=self.threads, targets=targets)
         context = replace(context, node_config=setup.node_config())
-        store = open_store(context)
-        stored, is_kit = store.read(POLICY), store.read(SITE_KEY) is not None
-        if self.policy is not None or stored is None:
-            # A kit goes on refusing plain runs until the hospital allows them.
-            secure = is_kit and (stored is None or read_policy(stored).require_secure_aggregation)
-            usual = Policy(plug_ins=[*targets.values()], require_secure_aggregation=secure)
-            store.write(POLICY, usual.changed(self.policy or {}, "Invalid policy").to_yaml().encode())
+        policy = Policy(plug_ins=[*targets.values()]).changed(self.policy or {}, "Invalid policy")
+        try:
+            store = open_store(context)
+            if self.policy is not None or store.read(POLICY) is None:
+                if "require_secure_aggregation" not in (self.policy or {}):
+                    policy = replace(policy, require_secure_aggregation=_is_a_demanding_kit(store))
+                store.write(POLICY, policy.to_yaml().encode())
+        except Exception as error:  # its text would go to the server
+            return decline(message, context, error)
         return respond(message, context, self._sources)
 
     def _sources(self, setup: Setup, plan: Plan, run: str) -> list[Source]:
@@ -66,13 +69,23 @@ class Hospital:
         return [self._loaded[key]]
 
 
+def _is_a_demanding_kit(store: Store) -> bool:
+    """Whether the folder is a kit whose hospital has not allowed plain runs."""
+    if store.read(SITE_KEY) is None:
+        return False
+    return (stored := store.read(POLICY)) is None or read_policy(stored).require_secure_aggregation
+
+
 def add_hospital(app: ClientApp, hospital: Callable[[Context], Hospital]) -> None:
     """Make `app` answer fedwin's messages. `hospital` is called once for each node in a process."""
     opened: dict[tuple[int, int], Hospital] = {}
 
     def answer(message: Message, context: Context) -> Message:
         if (node := (context.run_id, context.node_id)) not in opened:
-            opened[node] = hospital(context)
+            try:
+                opened[node] = hospital(context)
+            except Exception as error:  # its text would go to the server
+                return decline(message, context, error)
         return opened[node].answer(message, context)
 
     add_routes(app, answer)
