@@ -1,28 +1,27 @@
 """What a site checks of its own images before it answers."""
 
-from statistics import median
+import json
 
 from fedwin.clients.admission import Refusal
 from fedwin.clients.instruction import Instruction
-from fedwin.data import same_data
+from fedwin.configs.data_schema import OWN_STEPS
+from fedwin.data import merge_classes, same_data
+from fedwin.federation.classes import classes_at, disagreement, outside
 
-FEW_CLASSES = 10
-RARE_CLASSES = "rare_classes"
+PIXEL_KEYS = (*OWN_STEPS, "mask_values", "snap_masks", "mask_orientation")
 
 
 def check_class_names(ins: Instruction) -> None:
-    """Class names leave the site and end in the bundle, so they must not be the names of patients."""
-    least = ins.policy.min_images
-    for site in (source.site for source in ins.sources):
-        own_labels = not (site.has_masks or site.findings) and site.data.layout in ("auto", "folders")
-        counts = [*site.counts().values()] if own_labels and RARE_CLASSES not in ins.policy.consents else []
-        if len(counts) > FEW_CLASSES and median(counts) < least:
-            raise Refusal(
-                "consents",
-                f"{site.name} has {len(counts)} classes, most of under {least} images, so they may be "
-                f"patients' folders. If they are classes, list {RARE_CLASSES} in the policy's consents, "
-                "or lower min_images.",
-            )
+    """Refuse to train with a label outside the run's classes, whose images would be lost."""
+    if ins.plan.classes and any(outside(classes_at(one.site), ins.plan.classes) for one in ins.sources):
+        raise other_classes(ins, ins.plan.classes)
+
+
+def other_classes(ins: Instruction, classes: list[str]) -> Refusal:
+    """The refusal whose text shows the site's names, and what would join them to `classes`."""
+    names = merge_classes(classes_at(source.site) for source in ins.sources)
+    alone = ins.setup.simulated is None
+    return Refusal("classes", disagreement(ins.plan.data, ins.setup.name, names, classes, alone=alone))
 
 
 def check_unchanged(ins: Instruction) -> None:
@@ -37,3 +36,15 @@ def check_unchanged(ins: Instruction) -> None:
         raise Refusal("changed_data", "the site's images or labels are not those with which this run began.")
     if first != now:
         ins.store.write(name, now)
+    _check_same_reading(ins)
+
+
+def _check_same_reading(ins: Instruction) -> None:
+    """The same files give other pixels or masks under other keys."""
+    name, data = f"fingerprints/{ins.request.run}-reading", ins.sources[0].site.data
+    now = json.dumps({key: getattr(data, key) for key in PIXEL_KEYS}, default=str)
+    if (first := ins.store.read(name)) is None:
+        ins.store.write(name, now.encode())
+    elif first != now.encode():
+        began = first.decode(errors="replace")
+        raise Refusal("changed_data", f"this run began with other keys under data, which were {began}.")

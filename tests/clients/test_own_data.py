@@ -42,17 +42,6 @@ def run_on(simulate, folder, sites, *keys):
     )
 
 
-def test_patients_folders_do_not_leave_as_classes(simulate, tmp_path):
-    sites = {"a": TWO, "b": {f"MRN{number:04}": 2 for number in range(20)}}
-    with pytest.raises(UserError, match=r"(?s)b: its policy refuses.*20 classes.*rare_classes"):
-        run_on(simulate, tmp_path, sites)
-    assert "MRN" not in (tmp_path / "run0/sites/b/audit.jsonl").read_text()
-    assert (
-        "MRN0007"
-        in run_on(simulate, tmp_path, sites, "policies.b.consents=[rare_classes]").summary()["classes"]
-    )
-
-
 def test_one_patients_result_does_not_leave(simulate, tmp_path):
     sites = {"a": TWO, "b": TWO, "c": {"ill": 1, "well": 19}}
     found = run_on(simulate, tmp_path, sites, "held_out=[c]", "data.positive_class=ill").summary()["sites"][
@@ -89,8 +78,8 @@ def test_one_of_several_classes_gives_no_score():
 def test_a_node_refuses_to_go_on_with_other_images(tmp_path):
     store = FolderStore(tmp_path / "kit")
 
-    def ask(folder, run):
-        data = replace(DataConfig(), path=str(tmp_path / folder))
+    def ask(folder, run, **keys):
+        data = replace(DataConfig(), path=str(tmp_path / folder), **keys)
         sources = [load_source(open_site(data, "a"), data, 0)]
         check_unchanged(
             SimpleNamespace(sources=sources, setup=Setup(), store=store, request=SimpleNamespace(run=run))
@@ -103,6 +92,8 @@ def test_a_node_refuses_to_go_on_with_other_images(tmp_path):
     ask("other", "2")
     with pytest.raises(Refusal, match="changed_data"):
         ask("other", "1")
+    with pytest.raises(Refusal, match=r'changed_data.*"bit_depth": null'):
+        ask("moved", "1", bit_depth=12)
 
 
 def test_any_flipped_bit_of_a_stored_tensor_or_value_is_found():
