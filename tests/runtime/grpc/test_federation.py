@@ -2,7 +2,9 @@
 
 import contextlib
 import csv
+import errno
 import json
+import os
 import re
 import signal
 import threading
@@ -56,6 +58,11 @@ def received(run):
     return [json.loads(line) for line in (run / "received.jsonl").read_text().splitlines()]
 
 
+def agreed_summary(folder):
+    """Less its concerns, as only a simulation can read each image's prediction."""
+    return {key: value for key, value in folder.summary().items() if key != "concerns"}
+
+
 def status_of(run):
     return ServerFiles(run).status()
 
@@ -105,7 +112,7 @@ def test_three_training_nodes_and_an_unseen_one_match_the_simulation(
 ):
     simulated = simulate(tmp_path / "simulated", SECURE)
     same_weights(first_run.path, simulated.path)
-    assert RunFolder(first_run.path).summary() == simulated.summary()
+    assert agreed_summary(RunFolder(first_run.path)) == agreed_summary(simulated)
     files = {path.name for path in first_run.path.iterdir()}
     assert {"config.yaml", "metrics.csv", "report.html", "learning_curve.png"} <= files
     assert "sites" not in files
@@ -122,7 +129,7 @@ def test_nodes_segment_as_the_simulation_does(federation, simulate, same_weights
     assert federation.serve_here(*keys, f"held_out=[{D}]", f"out={tmp_path / 'served'}") == 0
     simulated = simulate(tmp_path / "simulated", *keys)
     same_weights(tmp_path / "served", simulated.path)
-    assert RunFolder(tmp_path / "served").summary() == simulated.summary()
+    assert agreed_summary(RunFolder(tmp_path / "served")) == agreed_summary(simulated)
 
 
 def test_the_server_is_one_process_on_one_port_and_nodes_listen_on_none(first_run, federation):
@@ -174,7 +181,8 @@ def test_kits_without_signed_keys_are_renewed_and_then_sum_securely(federation, 
     assert identical(
         weights_of(RunFolder(run)), weights_of(simulate(tmp_path / "local", *keys, "num_clients=4"))
     )
-    left = [entry["sha256"] for entry in federation.kits.audit(A) if entry["kind"] == protocol.UNMASK]
+    unmasking = RunFolder(run).roster().run_id, protocol.UNMASK
+    left = [e["sha256"] for e in federation.kits.audit(A) if (e["run"], e["kind"]) == unmasking]
     assert (
         left == [e["sha256"] for e in received(run) if (e["site"], e["kind"]) == (A, protocol.UNMASK)] != []
     )
@@ -324,14 +332,19 @@ def test_a_run_survives_a_killed_node_and_a_killed_server(
 
     # Neither a checkpoint that is cut short nor a full disk costs the last good one.
     checkpoint, resume = run / "checkpoint.safetensors", [*keys, f"resume={run}"]
-    (run / ".checkpoint.safetensors.partial").unlink(missing_ok=True)
     good = checkpoint.read_bytes()
     checkpoint.write_bytes(good[:-100])
     assert federation.serve_here(*resume) == 1
     assert "checkpoint.safetensors is damaged or cut short" in capsys.readouterr().err
     checkpoint.write_bytes(good)
-    (run / ".checkpoint.safetensors.partial").symlink_to("/dev/full")
-    assert federation.serve_here(*resume) == 1
+
+    def no_room(descriptor):
+        if Path(f"/proc/self/fd/{descriptor}").readlink().name == ".checkpoint.safetensors.partial":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", no_room)
+        assert federation.serve_here(*resume) == 1
     assert "checkpoint.safetensors: No space left on device" in capsys.readouterr().err
     assert checkpoint.read_bytes() == good
 
@@ -393,8 +406,8 @@ def test_a_site_that_joins_after_training_is_scored_and_added(first_run, federat
     federation.kits.change(f"add=[{late}]")
     node = federation.node(late)
     assert federation.serve_here(SECURE, f"resume={first_run.path}") == 0
-    after = RunFolder(first_run.path).summary()
-    assert after == simulate(tmp_path / "simulated", SECURE, "data.synthetic.unseen=2").summary()
+    after = agreed_summary(RunFolder(first_run.path))
+    assert after == agreed_summary(simulate(tmp_path / "simulated", SECURE, "data.synthetic.unseen=2"))
     assert after["sites"].keys() - before["sites"].keys() == {late}
     assert late in (first_run.path / "report.html").read_text()
     node.popen.terminate()
