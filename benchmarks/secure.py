@@ -4,6 +4,7 @@
 
 The server and seven synthetic sites run in this process. By default a site trains ResNet-18 on one batch of
 32-pixel images. Masking costs the same however long a site trains, so the ratio errs high.
+`--turns 1 num_clients=100` measures a large federation, in about 10 GB of memory.
 """
 
 import argparse

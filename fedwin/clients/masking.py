@@ -111,6 +111,7 @@ def _require_common_start(ins: Instruction, masking: Masking) -> None:
 
 @functools.lru_cache(maxsize=256)
 def _tell_once(run: str, text: str) -> None:
+    """Warn on the node's console, unless it has said this of the run already."""
     logger.warning(f"In run {run}: {text}")
 
 
@@ -119,14 +120,14 @@ def _step(kind: str, ins: Instruction, masking: Masking, site: Participant) -> P
     header = StepReply(nonce=ins.request.nonce)
     if kind == protocol.SHARES:
         sealed = site.share(masking.offers, masking.certificates, _kit_file(ins, AUTHORITY))
-        if not ins.setup.simulated and (text := site.cohort.pair_notice(site.offers)):
-            _tell_once(ins.request.run, text)
         return Packet(header, terms={protocol.SEALED: _tensors(sealed)})
     promises = Promises.load(ins.store, ins.request.run)
     subject = "the probes" if ins.masks_probes else str(ins.request.round)
     if kind == protocol.CONFIRM:
         signature = site.confirm(masking.summed, _key(ins))
         promises.require_one_sum(subject, site.recipe)
+        if not ins.setup.simulated and (text := site.cohort.pair_notice(site.summed)):
+            _tell_once(ins.request.run, text)
         return Packet(StepReply(nonce=header.nonce, signature=signature, summed=site.summed))
     seeds, keys = site.reveal(masking.signatures, _kit_file(ins, AUTHORITY))
     promises.record_sum(subject, site.recipe)

@@ -131,7 +131,8 @@ class Attempt:
         reasons = "".join(f"\n  - {client}: {reason}" for client, reason in sorted(self.rejected.items()))
         if needed == self.cohort.least > self.rules.threshold:
             strict = min(name for name, offer in self.cohort.offers.items() if offer.least == needed)
-            reasons += f"\nThe policy of {strict} has min_summed_sites={needed}. Ask for less, or {OR_PLAIN}."
+            reasons += f"\nThe policy of {strict} has min_summed_sites={needed}. "
+            reasons += f"Ask that hospital to lower it, or {OR_PLAIN}."
         if self._refused("update_range"):
             reasons += f"\nTraining diverged: lower train.lr. If such large changes are meant, {OR_PLAIN}."
         enough = len(remaining) + len(self.lost) >= needed

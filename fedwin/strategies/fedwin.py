@@ -133,7 +133,12 @@ class FedWinStrategy(Strategy):
     ) -> list[Message]:
         """Requests about the probes, which need nothing of the network."""
         self.exchange.open(grid)
-        common = {"run": self.roster.run_id, "round": self.state.best.round, "plan": self.plan.to_json()}
+        common = {
+            "run": self.roster.run_id,
+            "round": self.state.best.round,
+            "plan": self.plan.to_json(),
+            **more,
+        }
         return [
             message
             for client in clients
@@ -145,7 +150,6 @@ class FedWinStrategy(Strategy):
                 unseen=client not in self.roster.clients,
                 masking=(maskings or {}).get(client),
                 **common,
-                **more,
             )
         ]
 
@@ -288,7 +292,7 @@ class FedWinStrategy(Strategy):
         server, combined, diverged = self.server_round(number), None, False
         found: Replies[Any]
         if self._secure:
-            found = self._secure.gather(replies)
+            found = masked = self._secure.gather(replies)
         else:
             sort = partial(self.exchange.sort, replies, Update)
             found, diverged = usable_updates(sort, weights, terms, self._frozen, self.sites_of, server)
@@ -296,7 +300,7 @@ class FedWinStrategy(Strategy):
         self.require_quorum(f"Round {number}", found, "\nTraining diverged: lower train.lr." * diverged)
         self.note_rejected(f"Round {number}", found)
         if self._secure:  # only with a quorum: once unmasked, the round could not be summed again
-            combined = secure_combination(self._secure, found.accepted, self.method, self.state.latest)
+            combined = secure_combination(self._secure, masked.accepted, self.method, self.state.latest)
         else:
             # A tensor that a site has changed, such as a moving average, only seemed frozen.
             self._frozen -= {name for update in found.accepted.values() for name in update.weights}
