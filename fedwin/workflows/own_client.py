@@ -13,12 +13,13 @@ from torch.utils.data import Dataset
 from fedwin import plugins
 from fedwin.clients.app import add_routes, respond
 from fedwin.clients.gate import decline
-from fedwin.clients.policy import POLICY, Policy
+from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Source, load_source
-from fedwin.clients.store import open_store
+from fedwin.clients.store import Store, open_store
 from fedwin.configs.plan import Plan
 from fedwin.data.datasets import DatasetSite
+from fedwin.federation.secure.identity import SITE_KEY
 from fedwin.methods import Method
 from fedwin.probes.readout import input_steps
 
@@ -51,6 +52,8 @@ class Hospital:
         try:
             store = open_store(context)
             if self.policy is not None or store.read(POLICY) is None:
+                if "require_secure_aggregation" not in (self.policy or {}):
+                    policy = replace(policy, require_secure_aggregation=_is_a_demanding_kit(store))
                 store.write(POLICY, policy.to_yaml().encode())
         except Exception as error:  # its text would go to the server
             return decline(message, context, error)
@@ -64,6 +67,13 @@ class Hospital:
             site = DatasetSite(self.name, self.dataset, classes, data, further)
             self._loaded = {key: load_source(site, data, plan.seed, plan.privacy.epsilon is not None)}
         return [self._loaded[key]]
+
+
+def _is_a_demanding_kit(store: Store) -> bool:
+    """Whether the folder is a kit whose hospital has not allowed plain runs."""
+    if store.read(SITE_KEY) is None:
+        return False
+    return (stored := store.read(POLICY)) is None or read_policy(stored).require_secure_aggregation
 
 
 def add_hospital(app: ClientApp, hospital: Callable[[Context], Hospital]) -> None:

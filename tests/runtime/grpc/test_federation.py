@@ -1,8 +1,10 @@
-"""Real processes over TLS. Four resident nodes serve one run after another."""
+"""Real processes over TLS. Four resident nodes serve one run after another, plain unless it says so."""
 
 import contextlib
 import csv
+import errno
 import json
+import os
 import re
 import signal
 import threading
@@ -38,6 +40,7 @@ from fedwin.workflows.run import run_simulation
 
 A, B, C, D = NAMES = [f"hospital_0{number}" for number in range(1, 5)]
 FOUR = f"data.sites=[{','.join(NAMES)}]"
+SECURE, PLAIN = "privacy.secure_aggregation=true", "privacy.secure_aggregation=false"
 
 
 def listening(process):
@@ -55,6 +58,11 @@ def received(run):
     return [json.loads(line) for line in (run / "received.jsonl").read_text().splitlines()]
 
 
+def agreed_summary(folder):
+    """Less its concerns, as only a simulation can read each image's prediction."""
+    return {key: value for key, value in folder.summary().items() if key != "concerns"}
+
+
 def status_of(run):
     return ServerFiles(run).status()
 
@@ -69,13 +77,13 @@ def rounds_trained(run, name):
 @pytest.fixture(scope="module")
 def federation(tmp_path_factory, make_kits, site_keys, server_keys, tunnel):
     folder = tmp_path_factory.mktemp("federation")
-    kits = make_kits(folder / "kits", *NAMES)
+    kits = make_kits(folder / "kits", *NAMES, plain=True)
     with tunnel(kits.port) as proxy, Forks(folder) as processes:
 
         def node(name, *more):
             return processes.fedwin("node", f"kit={kits.site(name)}", "heartbeat=10", *site_keys, *more)
 
-        keys = [f"kit={kits.server}", *server_keys, "wait=300", "deadline=300"]
+        keys = [f"kit={kits.server}", *server_keys, PLAIN, "wait=300", "deadline=300"]
 
         nodes = {name: node(name) for name in (B, C, D)}
         nodes[A] = node(A, f"proxy={proxy.url}")
@@ -92,7 +100,7 @@ def federation(tmp_path_factory, make_kits, site_keys, server_keys, tunnel):
 @pytest.fixture(scope="module")
 def first_run(federation, tmp_path_factory):
     run = tmp_path_factory.mktemp("first") / "run"
-    server = federation.serve(f"held_out=[{D}]", f"out={run}")
+    server = federation.serve(SECURE, f"held_out=[{D}]", f"out={run}")
     server.expect("Listening on")
     ports, family = listening(server), server.family()
     assert server.wait() == 0, server.output
@@ -102,9 +110,9 @@ def first_run(federation, tmp_path_factory):
 def test_three_training_nodes_and_an_unseen_one_match_the_simulation(
     first_run, simulate, same_weights, tmp_path
 ):
-    simulated = simulate(tmp_path / "simulated")
+    simulated = simulate(tmp_path / "simulated", SECURE)
     same_weights(first_run.path, simulated.path)
-    assert RunFolder(first_run.path).summary() == simulated.summary()
+    assert agreed_summary(RunFolder(first_run.path)) == agreed_summary(simulated)
     files = {path.name for path in first_run.path.iterdir()}
     assert {"config.yaml", "metrics.csv", "report.html", "learning_curve.png"} <= files
     assert "sites" not in files
@@ -121,7 +129,7 @@ def test_nodes_segment_as_the_simulation_does(federation, simulate, same_weights
     assert federation.serve_here(*keys, f"held_out=[{D}]", f"out={tmp_path / 'served'}") == 0
     simulated = simulate(tmp_path / "simulated", *keys)
     same_weights(tmp_path / "served", simulated.path)
-    assert RunFolder(tmp_path / "served").summary() == simulated.summary()
+    assert agreed_summary(RunFolder(tmp_path / "served")) == agreed_summary(simulated)
 
 
 def test_the_server_is_one_process_on_one_port_and_nodes_listen_on_none(first_run, federation):
@@ -145,7 +153,9 @@ def test_further_terms_cross_the_wire_and_the_logs_agree(federation, simulate, s
     for name in NAMES:
         federation.kits.set_policy(name, consents=["control_variates"])
     assert federation.serve_here(*keys, f"out={run}") == 0
-    left = [entry["sha256"] for entry in federation.kits.audit(A) if "terms" in entry]
+    left = [
+        entry["sha256"] for entry in federation.kits.audit(A) if "control_variates" in entry.get("terms", {})
+    ]
     assert left == [e["sha256"] for e in received(run) if (e["site"], e["kind"]) == (A, "train")]
     same_weights(run, simulate(tmp_path / "simulated", *keys, "num_clients=4").path)
 
@@ -162,16 +172,17 @@ def test_a_server_draws_the_simulations_sites_and_tracks_them(federation, simula
 
 def test_kits_without_signed_keys_are_renewed_and_then_sum_securely(federation, simulate, tmp_path, capsys):
     """Release 0.1.0 signed no site's key."""
-    keys, run = [FOUR, "privacy.secure_aggregation=true"], tmp_path / "run"
+    keys, run = [FOUR, SECURE], tmp_path / "run"
     (federation.kits.server / CERTIFICATES).unlink()
     assert federation.serve_here(*keys, f"out={run}") == 1
-    assert "renew=true" in capsys.readouterr().err and not run.exists()
+    assert re.search(f"renew=true.*{PLAIN}", capsys.readouterr().err) and not run.exists()
     federation.kits.change("renew=true")
     assert federation.serve_here(*keys, f"out={run}") == 0
     assert identical(
         weights_of(RunFolder(run)), weights_of(simulate(tmp_path / "local", *keys, "num_clients=4"))
     )
-    left = [entry["sha256"] for entry in federation.kits.audit(A) if entry["kind"] == protocol.UNMASK]
+    unmasking = RunFolder(run).roster().run_id, protocol.UNMASK
+    left = [e["sha256"] for e in federation.kits.audit(A) if (e["run"], e["kind"]) == unmasking]
     assert (
         left == [e["sha256"] for e in received(run) if (e["site"], e["kind"]) == (A, protocol.UNMASK)] != []
     )
@@ -179,7 +190,7 @@ def test_kits_without_signed_keys_are_renewed_and_then_sum_securely(federation, 
 
 @pytest.mark.slow
 def test_a_secure_run_survives_a_server_killed_in_mid_sum(federation, simulate, tmp_path):
-    keys, run = [FOUR, "privacy.secure_aggregation=true", "rounds=3"], tmp_path / "run"
+    keys, run = [FOUR, SECURE, "rounds=3"], tmp_path / "run"
     answered = federation.nodes[A].output.count("Answered query.confirm")
     server = federation.serve(*keys, f"out={run}")
     federation.nodes[A].expect("Answered query.confirm", answered + 3)
@@ -194,7 +205,7 @@ def test_a_secure_run_survives_a_server_killed_in_mid_sum(federation, simulate, 
 @pytest.mark.slow
 def test_a_private_and_secure_run_pays_once_for_a_round_that_a_kill_repeats(federation, tmp_path):
     run, node, kits = tmp_path / "run", federation.nodes[A], federation.kits
-    keys = [FOUR, "method=win", "privacy.epsilon=8", "privacy.secure_aggregation=true", "rounds=3"]
+    keys = [FOUR, "method=win", "privacy.epsilon=8", SECURE, "rounds=3"]
     kits.set_policy(A, max_epsilon=10)
     try:
         answered = node.output.count("Answered train")
@@ -321,14 +332,19 @@ def test_a_run_survives_a_killed_node_and_a_killed_server(
 
     # Neither a checkpoint that is cut short nor a full disk costs the last good one.
     checkpoint, resume = run / "checkpoint.safetensors", [*keys, f"resume={run}"]
-    (run / ".checkpoint.safetensors.partial").unlink(missing_ok=True)
     good = checkpoint.read_bytes()
     checkpoint.write_bytes(good[:-100])
     assert federation.serve_here(*resume) == 1
     assert "checkpoint.safetensors is damaged or cut short" in capsys.readouterr().err
     checkpoint.write_bytes(good)
-    (run / ".checkpoint.safetensors.partial").symlink_to("/dev/full")
-    assert federation.serve_here(*resume) == 1
+
+    def no_room(descriptor):
+        if Path(f"/proc/self/fd/{descriptor}").readlink().name == ".checkpoint.safetensors.partial":
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", no_room)
+        assert federation.serve_here(*resume) == 1
     assert "checkpoint.safetensors: No space left on device" in capsys.readouterr().err
     assert checkpoint.read_bytes() == good
 
@@ -389,9 +405,9 @@ def test_a_site_that_joins_after_training_is_scored_and_added(first_run, federat
     before, late = RunFolder(first_run.path).summary(), "hospital_05"
     federation.kits.change(f"add=[{late}]")
     node = federation.node(late)
-    assert federation.serve_here(f"resume={first_run.path}") == 0
-    after = RunFolder(first_run.path).summary()
-    assert after == simulate(tmp_path / "simulated", "data.synthetic.unseen=2").summary()
+    assert federation.serve_here(SECURE, f"resume={first_run.path}") == 0
+    after = agreed_summary(RunFolder(first_run.path))
+    assert after == agreed_summary(simulate(tmp_path / "simulated", SECURE, "data.synthetic.unseen=2"))
     assert after["sites"].keys() - before["sites"].keys() == {late}
     assert late in (first_run.path / "report.html").read_text()
     node.popen.terminate()
@@ -441,7 +457,7 @@ def test_four_nodes_on_real_images_match_the_simulation(real_data, make_kits, sa
     images, names = real_data("wbc"), ["barcelona", "bccd", "cellavision", "tecom"]
     kits = make_kits(tmp_path / "kits", *names)
     keys = ["held_out=[tecom]", "rounds=1", "data.image_size=32", "model.args.widths=[8,8,12]", "device=cpu"]
-    keys += ["train.batch_size=64", "method.episodes.every=1", "method.episodes.steps=2"]
+    keys += [SECURE, "train.batch_size=64", "method.episodes.every=1", "method.episodes.steps=2"]
     with Forks(tmp_path) as processes:
         for name in names:
             processes.fedwin("node", f"kit={kits.site(name)}", f"data.path={images / name}", "device=cpu")
