@@ -80,9 +80,9 @@ def _sums(ins: Instruction, source: Source) -> Tensor:
     layout, rows, targets = layout_of(ins.plan), source.train, source.targets(ins.learner.task)
     if (noise := probe_noise(ins.plan)) is not None:
         return _noisy_sums(ins, source, noise)
-    if not ins.plan.privacy.secure_aggregation:  # the server will read them as they are
-        groups = groups_of(targets[rows], layout.classes)
-        rows = rows[outside_small_groups(groups, layout.findings, ins.policy.min_class_images).numpy()]
+    # Even a secure total shows a class that one site alone has, and each of two sites sees the other's sums.
+    groups = groups_of(targets[rows], layout.classes)
+    rows = rows[outside_small_groups(groups, layout.findings, ins.policy.min_class_images).numpy()]
     found = _features(ins, source, rows)
     return layout.flat(sums_of(((x, groups_of(targets[part], layout.classes)) for part, x in found), layout))
 

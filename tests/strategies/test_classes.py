@@ -181,7 +181,8 @@ def test_a_dry_run_shows_each_step_or_the_refusal(tmp_path, capsys):
     own = [f"kit={tmp_path}/kits/sites/a", f"data.path={folders(tmp_path / 'data', {'a': RENAMED})}/a"]
     for keys, steps, shown in (([], 3, '"healthy"]'), (["data.classes=[glaucoma,normal]"], 1, '"classes"}')):
         settings = tmp_path / "settings.json"
-        settings.write_text(Plan.of(compose(RunConfig, [*KEYS, *keys])).to_json())
+        config = compose(RunConfig, [*KEYS, *keys, "privacy.secure_aggregation=true"])
+        settings.write_text(Plan.of(config).to_json())
         capsys.readouterr()
         assert node.main([*own, "device=cpu", "dry_run=true", f"settings={settings}"]) == 0
         printed = capsys.readouterr().out
