@@ -28,9 +28,9 @@ def print_run(summary: dict[str, Any], folder: Path) -> None:
     data = " on synthetic data" if summary["synthetic"] else ""
     kept = f", round {summary['selected_round']}" if summary["selected_round"] else ""
     console.print(f"\n{summary['method']}{data}{kept}")
+    console.print(table)
     for concern in summary.get("concerns", []):
         console.print(Text(concern, "bold yellow"))
-    console.print(table)
     console.print(
         "Training hospitals are scored on their validation images, unseen ones on all their images."
     )

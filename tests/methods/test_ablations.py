@@ -11,7 +11,8 @@ from torch.testing import assert_close
 
 import fedwin
 from fedwin import nn
-from fedwin.clients import batches, training
+from fedwin.clients import batches
+from fedwin.clients.batches import rate_factor
 from fedwin.configs.schema import TrainConfig
 from fedwin.federation import protocol
 from fedwin.methods.dcn import Dcn
@@ -78,11 +79,9 @@ def test_a_variant_changes_what_is_learnt(simulate, tmp_path, keys):
 
 def test_schedules():
     warm = TrainConfig(warmup=0.2)
-    assert [training.rate_factor(warm, at) for at in (0, 0.1, 0.2, 0.6, 1)] == pytest.approx(
-        [0, 0.5, 1, 0.5, 0]
-    )
+    assert [rate_factor(warm, at) for at in (0, 0.1, 0.2, 0.6, 1)] == pytest.approx([0, 0.5, 1, 0.5, 0])
     steps = TrainConfig(schedule="step", milestones=[0.5, 0.75], decay=0.1)
-    assert [training.rate_factor(steps, at) for at in (0.49, 0.5, 0.8)] == pytest.approx([1, 0.1, 0.01])
+    assert [rate_factor(steps, at) for at in (0.49, 0.5, 0.8)] == pytest.approx([1, 0.1, 0.01])
 
 
 def test_pooled_dcn_takes_the_other_sites_live_dsbn_as_its_bank(simulate, tmp_path, monkeypatch):

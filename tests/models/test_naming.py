@@ -146,7 +146,7 @@ def test_code_beside_the_weights_never_runs(published, tmp_path):
         ({"name": "resnet18", "args": {"checkpoint_path": "weights"}}, "not passed to timm"),
         ({"name": "resnet18", "args": {"pretrained_cfg": {"file": "x"}}}, "not passed to timm"),
         ({"name": "resnet18", "args": {"colour": 3}}, "Cannot build resnet18.*colour"),
-        ({"name": "vit_tiny_patch16_224", "args": {"depth": 10**6}}, "not passed to timm"),
+        ({"name": "vit_tiny_patch16_224", "args": {"depth": 10**6}}, "must be at most 200"),
         ({"name": "x", "architecture": {"model_type": "vit", "num_hidden_layers": 10**6}}, "layers at most"),
         ({"name": "x", "architecture": {"model_type": "vit", "hidden_act": "owner/name"}}, "switch or word"),
         ({"name": "x", "architecture": {"model_type": "vit"} | FETCHED_KERNEL}, "must be sdpa or eager"),

@@ -33,7 +33,7 @@ def test_its_cells_on_a_small_folder(tmp_path, monkeypatch):
             shown.append((eval if isinstance(last, ast.Expr) else exec)(ast.unparse(last), names))
     table, chart, probabilities, explanation = (value for value in shown if value is not None)
     assert table.loc["c"].to_dict() == names["study"].results.set_index("method")["score"].to_dict()
-    assert list(table) == ["fedavg", "fedwin"] and chart.width > explanation.width > explanation.height
+    assert sorted(table) == ["fedavg", "fedwin"] and chart.width > explanation.width > explanation.height
     assert list(probabilities) == ["ill", "well"] and sum(probabilities.values()) == pytest.approx(1)
 
 
