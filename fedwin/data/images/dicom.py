@@ -12,6 +12,7 @@ from fedwin.data import traits
 from fedwin.data.images.pixels import Opened, Window, check_size, scaled
 
 HEAD_BYTES = 132
+_BULK, _REACH = (0.5, 99.5), 0.25  # percentiles, and the share of their span by which a stray lies beyond
 
 File = str | os.PathLike[str]
 
@@ -61,7 +62,9 @@ def decode(path: File, frame: str) -> np.ndarray:
     return np.asarray(open_frame(path, frame).picture)
 
 
-def open_frame(path: File, frame: str | None, window: Window | None = None) -> Opened:
+def open_frame(
+    path: File, frame: str | None, window: Window | None = None, clip_strays: bool = True
+) -> Opened:
     """The other frames are not decoded. `window` takes the place of the file's own."""
     header = header_of(path)
     if not header.get("Rows") or not header.get("Columns"):
@@ -70,7 +73,7 @@ def open_frame(path: File, frame: str | None, window: Window | None = None) -> O
     if _frames(header) > 1 and frame == "refuse":
         raise ValueError(f"it has {_frames(header)} frames; choose one with data.frame=middle or first")
     index = _frames(header) // 2 if frame != "first" else 0
-    shown = _shown(_stored_values(path, header, index), header, index, window)
+    shown = _shown(_stored_values(path, header, index), header, index, window, clip_strays)
     doubts = [traits.FRAMES] * (_frames(header) > 1 and frame is None)
     return Opened(
         Image.fromarray(shown), doubts, aspect=_aspect(header, index), spacing=_spacing(header, index)
@@ -103,7 +106,9 @@ def _aspect(header: Any, index: int) -> float:
     return 1.0
 
 
-def _shown(values: np.ndarray, header: Any, index: int, window: Window | None) -> np.ndarray:
+def _shown(
+    values: np.ndarray, header: Any, index: int, window: Window | None, clip_strays: bool
+) -> np.ndarray:
     from pydicom import pixels
 
     if header.PhotometricInterpretation == "PALETTE COLOR":
@@ -116,7 +121,7 @@ def _shown(values: np.ndarray, header: Any, index: int, window: Window | None) -
     padding = _padding(values, header)
     if padding.any() and not padding.all():  # it is no part of the image's range (PS3.3 C.7.5.1.1.2)
         values = np.where(padding, values[~padding].min(), values)
-    grey = _windowed(values, header, index, window)
+    grey = _windowed(values, header, index, window, clip_strays)
     grey = 255 - grey if header.PhotometricInterpretation == "MONOCHROME1" else grey
     return np.where(padding, 0, grey)
 
@@ -190,7 +195,9 @@ def _rescaled(values: np.ndarray, header: Any, index: int) -> np.ndarray:
     return values.astype(np.float32) * (slope or 1) + (intercept or 0)
 
 
-def _windowed(values: np.ndarray, header: Any, index: int, given: Window | None) -> np.ndarray:
+def _windowed(
+    values: np.ndarray, header: Any, index: int, given: Window | None, clip_strays: bool
+) -> np.ndarray:
     """Rescale, then the first VOI table or window (PS3.3 C.11.2); with neither, the frame's own range."""
     values = _rescaled(values, header, index)
     window = {} if given else _for_frame(header, index, "FrameVOILUTSequence")
@@ -207,4 +214,12 @@ def _windowed(values: np.ndarray, header: Any, index: int, given: Window | None)
     low, high = float(values.min()), float(values.max())
     if header.get("BitsStored") == 8 and low >= 0 and high <= 255:
         return scaled(values, 0, 255)
-    return scaled(values, low, high)
+    kept = _without_strays(values) if clip_strays else values
+    return scaled(values, float(kept.min()), float(kept.max()))
+
+
+def _without_strays(values: np.ndarray) -> np.ndarray:
+    """The values less a few that lie far from the rest, as hot pixels do. A blank ground has no range."""
+    low, high = np.percentile(values, _BULK, method="nearest")
+    reach = _REACH * (high - low)
+    return values[(low - reach <= values) & (values <= high + reach)] if reach else values

@@ -66,6 +66,7 @@ class Preprocessing:
     window: tuple[float, float] | None = None
     bit_depth: int | None = None
     volumes: VolumeSteps | None = None  # they take the place of the rest; a bundle has them in its settings
+    clip_strays: bool = True  # whether hot pixels stay out of a DICOM frame's own range; 0.1.0 let them in
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", self.window and tuple(map(float, self.window)))
@@ -79,15 +80,18 @@ class Preprocessing:
     def to_dict(self) -> dict[str, Any]:
         """Without the steps that are unset, so that a release which lacks them can read the rest."""
         steps = asdict(self) | {"window": self.window and list(self.window), "volumes": None}
+        steps["clip_strays"] = self.clip_strays or None
         if not isinstance(self.image_size, int):
             steps["image_size"] = list(self.shape)
         return {key: value for key, value in steps.items() if value is not None}
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
-        steps = {field.name: getattr(data, field.name) for field in fields(cls)}
+        steps = {
+            field.name: getattr(data, field.name) for field in fields(cls) if field.name != "clip_strays"
+        }
         steps["volumes"] = VolumeSteps.of(data) if data.volumes.enabled else None
-        return cls(**steps)
+        return cls(**steps, clip_strays=data.strict)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -108,8 +112,9 @@ class Preprocessing:
                 raise UserError(f"{heading}: this release does not know the step {key!r}. Upgrade fedwin.")
             if type(value) is not kinds[key] and (key, type(value)) != ("image_size", list):
                 raise UserError(f"{heading}: {key}={value!r} is not of type {kinds[key].__name__}.")
+        clip_strays = stored.pop("clip_strays", False)
         parse(DataConfig, dict(stored), heading)
-        return cls(**stored)
+        return cls(**stored, clip_strays=clip_strays)
 
     def apply(self, picture: Image.Image, aspect: float = 1.0) -> tuple[np.ndarray, Placement]:
         """An 8-bit grey or RGB picture as uint8 [H, W, 3], and how it was placed there.

@@ -117,7 +117,7 @@ def _decode(source: ImageSource, steps: Preprocessing) -> Opened:
     if os.fspath(source).lower().endswith((".nii", ".nii.gz")):
         raise ValueError(f"it is a NIfTI volume, and {VOLUMES_HINT}")
     if dicom.is_dicom(source):
-        return dicom.open_frame(source, steps.frame, steps.window)
+        return dicom.open_frame(source, steps.frame, steps.window, steps.clip_strays)
     opened, has_more = _first_page(Path(source), steps)
     opened.doubts += [traits.PAGES] * (has_more and steps.frame != "first")
     return opened
