@@ -20,6 +20,10 @@ _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\u200e\u200f\u2060\ufeff]")
 _HEALTHY = re.compile(
     r"normal|healthy|benign|controls?|neg(ative)?|none|absent|uninfected|unaffected|nofindings?"
 )
+_HARMLESS = re.compile(  # anywhere in a name, these may make it the healthier of two
+    r"(?<![a-z])(no|non|not|without|free|normal|healthy|benign|controls?|neg(ative)?|clear|clean|good|ok|intact"
+    r"|nilm|na?ev(us|i)|nv|background)(?![a-z])|^non(?!e)"
+)
 _OPPOSITES = {"0": "1", "-": "+", "n": "y", "no": "yes", "false": "true", "nrg": "rg"}
 _SPLITS = {
     **dict.fromkeys(("train", "training", "trn"), "train"),
@@ -92,18 +96,20 @@ def default_positive(classes: list[str]) -> str | None:
     """Of two classes, the positive one if their names leave no doubt, as beside `normal` or `no_dr`."""
 
     def is_negative(name: str, other: str) -> bool:
+        may_be_healthy = _HARMLESS.search(name_key(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", other)))
         name, other = (re.sub(r"[ -]+(?=.)", "", name_key(one)) for one in (name, other))
-        denials = (
-            f"no{other}",
-            f"non{other}",
-            f"without{other}",
-            f"{other.removesuffix('positive')}negative",
-        )
-        return bool(_HEALTHY.fullmatch(name)) or _OPPOSITES.get(name) == other or name in denials
+        if _HEALTHY.fullmatch(name):
+            return _denies(other, name) or not (may_be_healthy or _HEALTHY.fullmatch(other))
+        return _OPPOSITES.get(name) == other or (_denies(name, other) and not may_be_healthy)
 
     pairs = permutations(classes) if len(classes) == 2 else ()
     found = [other for name, other in pairs if is_negative(name, other)]
     return found[0] if len(found) == 1 else None
+
+
+def _denies(name: str, other: str) -> bool:
+    denials = (f"{word}{other}" for word in ("no", "non", "not", "without"))
+    return name in (*denials, f"{other.removesuffix('positive')}negative")
 
 
 def split_named(text: str) -> str | None:

@@ -13,7 +13,11 @@ from fedwin.configs.data_schema import AugmentConfig
 from fedwin.configs.plan import Plan
 from fedwin.data.site import Site
 
-_SIDE = re.compile(r"left|(?<!b)right|dextro|situs|(?<![a-z])(l|r|lt|rt|od|os)(?![a-z])", re.IGNORECASE)
+_SIDE = re.compile(
+    r"left|(?<!b)right|dext[er]|sinist|situs|link[es]|recht|gauche|droit|izquierd|derech|esquerd|direit|[左右]"
+    r"|(?<![a-z])([lr](t|v|[ul][lq]|bbb)?|rml|od|os)(?![a-z])",  # as of ventricles, lobes and quadrants
+    re.IGNORECASE,
+)
 _IMAGES_SEEN, _BANDS, _FEWEST = 256, 4, 4
 _CLEAR = 4.0  # standard errors, which chance seldom reaches
 _OPPOSITE = -0.8  # a cosine
