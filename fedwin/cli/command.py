@@ -55,6 +55,7 @@ def run_command(
         for number, (job, config) in enumerate(zip(jobs, configs, strict=True)):
             if flags.multirun:
                 print(f"#{number} of {len(jobs)} jobs: {' '.join(job)}", file=sys.stderr)
+            _check_threads(config)
             if status := action(config):
                 return status
         return 0
@@ -100,6 +101,14 @@ def _read_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     if flags.config_name:
         keys.insert(0, f"config={Path(flags.config_dir or '', flags.config_name.removesuffix('.yaml'))}.yaml")
     return flags, keys
+
+
+def _check_threads(config: Any) -> None:
+    """OpenMP ends a process that cannot start its threads. A cluster, or a stored run, keeps its count."""
+    is_fixed = getattr(config, "resume", None) or getattr(getattr(config, "runtime", None), "address", None)
+    cores, threads = os.cpu_count() or 1, getattr(config, "threads", 1)
+    if threads > max(16, 2 * cores) and not is_fixed:
+        raise UserError(f"threads={threads} is far more than this machine has cores. Set threads={cores}.")
 
 
 def _separate_outputs(configs: list[Any]) -> None:

@@ -16,7 +16,15 @@ from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, parse
 from fedwin.configs.yaml_files import read_yaml, to_yaml
 from fedwin.errors import UserError, os_errors
-from fedwin.files import append_line, load_json, read_file, safe_name, write_atomically, write_json
+from fedwin.files import (
+    append_line,
+    load_json,
+    make_folder,
+    read_file,
+    safe_name,
+    write_atomically,
+    write_json,
+)
 
 FORMAT = 1
 
@@ -77,7 +85,7 @@ class RunFolder:
 
     def lock(self) -> AbstractContextManager[object]:
         with os_errors(f"Cannot write to {self.path}"):
-            self.path.mkdir(parents=True, exist_ok=True)
+            make_folder(self.path)
             return hold(self.path, f"Another process is working in {self.path}. Let it finish, or stop it.")
 
     @property

@@ -22,6 +22,7 @@ from fedwin.data.readers import read_catalogue
 from fedwin.data.walk import absolute, find_images
 from fedwin.errors import UserError, os_errors
 from fedwin.federation.classes import check_own_sites
+from fedwin.files import make_folder
 
 
 @dataclass
@@ -100,7 +101,7 @@ def _unlabelled(data: DataConfig) -> list[Site]:
 def _write_sheet(path: Path, content: bytes) -> None:
     """It shows patients' images, so only its owner can read it."""
     with os_errors(f"Cannot write {path}"):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_folder(path.parent)
         with private_file(path) as file:
             file.write(content)
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def measure_corruption(config: EvaluateConfig, bundle: Bundle, root: Path) -> tuple[dict[str, Any], Table]:
-    """The mean corruption error is the plain mean over corruptions and severities, with no baseline."""
+    """The mean corruption error is the plain mean over all corruptions and severities, with no baseline."""
     if not isinstance(bundle.task, Classification):
         raise UserError(
             f"The corruption error needs one class an image, and this is task={bundle.plan.task}."
@@ -36,12 +36,13 @@ def measure_corruption(config: EvaluateConfig, bundle: Bundle, root: Path) -> tu
             float((_predicted(bundle, part, config.batch_size) != truth).mean()) for part, truth in parts
         ]
     score, missing = float(np.mean([*errors.values()])), [name for name in CORRUPTIONS if name not in errors]
+    metric = "partial_error" if missing else "mce"
     summary = {
         "site": found.folder.name,
-        "metric": "mce",
+        "metric": metric,
         "score": score,
         "images": len(found.labels) * len(errors),
-        "metrics": {"mce": score},
+        "metrics": {metric: score},
         "errors": errors,
         "notes": [f"The mean lacks {some(missing, 15)}, so it is not the published measure."] * bool(missing),
     }

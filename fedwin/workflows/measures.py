@@ -20,7 +20,11 @@ from fedwin.workflows.retrieval import measure_retrieval
 logger = logging.getLogger(__name__)
 
 _MEASURES = {"corruption": measure_corruption, "retrieval": measure_retrieval}
-HEADLINES = {"mce": "mean corruption error", "mAP": "mean average precision"}
+HEADLINES = {
+    "mce": "mean corruption error",
+    "partial_error": "mean error over some corruptions",
+    "mAP": "mean average precision",
+}
 
 
 def measure_of(path: str, asked: str = "auto") -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from fedwin.configs.predict_schema import BundleKeys, RunningKeys
 from fedwin.errors import UserError, os_errors
+from fedwin.files import make_folder
 from fedwin.store.bundle.predictor import Bundle
 
 
@@ -35,7 +36,7 @@ def new_folder(out: str, bundle: Bundle) -> Iterator[Path]:
         is_new = not path.exists()
         if not is_new and (not path.is_dir() or any(entry.suffix != ".partial" for entry in path.iterdir())):
             raise UserError(f"out={out} is not an empty folder, and nothing is overwritten. Name a new one.")
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_folder(path)
         partial = Path(tempfile.mkdtemp(".partial", ".", path))
     try:
         yield partial

@@ -10,6 +10,7 @@ from fedwin.data.fingerprints import Stamp
 from fedwin.data.listing import Catalogue, Listing, Store, text_table
 from fedwin.data.walk import inside
 from fedwin.errors import UserError
+from fedwin.files import open_regular
 
 SEVERITIES = 5
 CORRUPTIONS = (
@@ -100,6 +101,7 @@ def read_corrupted(root: Path) -> Corrupted:
 
 def _array(file: Path) -> np.ndarray:
     try:
+        open_regular(file).close()  # NumPy would wait for ever on a pipe
         array = np.load(file, mmap_mode="r", allow_pickle=False)
     except OSError as error:
         raise UserError(f"Cannot read {file}: {error.strerror}.") from error
