@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedwin.data.checks.copies import ACROSS_SITES, OF_HELD_OUT
+from fedwin.data.checks.quick import SHARED_PATIENTS
 from fedwin.data.listing import some
 from fedwin.errors import os_errors
 from fedwin.files import open_regular
@@ -37,7 +38,7 @@ def concerns(summary: dict[str, Any], folder: RunFolder | None = None) -> list[s
     ]
     copies = (note for note in summary.get("data_notes", []) if note.startswith(ACROSS_SITES))
     found += [note + " Its score is no independent test." * (OF_HELD_OUT in note) for note in copies]
-    return found
+    return found + [note for note in summary.get("data_notes", []) if note.startswith(SHARED_PATIENTS)]
 
 
 def diverged(summary: dict[str, Any]) -> bool:

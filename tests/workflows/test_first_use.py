@@ -57,3 +57,14 @@ def test_far_more_threads_than_cores_stop_a_new_run(tmp_path, monkeypatch, capsy
     monkeypatch.setattr(os, "cpu_count", lambda: 2)
     assert simulate.main([*TINY, "threads=64", f"out={tmp_path}/run"]) == 1
     assert "Set threads=2." in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+def test_the_card_opens_with_patients_on_both_sides(home, tmp_path):
+    rows = [f"{path},{path.parts[-3]},{path.parts[-2]},MRN{path.stem}" for path in home.glob("data/*/*/*")]
+    (tmp_path / "manifest.csv").write_text("\n".join(["path,site,label,patient", *rows]))
+    assert (
+        simulate.main([*TINY, f"data.path={tmp_path}/manifest.csv", "held_out=[b]", f"out={tmp_path}/run"])
+        == 0
+    )
+    top = (tmp_path / "run/model/MODEL_CARD.md").read_text().partition("## Model")[0]
+    assert "patient ids of the held-out b (6)" in top and "MRN" not in top

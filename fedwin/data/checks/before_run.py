@@ -4,7 +4,7 @@ import logging
 
 from fedwin.data.checks.copies import copies_by_kind
 from fedwin.data.checks.decoded import decoded_notes, decoded_problems, masks_disagree
-from fedwin.data.checks.quick import left_out, quick_problems, vanished_classes
+from fedwin.data.checks.quick import held_out_patients, left_out, quick_problems, vanished_classes
 from fedwin.data.federation import Federation
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.listing import some
@@ -31,6 +31,7 @@ def warn_of_data(federation: Federation) -> list[str]:
     notes += vanished_classes(federation)
     notes += [f"Reading {note}" for note in federation.notes if note.startswith(f"passed over {NO_IMAGE}")]
     others = len(warnings) - len(notes)
+    notes += held_out_patients(federation)
     for kind, groups in copies_by_kind(federation).items():
         warnings.append(f"{kind}: {some((' = '.join(paths[:3]) for paths in groups), 3)}.")
         count = f"{sum(map(len, groups))} files show {counted(len(groups), 'picture')}"

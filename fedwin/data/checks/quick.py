@@ -14,6 +14,7 @@ from fedwin.data.listing import some
 from fedwin.data.site import Site
 
 FEW_IMAGES = 10
+SHARED_PATIENTS = "A training site has patient ids of the held-out"  # how such a note starts
 
 _ID = re.compile(rf"{PERSON}|(p|id)[_ -]?\d+|[a-z]{{0,6}}[_ -]?\d{{3,}}", re.IGNORECASE)
 _NUMBERED_CLASSES = ("market1501", "cifar", "medmnist")
@@ -58,6 +59,17 @@ def vanished_classes(federation: Federation) -> Iterator[str]:
     classes = merge_classes([*{*table["label"]} - {""}] for table in training)
     if untrained := [label for label in classes if name_key(label) not in trained]:
         yield f"The class {some(untrained)} is only in val and test rows, so it is never trained on."
+
+
+def held_out_patients(federation: Federation) -> Iterator[str]:
+    """A note for each held-out site whose patients may have been trained on."""
+    trained = {patient.casefold() for site in federation.train.values() for patient in site.table["patient"]}
+    for name, site in federation.unseen.items():
+        if shared := trained & {patient.casefold() for patient in site.table["patient"] if patient}:
+            yield (
+                f"{SHARED_PATIENTS} {name} ({len(shared)}). Unless each site numbers its own, "
+                "that score is no independent test."
+            )
 
 
 def _similar_sites(names: list[str]) -> Iterator[str]:
