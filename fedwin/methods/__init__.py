@@ -48,7 +48,7 @@ def build_method(settings: MethodConfig) -> Method:
         raise UserError(f"{factory.__name__} sets {withdrawn[0]}, which is gone. CHANGELOG.md has the step.")
     raise_problems("Invalid configuration", _argument_problems(factory, settings.args))
     if not factory.__module__.startswith(f"{__name__}."):
-        factory = _with_bank_rule(factory)
+        factory = _with_bank_rule(factory)  # type: ignore[arg-type]  # mypy doubts that a class hashes
     return plugins.call("method.args", factory, settings, **settings.args)
 
 
