@@ -113,7 +113,7 @@ def test_a_recipe_runs(tmp_path, name, pooled):
     summary = folder.summary()
     assert len(folder.roster().clients) == (1 if pooled else 2)
     assert not any("goes on without" in note for note in summary["notes"])
-    if measure := {"win_table4": "mce", "win_table7": "mAP"}.get(name):
+    if measure := {"win_table4": "partial_error", "win_table7": "mAP"}.get(name):
         found = json.loads((folder.evaluation / "summary.json").read_text())
         assert found["metric"] == measure and 0 <= found["score"] <= 1
     else:
