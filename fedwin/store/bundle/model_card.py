@@ -236,7 +236,10 @@ def _levels(settings: ModelConfig) -> str:
 def _preprocessing(description: BundleMetadata, plan: Plan) -> str:
     steps = Preprocessing.from_dict(description.preprocessing)
     lines = [
-        f"Images are read as 8 bits; of a DICOM file with several frames: `{steps.frame or 'refuse'}`.",
+        "Images are read as 8 bits.",
+        f"Of a file with several frames, the {steps.frame} is read."
+        if steps.frame in ("first", "middle")
+        else "A file with several frames is refused.",
         *(["They are turned to grey."] if steps.greyscale else []),
         *(["Their dark border is trimmed."] if steps.trim_border else []),
         f"They are {_FITS[steps.fit]} {steps.shape[0]} x {steps.shape[1]} RGB pixels, bicubically.",
