@@ -93,7 +93,7 @@ def _join(ins: Instruction, masking: Masking) -> Participant:
     return Participant.join(
         _context(ins, masking),
         masking.rules,
-        _key(ins),
+        site_key(ins),
         name=ins.setup.name,
         images=images,
         summary=summary,
@@ -119,17 +119,17 @@ def _step(kind: str, ins: Instruction, masking: Masking, site: Participant) -> P
     """Shares travel as terms, of which the audit log records whose they are and not their values."""
     header = StepReply(nonce=ins.request.nonce)
     if kind == protocol.SHARES:
-        sealed = site.share(masking.offers, masking.certificates, _kit_file(ins, AUTHORITY))
+        sealed = site.share(masking.offers, masking.certificates, kit_file(ins, AUTHORITY))
         return Packet(header, terms={protocol.SEALED: _tensors(sealed)})
     promises = Promises.load(ins.store, ins.request.run)
     subject = "the probes" if ins.masks_probes else str(ins.request.round)
     if kind == protocol.CONFIRM:
-        signature = site.confirm(masking.summed, _key(ins))
+        signature = site.confirm(masking.summed, site_key(ins))
         promises.require_one_sum(subject, site.recipe)
         if not ins.setup.simulated and (text := site.cohort.pair_notice(site.summed)):
             _tell_once(ins.request.run, text)
         return Packet(StepReply(nonce=header.nonce, signature=signature, summed=site.summed))
-    seeds, keys = site.reveal(masking.signatures, _kit_file(ins, AUTHORITY))
+    seeds, keys = site.reveal(masking.signatures, kit_file(ins, AUTHORITY))
     promises.record_sum(subject, site.recipe)
     shares = {protocol.SEED_SHARES: _tensors(seeds), protocol.KEY_SHARES: _tensors(keys)}
     return Packet(header, terms={name: part for name, part in shares.items() if part})
@@ -183,14 +183,16 @@ def _tensors(shares: dict[str, bytes]) -> Tensors:
     return {name: as_tensor(share) for name, share in shares.items()}
 
 
-def _kit_file(ins: Instruction, name: str) -> bytes:
+def kit_file(ins: Instruction, name: str) -> bytes:
+    """A file that only a kit has."""
     if (content := ins.store.read(name)) is None:
         raise UserError(f"Secure aggregation needs {name}. Make the site's kit its folder.")
     return content
 
 
-def _key(ins: Instruction) -> ec.EllipticCurvePrivateKey:
-    content = _kit_file(ins, SITE_KEY)
+def site_key(ins: Instruction) -> ec.EllipticCurvePrivateKey:
+    """The key with which the site signs."""
+    content = kit_file(ins, SITE_KEY)
     load = serialization.load_ssh_private_key if b"OPENSSH" in content else serialization.load_pem_private_key
     if not isinstance(key := load(content, None), ec.EllipticCurvePrivateKey):
         raise UserError(f"The site's {SITE_KEY} is not an ECDSA key.")

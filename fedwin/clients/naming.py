@@ -5,7 +5,7 @@ from typing import Any
 
 from fedwin.clients.admission import Refusal
 from fedwin.clients.instruction import Instruction
-from fedwin.clients.masking import _key, _kit_file
+from fedwin.clients.masking import kit_file, site_key
 from fedwin.clients.own_data import other_classes
 from fedwin.federation.classes import classes_at
 from fedwin.federation.protocol import NamingKey
@@ -24,12 +24,12 @@ def in_place_of_names(ins: Instruction) -> dict[str, Any]:
         return {}
     namer = Namer(_secret(ins), classes_at(site))
     if naming is None:
-        signature = sign(_key(ins), _statement(ins, namer.key)) if _is_signed(ins) else ""
+        signature = sign(site_key(ins), _statement(ins, namer.key)) if _is_signed(ins) else ""
         return {"key": NamingKey(key=namer.key, signature=signature)}
     peers = {name: offered.key for name, offered in naming.keys.items() if name != site.name}
     try:
         for name in peers if _is_signed(ins) else ():
-            key = certified_key(name, naming.certificates.get(name, ""), _kit_file(ins, AUTHORITY))
+            key = certified_key(name, naming.certificates.get(name, ""), kit_file(ins, AUTHORITY))
             verify(name, key, naming.keys[name].signature, _statement(ins, peers[name]))
     except Breach as error:
         raise Refusal("masking", f"{error}.") from error
