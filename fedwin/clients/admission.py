@@ -166,6 +166,8 @@ def _check_training(kind: str, ins: Instruction, policy: Policy, ledger: Ledger)
         raise Refusal("plug_ins", f"the transform {transform!r:.80} is not allowed.")
     if kind == protocol.DESCRIBE:
         check_transforms(plan.data.augment, plan.data.image_shape, plan.data.masks)
+    if ins.setup.name in ins.request.summed and not policy.summaries:
+        raise Refusal("summaries", "the episode would rest on the site's sums, which the policy withholds.")
     disclosures = build_method(plan.method).disclosures()
     if "per_site_bank" in disclosures and policy.summaries and not policy.per_site_bank:
         raise Refusal("per_site_bank", "bank=per_site needs this site's consent.")

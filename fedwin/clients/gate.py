@@ -9,6 +9,7 @@ import errno
 import logging
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,7 +23,7 @@ from fedwin.clients.instruction import Instruction
 from fedwin.clients.ledger import Ledger
 from fedwin.clients.masking import masked_reply
 from fedwin.clients.own_data import check_class_names, check_unchanged
-from fedwin.clients.policy import POLICY, read_policy
+from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.private import witnesses
 from fedwin.clients.private.budget import Budget, is_private
 from fedwin.clients.private.protection import protect
@@ -131,10 +132,10 @@ def _reply(
     request, store, ledger = ins.request, ins.store, Ledger.load(ins.store)
     admit(kind, ins, ins.policy, ledger)
     protect(kind, ins, paid := witnesses.witnessed(ins, ledger))
-    if kind == protocol.DESCRIBE:
+    if not request.unseen:
+        if kind != protocol.DESCRIBE:
+            check_unchanged(ins)
         check_class_names(ins)
-    elif not request.unseen:
-        check_unchanged(ins)
     if is_private(ins):
         open_account(kind, ins, ledger)
     sizes = f"train.batch_size={ins.plan.train.batch_size} and data.image_size={ins.plan.data.image_size}"
@@ -174,15 +175,19 @@ def _released(ins: Instruction, reply: Packet[Any]) -> Packet[Any]:
 def _aggregates(ins: Instruction, name: str, site: SiteEvaluation) -> SiteEvaluation:
     """Of a site with too few images to score, only their number."""
     if site.episode:
-        enough = site.episode.images >= ins.policy.min_images
-        return SiteEvaluation(
-            episode=site.episode if enough else Episode(site.episode.images, site.episode.left_out)
-        )
+        return SiteEvaluation(episode=_of_episode(site.episode, ins.policy))
     part = "images" if ins.request.unseen else "validation"
     if site == SiteEvaluation() or _images(ins, name, part) >= ins.policy.min_images:
         return site
     own, unseen = (s and Scores(images=s.images, reason="too few images") for s in (site.site, site.unseen))
     return SiteEvaluation(site=own, unseen=unseen, unknown_images=site.unknown_images)
+
+
+def _of_episode(episode: Episode, policy: Policy) -> Episode:
+    """Its distances are statistics of the site's features, as a summary is."""
+    if episode.images < policy.min_images:
+        return Episode(episode.images, episode.left_out)
+    return episode if policy.summaries else replace(episode, log_distance=[])
 
 
 def _images(ins: Instruction, name: str | None, part: str) -> int:

@@ -12,7 +12,7 @@ PIXEL_KEYS = (*OWN_STEPS, "mask_values", "snap_masks", "mask_orientation")
 
 
 def check_class_names(ins: Instruction) -> None:
-    """Refuse to train with a label outside the run's classes, whose images would be lost."""
+    """Refuse a label outside the request's classes. Its images would be lost, or told apart in a sum."""
     if ins.plan.classes and any(outside(classes_at(one.site), ins.plan.classes) for one in ins.sources):
         raise other_classes(ins, ins.plan.classes)
 

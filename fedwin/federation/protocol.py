@@ -70,6 +70,7 @@ Rule = Literal[
     "changed_data",
     "classes",
     "roles",
+    "summaries",
     "per_site_bank",
     "consents",
     "min_train_images",
