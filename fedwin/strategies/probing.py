@@ -1,8 +1,10 @@
 """The server's part in the probes: hand the frozen network over, add the sums, and hold the episodes."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import torch
 from flwr.serverapp import Grid
@@ -11,13 +13,14 @@ from torch import Tensor
 from fedwin.configs.plan import Plan
 from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.errors import UserError
-from fedwin.federation import protocol
+from fedwin.federation import protocol, tensors
 from fedwin.federation.accounting import probe_noise
 from fedwin.federation.protocol import Evaluation, Holding, Packet, Update, pack
 from fedwin.federation.secure.layout import Layout, as_tensor
 from fedwin.federation.secure.messages import Breach
 from fedwin.federation.secure.ring import LONG_BYTES
-from fedwin.federation.tensors import mismatch
+from fedwin.federation.tensors import DamagedFile, mismatch
+from fedwin.files import read_tensor_file, write_atomically
 from fedwin.probes.episodes import Episode, best_scale, cut_off, mean_over, network_share, shares_of
 from fedwin.probes.readout import Readout, layout_of
 from fedwin.probes.solving import Probes, solve
@@ -34,6 +37,7 @@ from fedwin.words import counted
 logger = logging.getLogger(__name__)
 
 WHEN = "Summing for the probes"
+KEPT_TOTAL, FORMAT = "probe_sums.safetensors", 1  # in the folder of a run that has yet to finish
 
 
 @dataclass(frozen=True)
@@ -54,12 +58,15 @@ def hand_over(grid: Grid, strategy: FedWinStrategy, clients: list[str]) -> None:
         strategy.exchange.sort(send(grid, requests, deadline), Holding, lambda *_: None)
 
 
-def fit_probes(grid: Grid, strategy: FedWinStrategy) -> Fitted | None:
-    """From the training sites alone. None, with a note, if a run that has a network gets no sums."""
+def fit_probes(grid: Grid, strategy: FedWinStrategy, kept_total: Path | None) -> Fitted | None:
+    """From the training sites alone. None, with a note, if a run that has a network gets no sums.
+
+    `kept_total` is the file that keeps a secure total for a resume.
+    """
     plan, layout = strategy.plan, layout_of(strategy.plan)
     hand_over(grid, strategy, [*strategy.roster.clients])
     logger.info(f"Each site now runs {plan.probe.model} over any image that it has not run it on before.")
-    collect = _secure_total if plan.privacy.secure_aggregation else _plain_total
+    collect = partial(_summed_once, file=kept_total) if plan.privacy.secure_aggregation else _plain_total
     total, summed = collect(grid, strategy, layout)
     candidates = solve(layout.read(total), layout, probe_noise(plan)) if summed else None
     if candidates is None or candidates.known.sum().item() < (1 if layout.findings else 2):
@@ -135,6 +142,24 @@ def _plain_total(grid: Grid, strategy: FedWinStrategy, layout: SumsLayout) -> tu
     for site in sorted(sent):
         total += sent[site]
     return total, sorted(sent)
+
+
+def _summed_once(
+    grid: Grid, strategy: FedWinStrategy, layout: SumsLayout, file: Path | None
+) -> tuple[Tensor, list[str]]:
+    """Sites refuse a second total over other sites, so without the `file` a resume would need the same."""
+    if file and file.exists():
+        with suppress(DamagedFile):
+            header, kept = tensors.load(read_tensor_file(file), FORMAT, file)
+            for note in header["notes"]:
+                strategy.note(note)
+            return kept[protocol.TOTAL], header["summed"]
+    noted = len(strategy.state.notes)
+    total, summed = _secure_total(grid, strategy, layout)
+    if file and summed:
+        header = {"format": FORMAT, "summed": summed, "notes": strategy.state.notes[noted:]}
+        write_atomically(file, tensors.dump(header, {protocol.TOTAL: total}))
+    return total, summed
 
 
 def _secure_total(grid: Grid, strategy: FedWinStrategy, layout: SumsLayout) -> tuple[Tensor, list[str]]:

@@ -31,14 +31,15 @@ def release_model(
     attendance: Attendance,
     bundle: Path,
     unseen_sites: Callable[[], list[str]],
+    kept_total: Path | None = None,
 ) -> dict[str, Any]:
     """Fix the model from the training sites alone, have it scored, and give the run's summary.
 
-    An unseen site hears of the model only once it is fixed.
+    An unseen site hears of the model only once it is fixed. `kept_total` is as for `fit_probes`.
     """
     best, plan, clients = strategy.state.best, strategy.plan, [*strategy.roster.clients]
     attendance.gather(grid, clients, strategy.config.min_sites, patient=True)
-    decision, probes, record = _decided(grid, strategy)
+    decision, probes, record = _decided(grid, strategy, kept_total)
     weights = best.weights | held_weights(strategy.model, strategy.method)
     if probes:
         weights |= probe_tensors(probes, safetensors.torch.load(fetch_weights(plan.probe)))
@@ -87,11 +88,13 @@ def unseen_entry(strategy: FedWinStrategy, name: str, reply: SiteEvaluation | No
     return entry
 
 
-def _decided(grid: Grid, strategy: FedWinStrategy) -> tuple[Decision, Tensors, ProbesRecord | None]:
+def _decided(
+    grid: Grid, strategy: FedWinStrategy, kept_total: Path | None
+) -> tuple[Decision, Tensors, ProbesRecord | None]:
     """The decision, and any probes. Each part is calibrated alone, and the thresholds are the whole's."""
     plan = strategy.plan
     network = decide(_tunings(grid, strategy, {}), plan.classes) if plan.has_network else Decision()
-    if not plan.probe.enabled or (fitted := fit_probes(grid, strategy)) is None:
+    if not plan.probe.enabled or (fitted := fit_probes(grid, strategy, kept_total)) is None:
         return network, {}, None
     probes = fitted.probes.tensors()
     if fitted.record.network_share is not None:

@@ -26,6 +26,7 @@ from fedwin.strategies.exchange import Exchange, send
 from fedwin.strategies.fedwin import FedWinStrategy, SitesLost
 from fedwin.strategies.latecomers import score_latecomers
 from fedwin.strategies.narration import RoundLog
+from fedwin.strategies.probing import KEPT_TOTAL
 from fedwin.strategies.release import release_model
 
 logger = logging.getLogger(__name__)
@@ -75,9 +76,11 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
             attendance,
             folder.bundle,
             lambda: unseen_at_the_end(grid, folder.roster(), strategy),
+            folder.path / KEPT_TOTAL,
         )
         write_metrics(folder, strategy.state)
         write_summary(folder, strategy.plan, summary)
+        (folder.path / KEPT_TOTAL).unlink(missing_ok=True)
         tracking.finish()
 
 
@@ -87,8 +90,12 @@ def _without_probes(config: RunConfig) -> RunConfig:
         raise UserError(
             "The nodes' images are synthetic, so name the method of this private run: method=win."
         )
-    logger.info("The nodes' images are synthetic, so the run is one of method=fedwin, without probes.")
-    return replace(config, method=replace(config.method, name="fedwin"), probe=ProbeConfig())
+    config = replace(config, method=replace(config.method, name="fedwin"), probe=ProbeConfig())
+    logger.info(
+        "The nodes' images are synthetic, so the run is one of method=fedwin, without probes.\n"
+        f"Hash of those settings: {Plan.of(config).digest()}"
+    )
+    return config
 
 
 def _commit(folder: RunFolder, strategy: FedWinStrategy) -> None:
