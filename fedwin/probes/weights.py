@@ -20,7 +20,8 @@ def fetch_weights(settings: ProbeConfig) -> bytes:
     except Unfetched as error:
         raise UserError(
             f"{error.cause} There are two ways on: copy that model's folder to this machine and give "
-            "probe.model=FOLDER (with resume=, probe.pretrained=FOLDER), or train without it: method=fedwin."
+            "probe.model=FOLDER (with resume=, probe.pretrained=FOLDER), or start a new run without probes: "
+            "method=fedwin, or under privacy.epsilon method=win."
         ) from error
     except UserError as error:
         raise UserError(probe_wording(error)) from error

@@ -30,7 +30,7 @@ from fedwin.strategies.release import release_model
 from fedwin.strategies.rounds import first_state
 from fedwin.workflows.api import compose_keys
 from fedwin.workflows.ignored_keys import warn_of_ignored
-from fedwin.workflows.run import check_model, check_rounds
+from fedwin.workflows.run import check_model, check_probes, check_rounds
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +89,7 @@ class FedWin(FedWinStrategy):
         if config.privacy.secure_aggregation:
             raise_problems("Invalid configuration", config.aggregation.conflicts_with_masks())
             require_kit(self._kit)
+        check_probes(config)
         names = self._gather(grid, timeout)
         exchange, roster = Exchange(names=names), Roster({name: [name] for name in names.values()}, [], False)
         reports = describe_sites(grid, config, roster, exchange, known=False)
