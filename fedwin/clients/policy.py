@@ -26,11 +26,12 @@ _EXPLANATIONS = {
     "roles": "train: learn from this site's images. evaluate: as an unseen site, score the final model\n"
     "on all its images. predict: as an unseen site, keep the final model.",
     "summaries": "Whether statistics of this site's features may go to the server: each channel's\n"
-    "summary, and the probes' sums.",
+    "summary, the probes' sums, and the spread of their distances.",
     "per_site_bank": "Consent to bank=per_site, which shows this site's statistics, scale and shift to\n"
     "every other hospital, and puts them in the model.",
     "consents": "What a method may send besides weights and summaries. scaffold needs [control_variates],\n"
-    "and harmofl [mean_spectrum].",
+    "and harmofl [mean_spectrum]. expose_private_images lets a run read, without noise, images that\n"
+    "have trained with differential privacy.",
     "require_secure_aggregation": "Train only in runs whose server gets weights and summaries as sums.\n"
     "With false, a server may choose to read this site's own.",
     "min_summed_sites": "Under secure aggregation, the fewest sites in a sum that holds this site's terms.\n"
