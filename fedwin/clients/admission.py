@@ -125,8 +125,8 @@ def _check_sizes(plan: Plan, policy: Policy, trains: bool) -> None:
     if plan.data.volumes.enabled:
         at_most("max_image_size", "the longest side of data.volumes.patch", max(plan.data.volumes.patch))
         _check_patches(plan, policy, trains)
-    if plan.probe.enabled:
-        at_most("max_image_size", "the probes' image size", max(input_steps(plan).shape))
+    if plan.probe.enabled:  # an oblong image is read larger than either size, so its area counts
+        at_most("max_image_size", "the probes' image size", math.isqrt(math.prod(input_steps(plan).shape)))
     for model, size in _networks(plan) if policy.max_parameters is not None else ():
         if len(keys := json.dumps(vars(model))) > LONGEST_MODEL_KEYS:
             raise Refusal("max_parameters", "the model's arguments are too long to be tried.")

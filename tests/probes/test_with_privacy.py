@@ -7,7 +7,9 @@ from private_node import Node
 from support import write_sites
 
 import fedwin
+from fedwin.clients.admission import check_settings
 from fedwin.clients.audit import read_audit
+from fedwin.clients.policy import Policy
 from fedwin.clients.store import FolderStore
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
@@ -51,6 +53,16 @@ def test_no_episode_rests_on_sums_that_are_withheld(node):
     total = {TOTAL: 2 * node.ask(SUMS).statistics["a"]}
     node.agrees(summaries=False)
     assert node.ask(EPISODE, statistics=total, summed=["a"]) == "summaries"
+
+
+def test_a_usual_policy_admits_the_default_on_oblong_images():
+    def check(size):
+        config = compose(RunConfig, ["method=fedwin_plus", f"data.image_size={size}"])
+        check_settings(Plan.of(config), Policy(max_parameters=None), trains=True)
+
+    check("[128,384]")
+    with pytest.raises(UserError, match="max_image_size"):
+        check("[32,512]")
 
 
 def test_a_secure_total_outlasts_a_stop_and_the_loss_of_a_site(common, tmp_path, monkeypatch):
