@@ -125,8 +125,8 @@ def _check_sizes(plan: Plan, policy: Policy, trains: bool) -> None:
     if plan.data.volumes.enabled:
         at_most("max_image_size", "the longest side of data.volumes.patch", max(plan.data.volumes.patch))
         _check_patches(plan, policy, trains)
-    if plan.probe.enabled:
-        at_most("max_image_size", "the probes' image size", max(input_steps(plan).shape))
+    if plan.probe.enabled:  # an oblong image is read larger than either size, so its area counts
+        at_most("max_image_size", "the probes' image size", math.isqrt(math.prod(input_steps(plan).shape)))
     for model, size in _networks(plan) if policy.max_parameters is not None else ():
         if len(keys := json.dumps(vars(model))) > LONGEST_MODEL_KEYS:
             raise Refusal("max_parameters", "the model's arguments are too long to be tried.")
@@ -166,6 +166,8 @@ def _check_training(kind: str, ins: Instruction, policy: Policy, ledger: Ledger)
         raise Refusal("plug_ins", f"the transform {transform!r:.80} is not allowed.")
     if kind == protocol.DESCRIBE:
         check_transforms(plan.data.augment, plan.data.image_shape, plan.data.masks)
+    if ins.setup.name in ins.request.summed and not policy.summaries:
+        raise Refusal("summaries", "the episode would rest on the site's sums, which the policy withholds.")
     disclosures = build_method(plan.method).disclosures()
     if "per_site_bank" in disclosures and policy.summaries and not policy.per_site_bank:
         raise Refusal("per_site_bank", "bank=per_site needs this site's consent.")
