@@ -1,5 +1,6 @@
 """A site's part in the probes: its sums, its episodes, and the probes' share of its predictions."""
 
+import json
 from collections.abc import Iterator
 from functools import partial
 
@@ -11,12 +12,14 @@ from fedwin.clients.backbone import open_backbone
 from fedwin.clients.instruction import Instruction
 from fedwin.clients.private.randomness import normal
 from fedwin.clients.private.release import account_of, released_sums
+from fedwin.clients.promises import Promises
 from fedwin.clients.sources import Source
 from fedwin.data import to_tensor
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.accounting import probe_noise
 from fedwin.federation.protocol import Evaluation, Packet, ProtocolError, SiteEvaluation, Update
+from fedwin.federation.secure.layout import start_digest
 from fedwin.federation.tensors import mismatch
 from fedwin.probes.episodes import Episode, balanced_losses, log_spread
 from fedwin.probes.features import Features
@@ -42,6 +45,10 @@ def episode(ins: Instruction) -> Packet[Evaluation]:
     expected = {protocol.TOTAL: torch.zeros(layout.size, dtype=torch.float64)}
     if mismatch(ins.sent_banks, expected) or len(shares) not in (0, len(layout.widths)):
         raise ProtocolError("the server's total of sums does not fit the probes that its settings describe")
+    if ins.plan.privacy.secure_aggregation:
+        asked = json.dumps([ins.request.plan, ins.request.summed, shares])
+        question = start_digest(asked, {}, {}, ins.sent_banks, {})
+        Promises.load(ins.store, ins.request.run).record_episode(question)
     sites = {source.name: SiteEvaluation(episode=_episode(ins, source)) for source in ins.sources}
     return Packet(Evaluation(nonce=ins.request.nonce, sites=sites))
 

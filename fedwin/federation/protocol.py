@@ -94,6 +94,7 @@ Rule = Literal[
     "min_summed_sites",
     "masking",
     "repeated_round",
+    "episodes",
     "update_range",
 ]
 

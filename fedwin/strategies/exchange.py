@@ -34,6 +34,7 @@ _REFUSALS = {  # those that no key of a policy decides
     "classes": "its classes are not the run's; its own console shows the data.label_map that joins them",
     "masking": "it cannot go on with this secure sum",
     "repeated_round": "it has helped to unmask another sum of this round",
+    "episodes": "it has answered as many episodes as one run may ask for",
     "update_range": "its update is not finite, or too large to be masked",
     "privacy_record": "its privacy.json is lost or rolled back, and it needs the latest copy",
     "already_paid": "it has paid for this from its privacy budget, and cannot give that reply again",

@@ -55,6 +55,13 @@ def test_no_episode_rests_on_sums_that_are_withheld(node):
     assert node.ask(EPISODE, statistics=total, summed=["a"]) == "summaries"
 
 
+def test_under_secure_sums_a_run_gets_four_episodes(node):
+    total = node.ask(SUMS).statistics["a"]
+    node.plan.privacy.secure_aggregation = True
+    replies = [node.ask(EPISODE, statistics={TOTAL: n * total}) for n in (1, 2, 3, 4, 5, 1)]
+    assert [reply == "episodes" for reply in replies] == [False] * 4 + [True, False]
+
+
 def test_a_usual_policy_admits_the_default_on_oblong_images():
     def check(size):
         config = compose(RunConfig, ["method=fedwin_plus", f"data.image_size={size}"])
