@@ -78,6 +78,7 @@ class RoundLog:
         if not self._estimated and number < rounds and (seconds > LONG_ROUND or not warming):
             self._estimated = True
             unless = ", unless it stops early" * bool(self.config.patience)
+            unless += ". The probes come after that" if self.config.probe.enabled else ""
             left = duration_text(seconds * (rounds - number + 1))  # scoring costs about a round
             logger.info(f"Round {number} took {seconds:.1f} s, so the rest should take about {left}{unless}.")
 
