@@ -14,7 +14,8 @@ from fedwin.configs.typed import Share, field_types, flatten, parse
 from fedwin.errors import UserError, raise_problems
 
 PLUG_IN_KINDS = ("model", "method")
-SENT_KEYS = (*SHARED_KEYS, *OWN_STEPS)
+# A site checks its data by its own `strict`. The one that is sent decides the model's preprocessing.
+SENT_KEYS = (*SHARED_KEYS, *OWN_STEPS, "strict")
 
 
 @dataclass

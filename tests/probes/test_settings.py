@@ -10,6 +10,7 @@ from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig, compose_study
 from fedwin.errors import UserError
+from fedwin.probes.readout import input_steps
 from fedwin.workflows.study.arms import arm_configs
 
 
@@ -52,6 +53,12 @@ def test_a_server_knows_its_default_settings_offline_and_they_name_no_place():
     assert Plan.from_dict(plan.to_dict(), "the server").digest() == plan.digest()
     with pytest.raises(UserError, match=r"probe\.pretrained may only be set on this machine"):
         Plan.from_dict(plan.to_dict() | {"probe": sent | {"pretrained": "weights.pth"}}, "the server")
+
+
+@pytest.mark.parametrize("strict", ["true", "false"])
+def test_a_site_reads_images_for_the_probes_as_the_servers_bundle_does(strict):
+    plan = Plan.of(config("method=probe", f"data.strict={strict}"))
+    assert input_steps(Plan.from_dict(plan.to_dict(), "the server")) == input_steps(plan)
 
 
 def test_in_a_study_and_from_a_stored_file_a_named_method_gets_no_probes(probed, backbone):
