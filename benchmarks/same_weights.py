@@ -3,15 +3,19 @@
   python -m benchmarks.same_weights PINNED    before the change, it trains into this new folder
   python -m benchmarks.same_weights PINNED    after it, it trains again and compares
 
-There is a run on synthetic images for each method, task and way of averaging. Use one machine for both.
-Differential privacy is left out, since its noise is never repeated.
+There is a run on synthetic images for each method, task, privacy mode and way of averaging. Use one
+machine for both. Names after PINNED choose some of the runs.
 """
 
 import argparse
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
+from unittest import mock
 
+import nibabel
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -35,7 +39,34 @@ RUNS |= {
     "transformer": "model.name=test_vit",
     "transformer_win": "model.name=test_vit method=win",
     "probes": f"{NARROW} method=fedwin_plus probe.model=test_vit probe.image_size=32",
+    "private": f"{NARROW} method=group_norm privacy.epsilon=4",
+    "private_secure": f"{NARROW} method=group_norm privacy.epsilon=4 privacy.secure_aggregation=true",
+    "private_probes": "method=probe probe.model=test_vit probe.image_size=32 privacy.epsilon=4",
+    "volumes": "task=segmentation model.args.widths=[8,8,8] data.volumes.spacing=[1,1,1] held_out=[d]",
 }
+
+
+def repeatable_noise():
+    """A stand-in for `os.urandom`, from which differential privacy draws. Each size has its own stream."""
+    calls = Counter()
+
+    def draw(size: int) -> bytes:
+        calls[size] += 1
+        return np.random.default_rng([size, calls[size]]).bytes(size)
+
+    return draw
+
+
+def write_volumes(root: Path) -> None:
+    """Four sites of noisy volumes, each with a bright box as its mask."""
+    rng = np.random.default_rng(0)
+    for number, site in enumerate("aaaabbbbccccdd"):
+        mask = np.zeros((16, 16, 8), np.uint8)
+        mask[number % 5 : number % 5 + 8, 4:12, 2:6] = 1
+        voxels = (rng.normal(200, 20, mask.shape) + 500.0 * mask).astype(np.int16)
+        for folder, values in (("images", voxels), ("masks", mask)):
+            (root / site / folder).mkdir(parents=True, exist_ok=True)
+            nibabel.Nifti1Image(values, np.eye(4)).to_filename(root / site / folder / f"{number}.nii.gz")
 
 
 def trained(keys: str, scratch: Path) -> dict[str, torch.Tensor]:
@@ -46,7 +77,12 @@ def trained(keys: str, scratch: Path) -> dict[str, torch.Tensor]:
         torch.manual_seed(0)
         save_file(timm.create_model("test_vit").state_dict(), scratch / "frozen.safetensors")
         arguments.append(f"probe.pretrained={scratch / 'frozen.safetensors'}")
-    folder = run_simulation(compose(RunConfig, arguments), plots=False)
+    if "data.volumes" in keys:
+        write_volumes(scratch / "data")
+        arguments = [each for each in arguments if not each.startswith(("data.synthetic", "data.image_size"))]
+        arguments.append(f"data.path={scratch / 'data'}")
+    with mock.patch("os.urandom", repeatable_noise()):
+        folder = run_simulation(compose(RunConfig, arguments), plots=False)
     return load_file(folder.bundle / "weights.safetensors")
 
 
@@ -65,11 +101,13 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("pinned", type=Path)
-    pinned, changed = parser.parse_args().pinned, False
+    parser.add_argument("runs", nargs="*", default=list(RUNS))
+    arguments = parser.parse_args()
+    pinned, changed = arguments.pinned, False
     pinned.mkdir(parents=True, exist_ok=True)
-    for name, keys in RUNS.items():
+    for name in arguments.runs:
         with tempfile.TemporaryDirectory() as scratch:
-            weights, file = trained(keys, Path(scratch)), pinned / f"{name}.safetensors"
+            weights, file = trained(RUNS[name], Path(scratch)), pinned / f"{name}.safetensors"
         if file.exists():
             found = difference(weights, load_file(file))
             changed |= bool(found)

@@ -50,7 +50,6 @@ from fedwin.federation.protocol import (
 )
 from fedwin.probes.episodes import Episode
 from fedwin.tasks import Scores
-from fedwin.turns import off_turn
 
 logger = logging.getLogger(__name__)
 
@@ -144,10 +143,9 @@ def _reply(
         reply = masked_reply(kind, ins, context, released)
     if is_private(ins):
         witnesses.mark(ins, paid := Budget.load(store).payments)
-    with off_turn():
-        content = encode(reply.header, pack(reply.weights), reply.statistics, pack_terms(reply.terms))
-        ledger.record(store, request.run, role_of(request), int(bool(reply.weights)), paid)
-        audit.record_reply(store, kind, request, reply, content, paid)
+    content = encode(reply.header, pack(reply.weights), reply.statistics, pack_terms(reply.terms))
+    ledger.record(store, request.run, role_of(request), int(bool(reply.weights)), paid)
+    audit.record_reply(store, kind, request, reply, content, paid)
     return content
 
 

@@ -30,7 +30,6 @@ from fedwin.federation.secure.messages import Breach, Masking, TooFew
 from fedwin.federation.secure.participant import Participant
 from fedwin.federation.tensors import Tensors
 from fedwin.probes.readout import layout_of
-from fedwin.turns import off_turn
 
 logger = logging.getLogger(__name__)
 
@@ -170,11 +169,10 @@ def _masked_round(
     )
     own = None if summary is None else moments(summary)[: shape[0]]
     weights, states = ins.weights, ins.request.masking.states if ins.request.masking else {}
-    with off_turn():
-        numbers = layout.encode(reply.weights, reply.terms, own, cohort.fraction([site.name]))
-        site.mask(numbers, start := start_digest(kind, states, weights, ins.sent_banks, ins.terms))
-        if own is not None:
-            keep_row(ins.store, ins.request, site.name, own[:ROW], ins.sent_banks)
+    numbers = layout.encode(reply.weights, reply.terms, own, cohort.fraction([site.name]))
+    site.mask(numbers, start := start_digest(kind, states, weights, ins.sent_banks, ins.terms))
+    if own is not None:
+        keep_row(ins.store, ins.request, site.name, own[:ROW], ins.sent_banks)
     counters = {name: int(reply.weights[name]) for name in layout.counters}
     return Packet(MaskedUpdate(**dict(reply.header), start=start, counters=counters), *as_tensors(numbers))
 

@@ -20,7 +20,6 @@ from fedwin.federation.rounds import SiteRound
 from fedwin.federation.tensors import Tensors
 from fedwin.models.running import logits_of
 from fedwin.seeding import derive_seed
-from fedwin.turns import off_turn
 
 
 def describe(ins: Instruction) -> Packet[DataReport]:
@@ -83,9 +82,8 @@ def train(ins: Instruction) -> Packet[Update]:
 def _save_state(ins: Instruction, memory: Tensors) -> None:
     if ins.learner.roles.local or memory:
         state = SiteState(ins.request.run, ins.request.round, ins.learner.own(), memory)
-        with off_turn():
-            state.save(ins.store)
-            prune_states(ins.store, ins.request.run, [*ins.request.keep, ins.request.round])
+        state.save(ins.store)
+        prune_states(ins.store, ins.request.run, [*ins.request.keep, ins.request.round])
 
 
 def _summaries(ins: Instruction) -> Tensors:

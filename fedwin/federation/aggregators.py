@@ -9,7 +9,6 @@ import torch
 
 from fedwin.configs.aggregation_schema import AggregationConfig
 from fedwin.federation.tensors import Tensors
-from fedwin.turns import off_turn
 
 Terms = dict[str, Tensors]
 
@@ -112,7 +111,6 @@ def shortened(contribution: Contribution, start: Tensors, factor: float) -> Cont
     return Contribution(weights, terms, contribution.summaries)
 
 
-@off_turn()
 def middle(weights: dict[str, Tensors], cut: int) -> Tensors:
     """Each number's mean over sites, less its `cut` smallest and largest values."""
     result = {}
@@ -125,7 +123,6 @@ def middle(weights: dict[str, Tensors], cut: int) -> Tensors:
     return result
 
 
-@off_turn()
 def average(weights: dict[str, Tensors], shares: dict[str, float]) -> Tensors:
     """The weighted mean, summed in float64 in the order of site names. Counters take their maximum."""
     names = sorted(weights)

@@ -10,7 +10,6 @@ from fedwin.federation import tensors
 from fedwin.federation.rounds import RuleState
 from fedwin.federation.tensors import DamagedFile, Tensors, prefixed, under
 from fedwin.files import read_tensor_file, write_atomically
-from fedwin.turns import off_turn
 
 FORMAT = 2
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
@@ -52,7 +51,6 @@ class ServerState:
         return sorted({each.accepted[client] for each in (self.latest, self.best) if client in each.accepted})
 
 
-@off_turn()
 def save_checkpoint(folder: Path, state: ServerState, frozen: Collection[str] = ()) -> None:
     """Write the state atomically. The one before stays beside it, in case this one is ever damaged.
 

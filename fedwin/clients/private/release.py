@@ -23,7 +23,6 @@ from fedwin.federation import protocol, tensors
 from fedwin.federation.accounting import count_noise
 from fedwin.federation.protocol import DataReport, Evaluation, Packet, Update
 from fedwin.federation.tensors import Tensors
-from fedwin.turns import off_turn
 from fedwin.words import counted
 
 FORMAT = 1
@@ -119,8 +118,7 @@ def _trained(ins: Instruction, handler: Handler, account: Account) -> Tensors:
 def _pay(ins: Instruction, account: Account, name: str, asked: dict[str, str], reply: Tensors) -> None:
     """Keep the reply to what was `asked` under `name`, and commit the account that pays for it."""
     content = tensors.dump({"format": FORMAT, **asked}, reply)
-    with off_turn():
-        ins.store.write(name, content)
+    ins.store.write(name, content)
     paid = replace(account, replies=account.replies | {name: _hash(content)})
     Budget.load(ins.store).commit(ins.store, ins.request.run, ins.plan, paid)
 
