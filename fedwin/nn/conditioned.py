@@ -13,6 +13,7 @@ from fedwin.nn.base import Norm2d, without_autocast
 from fedwin.nn.draws import Draws, Mix
 from fedwin.nn.dsbn import DomainValues
 from fedwin.nn.kernels.inference import Inference
+from fedwin.nn.kernels.reference import infer
 from fedwin.nn.settings import DEFAULT_CONDITIONING, Conditioning
 from fedwin.nn.statistics import EPS
 
@@ -105,7 +106,7 @@ class DomainConditionedNorm2d(Norm2d):
                 self.recorder(Conditioned(mean.detach(), var.detach(), ones, torch.zeros_like(mean)))
             return kernels.normalise(x, mean, var, self.weight, self.bias, self.eps), None
         with without_autocast(x.device.type):
-            used = kernels.infer(x, mean, var, self.inference(self.bank, noise, target))
+            used = infer(mean, var, self.inference(self.bank, noise, target))
         if self.recorder is not None:
             self.recorder(Conditioned(mean.detach(), var.detach(), used.weight, used.distance.mean(1)))
         return kernels.normalise(x, used.mean, used.var, used.scale, used.shift, self.eps), used.error

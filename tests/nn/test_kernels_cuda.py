@@ -18,8 +18,7 @@ from nn.layer_cases import (
     window_layer,
 )
 
-from fedwin.nn import Conditioning, Window, WindowNorm2d, kernels, record_conditioning, use_reference
-from fedwin.nn.kernels.cuda import check
+from fedwin.nn import Conditioning, Window, WindowNorm2d, kernels, use_reference
 
 triton = pytest.importorskip("triton")
 from fedwin.nn.kernels.cuda import functions  # noqa: E402
@@ -40,7 +39,6 @@ def device(request, monkeypatch):
     if INTERPRETING:  # it is slow, so small maps must reach the second span
         request.getfixturevalue("triton_on_cpu")
         monkeypatch.setattr(functions, "MOST_STEPS", 2)
-        monkeypatch.setattr(check, "SHAPE", (1, 3, 5, 5))
         return "cpu"
     if not torch.cuda.is_available():
         pytest.skip("this machine has no CUDA device; test_in_the_interpreter runs this on the CPU")
@@ -49,9 +47,9 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def unchecked():
-    check.kernels_work.cache_clear()
+    kernels.triton_works.cache_clear()
     yield
-    check.kernels_work.cache_clear()
+    kernels.triton_works.cache_clear()
 
 
 class TestAgreement:
@@ -75,16 +73,11 @@ class TestAgreement:
             x = maps((2 if shared else 4, 7, 5, 5)).to(device)
             assert_agrees(lambda layer, x, shared=shared: run_views(layer, x, shared), layer, x)
 
-    def test_each_half_of_dcn_and_what_it_records(self, device):
-        def run(layer, x):
-            with record_conditioning(layer) as seen:
-                return *run_views(layer, x), *seen[""]
-
-        for *halves, channels in [(True, False, True, 5), (False, True, False, 5), (True, True, False, 130)]:
-            layer = conditioned_layer(channels, (2, 2), conditioning=Conditioning(*halves)).to(device)
-            assert_agrees(run, layer, maps((2, channels, 2, 3)).to(device))
-        _, error = run_views(layer, maps((2, channels, 2, 3)).to(device))
-        assert "_Infer" in error.grad_fn.name()
+    def test_either_memory_format(self, device):
+        for layout in (torch.contiguous_format, torch.channels_last):
+            x = maps((2, 35, 7, 6)).to(device).contiguous(memory_format=layout)
+            assert_agrees(run_layer, window_layer(35, Window(alpha=1.0)).to(device), x)
+            assert_agrees(run_views, conditioned_layer(35, (2, 2)).to(device), x)
 
     def test_hard_maps(self, device):
         for case, make in HARD_MAPS.items():
@@ -100,7 +93,7 @@ class TestAgreement:
             with torch.autocast(device, dtype):
                 mean, var = kernels.moments(x)
                 outputs = layer(x), WindowNorm2d(5, window=None).to(device)(x)
-            assert check.kernels_work(x.device, dtype)
+            assert kernels.triton_works(x.device)
             torch.testing.assert_close(
                 (var, mean), torch.var_mean(x.float(), (2, 3), correction=0), rtol=1e-4, atol=1e-3
             )
@@ -109,10 +102,10 @@ class TestAgreement:
             torch.testing.assert_close(outputs, expected, rtol=2e-2, atol=1e-2)
 
     def test_wrong_kernels_fail_their_check(self, device, unchecked, monkeypatch):
-        right = functions._apply
-        monkeypatch.setattr(functions, "_apply", lambda *args: right(*args) * 1.01)
+        right = functions.moments
+        monkeypatch.setattr(functions, "moments", lambda x, mix: right(x * 1.01, mix))
         x = maps((2, 5, 4, 4)).to(device)
-        with pytest.warns(RuntimeWarning, match="differ from the reference"):
+        with pytest.warns(RuntimeWarning, match="(?s)plain PyTorch.*not close"):
             y = WindowNorm2d(5, window=None).to(device)(x)
         torch.testing.assert_close(y, torch.nn.functional.instance_norm(x))
 
@@ -168,7 +161,7 @@ def test_every_launch_compiles(capability, dtype, triton_on_cpu, monkeypatch, tm
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(functions, "launch", build)
-    monkeypatch.setattr(check, "kernels_work", lambda *_: True)
+    monkeypatch.setattr(kernels, "triton_works", lambda *_: True)
     x = maps((2, 40, 9, 7)).to(dtype).requires_grad_()
     WindowNorm2d(40)(x).sum().backward()
     for bank, halves in [((1, 2), True), ((3, 4), False)]:
@@ -181,10 +174,6 @@ def test_every_launch_compiles(capability, dtype, triton_on_cpu, monkeypatch, tm
         "apply",
         "differentiate_statistics",
         "differentiate_input",
-        "encoder_inputs",
-        "infer",
-        "regress",
-        "differentiate_inference",
     }
 
 

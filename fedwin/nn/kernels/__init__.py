@@ -3,9 +3,11 @@
 Numba and Triton are imported when a map first needs them. Every path sees a volume as one tall image.
 """
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from types import ModuleType
 
 import torch
@@ -13,12 +15,11 @@ from torch import Tensor
 
 from fedwin.nn.draws import Mix
 from fedwin.nn.kernels import reference
-from fedwin.nn.kernels.cuda import check
-from fedwin.nn.kernels.inference import Inference, Inferred
 
 FEWEST_CPU_CHANNELS = 8  # one vector
 LARGEST_CUDA_IMAGE = 1 << 30  # offsets within one image are 32-bit
 TRITON_DEVICE = "cuda"
+TRITON_TYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _reference_only = ContextVar("reference_only", default=False)
 
@@ -44,7 +45,7 @@ def shaped_like(x: Tensor, y: Tensor) -> Tensor:
 
 
 def _may_fuse(x: Tensor, mix: Mix | None) -> bool:
-    """Kernels need real values: tracing, compiling and `torch.func` have none to give."""
+    """Whether any kernel may take this map. Tracing, compiling and `torch.func` give no real values."""
     return not (
         torch.compiler.is_compiling()
         or _reference_only.get()
@@ -68,14 +69,38 @@ def on_numba(x: Tensor, weight: Tensor | None = None, mix: Mix | None = None) ->
     )
 
 
+@cache
+def triton_works(device: torch.device) -> bool:
+    """Whether Triton can build a kernel for this device, and gets a small map's moments right.
+
+    It needs a C compiler and a card that it knows. If it fails, it warns once.
+    """
+    x = torch.arange(24.0, dtype=torch.float32, device=device).view(1, 2, 3, 4)
+    try:
+        from fedwin.nn.kernels.cuda import functions
+
+        torch.testing.assert_close(functions.moments(x, None), reference.moments(x, None))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Triton, its compiler and the driver each raise their own
+        warnings.warn(
+            f"The Triton kernels do not work on {device}, so the layers use plain PyTorch, which is "
+            f"slower. {type(error).__name__}: {error}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
 def _operations(x: Tensor, mix: Mix | None = None) -> ModuleType:
     """The Triton kernels if they take this map, else the reference: both have the same three functions."""
     if (
         _may_fuse(x, mix)
         and x.device.type == TRITON_DEVICE
-        and x.dtype in check.TOLERANCES
+        and x.dtype in TRITON_TYPES
         and x.numel() <= LARGEST_CUDA_IMAGE * x.shape[0]
-        and check.kernels_work(x.device, x.dtype)
+        and triton_works(x.device)
     ):
         from fedwin.nn.kernels.cuda import functions
 
@@ -90,15 +115,6 @@ def moments(x: Tensor, mix: Mix | None = None) -> tuple[Tensor, Tensor]:
 
         return functions.moments(planar(x))
     return _operations(x, mix).moments(planar(x), mix)
-
-
-def infer(x: Tensor, mean: Tensor, var: Tensor, given: Inference) -> Inferred:
-    """DCN's statistics for the maps `x`, whose own moments these are."""
-    if _operations(x) is not reference and given.bank.dtype == torch.float32:
-        from fedwin.nn.kernels.cuda import conditioning
-
-        return conditioning.infer(mean, var, given)
-    return reference.infer(mean, var, given)
 
 
 def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
