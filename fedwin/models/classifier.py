@@ -20,9 +20,8 @@ def find_classifier(network: nn.Module, method: str) -> tuple[str, nn.Linear]:
 
 def require_one_class(config: RunConfig, cause: str, nearest: str) -> None:
     """Refuse findings, masks and mixed labels. `cause` completes "It ..."."""
-    if unfit := [f"task={config.task}"] * (config.task != "classification") + config.data.augment.used(
-        *BLENDS
-    ):
+    unfit = config.data.augment.used(*BLENDS) if config.task == "classification" else [f"task={config.task}"]
+    if unfit:
         raise UserError(
             f"method={config.method.name} {cause}, so it cannot serve {unfit[0]}. "
             f"The nearest that can is method={nearest}."

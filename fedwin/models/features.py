@@ -15,7 +15,10 @@ def changes_images(augment: AugmentConfig) -> bool:
 
 
 class RememberedFeatures:
-    """Takes the place of `model.forward`. An image is known by a hash of its values."""
+    """Takes the place of `model.forward` under a head that learns alone, where features never change.
+
+    Each image's are computed once. An image is known by a hash of its values.
+    """
 
     def __init__(self, model: nn.Module, head: nn.Linear, *, in_training: bool) -> None:
         self.model, self.head, self.whole, self.in_training = model, head, model.forward, in_training
@@ -58,7 +61,7 @@ class RememberedFeatures:
 
 
 def remember_features(model: nn.Module, learning: set[str], augment: AugmentConfig) -> bool:
-    """If the tensors that are `learning` are one linear layer's. It returns whether training uses them."""
+    """Cache the head's input if only one linear layer is `learning`. Returns whether training uses it."""
     paths = {name.rpartition(".")[0] for name in learning}
     if len(paths) != 1 or not isinstance(head := model.get_submodule(paths.pop()), nn.Linear):
         return False

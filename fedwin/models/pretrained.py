@@ -95,5 +95,5 @@ def _unfit(network: nn.Module, weights: dict[str, Tensor], head: list[str]) -> l
 
 
 def _listed(names: Collection[str]) -> str:
-    more = f" and {len(names) - MOST_NAMED} more" * (len(names) > MOST_NAMED)
+    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
     return f"{', '.join(sorted(names)[:MOST_NAMED])}{more} {'is' if len(names) == 1 else 'are'}"

@@ -83,6 +83,6 @@ def _refusals(settings: ModelConfig, image_size: int | Sequence[int] | None) -> 
     except (TypeError, ValueError, AssertionError, KeyError, RuntimeError, ZeroDivisionError) as error:
         if isinstance(error, RuntimeError) and "meta" in str(error).lower():
             raise  # it reads values as it is built, and its parameters were being counted
-        keys = f" with data.image_size={image_size}" * bool(image_size)
-        keys += f" and model.args={settings.args}" * bool(settings.args)
+        keys = f" with data.image_size={image_size}" if image_size else ""
+        keys += f" and model.args={settings.args}" if settings.args else ""
         raise UserError(f"Cannot build {settings.name}{keys:.300}: {error!s:.200}") from error

@@ -90,7 +90,7 @@ def _clashes(registry: Registry, names: list[str], given: dict[str, PublicKey]) 
 
 
 def _new_federation(root: Path, authority: PrivateKey, host: str, port: int) -> None:
-    write_secret(root / "server" / server.KEY, certificates.private_bytes(certificates.new_key()))
+    write_secret(root / "server" / server.SERVER_KEY, certificates.private_bytes(certificates.new_key()))
     write_atomically(root / "server" / AUTHORITY, certificates.authority_certificate(authority))
     describe_kit(root / "server", "server", host, port)
 
@@ -119,16 +119,17 @@ def _renew_authority(root: Path, kit: ServerKit, key: PrivateKey, days: int) -> 
 
 
 def _certify(kit: ServerKit, authority: PrivateKey, days: int) -> None:
-    key = certificates.read_private_key(kit.folder / server.KEY).public_key()
+    key = certificates.read_private_key(kit.folder / server.SERVER_KEY).public_key()
     certificate = certificates.server_certificate(key, authority, kit.host, days)
     write_atomically(kit.folder / server.CERTIFICATE, certificate)
 
 
 def _unused(folder: Path) -> Path:
-    """A replaced site's old kit may hold its state and audit log, so the new one goes beside it."""
+    """A free name beside `folder`. A replaced site's old kit may hold its state and audit log."""
     number, candidate = 1, folder
     while candidate.exists():
-        candidate = folder.with_name(f"{folder.name}.{(number := number + 1)}")
+        number += 1
+        candidate = folder.with_name(f"{folder.name}.{number}")
     return candidate
 
 
@@ -143,6 +144,6 @@ def _site_kit(kit: ServerKit, folder: Path, name: str, key: PublicKey | None) ->
 
 def _new_key_pair(folder: Path) -> PublicKey:
     key = certificates.new_key()
-    write_secret(folder / site.KEY, certificates.private_bytes(key, ssh=True))
+    write_secret(folder / site.SITE_KEY, certificates.private_bytes(key, ssh=True))
     write_atomically(folder / site.PUBLIC_KEY, certificates.public_text(key.public_key()) + "\n")
     return key.public_key()

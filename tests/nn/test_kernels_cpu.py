@@ -163,7 +163,7 @@ torch.set_num_threads(1)
 before = count()
 fedwin.nn.WindowNorm2d(16)(torch.randn(8, 16, 128, 128))
 assert count() == before
-assert per_image.forward.stats.cache_hits and not per_image.forward.stats.cache_misses
+assert per_image.normalise_each.stats.cache_hits and not per_image.normalise_each.stats.cache_misses
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr

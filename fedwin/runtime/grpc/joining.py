@@ -64,7 +64,9 @@ def join(
     request = fleet.ActivateNodeRequest(
         public_key=flower.public_key_to_bytes(kit.key.public_key()), heartbeat_interval=heartbeat
     )
-    headers = [(VERSION_HEADER, __version__), *[(CHECK_HEADER, "true")] * check]
+    headers = [(VERSION_HEADER, __version__)]
+    if check:
+        headers.append((CHECK_HEADER, "true"))
     try:
         response, call = flower.signed_stub(channel, kit.key).ActivateNode.with_call(
             request, timeout=CALL_TIMEOUT, metadata=headers

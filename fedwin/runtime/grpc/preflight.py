@@ -68,7 +68,8 @@ def _welcomed(kit: SiteKit, welcome: Welcome) -> Iterator[Finding]:
     else:
         yield Finding("certificate", "ok", f"signed by this kit's CA{ends}")
     yield _clock(welcome.time)
-    yield Finding("name", "ok", "the key is registered" + f" as {welcome.name}" * bool(welcome.name))
+    name = f" as {welcome.name}" if welcome.name else ""
+    yield Finding("name", "ok", f"the key is registered{name}")
     theirs = f", and {welcome.version:.20} at the server" if welcome.version else ""
     yield Finding("version", "ok", f"fedwin {__version__} here{theirs}")
 

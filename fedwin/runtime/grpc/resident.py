@@ -46,7 +46,8 @@ def run_node(kit: SiteKit, setup: Setup, address: str, proxy: str | None, heartb
                     answer_next(connection, context)
         except Disconnected as error:
             if shown != str(error):
-                logger.info(f"Waiting for {address}: {(shown := str(error))}")
+                shown = str(error)
+                logger.info(f"Waiting for {address}: {shown}")
         time.sleep(RETRY)
 
 

@@ -47,7 +47,7 @@ class _PerImage(torch.autograd.Function):
         y = _empty(images, x)
         ctx.state = *_mixing(mix, values), *np.empty((2, images, 4, channels)), eps
         affine = array(weight), array(bias)
-        over_images(per_image.forward, images, values.size, values, *ctx.state, *affine, _pixels(y))
+        over_images(per_image.normalise_each, images, values.size, values, *ctx.state, *affine, _pixels(y))
         ctx.save_for_backward(x)
         return y
 
@@ -59,7 +59,14 @@ class _PerImage(torch.autograd.Function):
         images, _, channels = values.shape
         dx, d_used = _empty(images, x), np.empty((images, 4, channels))
         over_images(
-            per_image.backward, images, values.size, values, *ctx.state, _pixels(dy), d_used, _pixels(dx)
+            per_image.differentiate_each,
+            images,
+            values.size,
+            values,
+            *ctx.state,
+            _pixels(dy),
+            d_used,
+            _pixels(dx),
         )
         d_weight, d_bias = map(torch.from_numpy, d_used[:, 2:].sum(0).astype(np.float32))
         return dx, d_weight, d_bias, None, None
@@ -121,7 +128,7 @@ class _Views(torch.autograd.Function):
 
 
 def _hand_over(y: Tensor, x: Tensor) -> Tensor:
-    """A model that is not channels last may `view` its maps."""
+    """`y` in the memory format of `x`, since a model that is not channels last may `view` its maps."""
     return y if x.stride(1) == 1 else y.contiguous()
 
 

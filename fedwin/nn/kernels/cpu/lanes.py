@@ -15,8 +15,8 @@ from numba import extending, njit, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
-LANES = 8
-_VECTOR = ir.VectorType(ir.FloatType(), LANES)
+WIDTH = 8
+_VECTOR = ir.VectorType(ir.FloatType(), WIDTH)
 intrinsic: Any = extending.intrinsic  # its stubs count the typing context as an argument
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
 
@@ -35,16 +35,16 @@ def kernel(function: Callable[..., Any]) -> Any:
         return njit(**_OPTIONS)(function)
 
 
-class _Lanes(types.Type):
+class _Vector(types.Type):
     def __init__(self) -> None:
-        super().__init__(name="Lanes")
+        super().__init__(name="Vector")
 
 
-_lanes = _Lanes()
+_vector = _Vector()
 
 
-@register_model(_Lanes)
-class _LanesModel(models.PrimitiveModel):
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
         super().__init__(manager, numba_type, _VECTOR)
 
@@ -58,7 +58,7 @@ def _address(context: Any, builder: Any, signature: Any, args: Any) -> Any:
     return builder.bitcast(pointer, _VECTOR.as_pointer())
 
 
-def _holds_lanes(array: Any) -> bool:
+def _holds_vectors(array: Any) -> bool:
     return array.dtype == types.float32 and array.layout == "C"
 
 
@@ -69,7 +69,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.load(_address(context, builder, signature, args), align=4)
 
-    return (_lanes(array, index), emit) if _holds_lanes(array) else None
+    return (_vector(array, index), emit) if _holds_vectors(array) else None
 
 
 @intrinsic
@@ -79,7 +79,7 @@ def store(_: Any, array: Any, index: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         builder.store(args[2], _address(context, builder, signature, args), align=4)
 
-    return (types.void(array, index, value), emit) if _holds_lanes(array) else None
+    return (types.void(array, index, value), emit) if _holds_vectors(array) else None
 
 
 @intrinsic
@@ -95,7 +95,7 @@ def prefetch(_: Any, array: Any, index: Any) -> Any:
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, to keep, as data
 
-    return (types.void(array, index), emit) if _holds_lanes(array) else None
+    return (types.void(array, index), emit) if _holds_vectors(array) else None
 
 
 @intrinsic
@@ -105,9 +105,9 @@ def splat(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         number = context.cast(builder, args[0], signature.args[0], types.float32)
         first = builder.insert_element(_VECTOR(ir.Undefined), number, ir.IntType(32)(0))
-        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES)(None))
+        return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
 
-    return _lanes(value), emit
+    return _vector(value), emit
 
 
 @intrinsic
@@ -116,18 +116,18 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         kind = ir.FunctionType(_VECTOR, [_VECTOR] * 3)
-        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{LANES}f32")
+        function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.fmuladd.v{WIDTH}f32")
         return builder.call(function, args)
 
-    return _lanes(a, b, c), emit
+    return _vector(a, b, c), emit
 
 
 def _define(symbol: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, a: Any, b: Any) -> Any:
-        return _lanes(a, b), lambda context, builder, signature, args: getattr(builder, instruction)(*args)
+        return _vector(a, b), lambda context, builder, signature, args: getattr(builder, instruction)(*args)
 
-    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _lanes else None)
+    overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if a == b == _vector else None)
 
 
 _define(operator.add, "fadd")

@@ -13,7 +13,7 @@ from fedwin.nn.kernels.inference import Inference
 def unseen_view(
     x: Tensor, mix: Mix | None, inference: Inference, observe: bool
 ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-    """With `observe`, also the fields of `Conditioned`."""
+    """DCN's maps and any regression error. With `observe`, also the fields of `Conditioned`."""
     rule = Inferred(inference)
     y, error, moments = normalise_views(planar(x), x.shape[0], [rule], mix, inference.eps)
     return shaped_like(x, y), error, rule.observed(moments) if observe else []
@@ -22,7 +22,7 @@ def unseen_view(
 def both_views(
     x: Tensor, images: int, mix: Mix | None, site: DomainBatchNorm2d, unseen: Inference | list[Tensor]
 ) -> tuple[Tensor, Tensor | None]:
-    """Without a bank, `unseen` is the scale and shift of an instance norm."""
+    """Both views' maps and any regression error. Without a bank, `unseen` is a scale and a shift."""
     rule: Rule = Inferred(unseen) if isinstance(unseen, Inference) else Own(*unseen)
     y, error, _ = normalise_views(planar(x), images, [Batch(site, x.shape[2:].numel()), rule], mix, site.eps)
     return shaped_like(x, y), error

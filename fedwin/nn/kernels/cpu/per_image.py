@@ -7,7 +7,7 @@ from fedwin.nn.kernels.cpu.sweeps import apply, differentiate_input, differentia
 
 
 @kernel
-def forward(
+def normalise_each(
     start: int,
     stop: int,
     x: ndarray,
@@ -21,6 +21,7 @@ def forward(
     bias: ndarray,
     y: ndarray,
 ) -> None:
+    """WIN or instance norm: an image gets its second sweep while the first has left it in the cache."""
     for i in range(start, stop):
         measure(i, i + 1, x, region, area, share, moments)
         for c in range(len(weight)):
@@ -30,7 +31,7 @@ def forward(
 
 
 @kernel
-def backward(
+def differentiate_each(
     start: int,
     stop: int,
     x: ndarray,
@@ -44,6 +45,7 @@ def backward(
     d_used: ndarray,
     dx: ndarray,
 ) -> None:
+    """The backward pass of `normalise_each`, likewise image by image."""
     for i in range(start, stop):
         differentiate_statistics(i, i + 1, x, used, eps, dy, d_used)
         differentiate_input(i, i + 1, x, region, area, share, moments, used, eps, dy, d_used, dx)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from fedwin.nn.kernels.cpu.lanes import LANES, kernel, load, multiply_add, prefetch, splat, store
+from fedwin.nn.kernels.cpu.lanes import WIDTH, kernel, load, multiply_add, prefetch, splat, store
 
 # Sums run in registers over a chunk of pixels that fits the first-level cache, and in float64 over chunks.
 # That order defeats the processor's prefetcher, so each chunk fetches the next.
@@ -32,7 +32,7 @@ CENTRE, SCALE, SHIFT, OFFSET, SLOPE = 0, 1, 2, 3, 5  # a table's rows; OFFSET + 
 def _flush(partial: ndarray, sums: ndarray) -> None:
     """Add sums kept by vector to sums kept by channel, and clear them."""
     channels = sums.shape[1]
-    whole, overlap = channels - channels % LANES, partial.shape[1] - channels
+    whole, overlap = channels - channels % WIDTH, partial.shape[1] - channels
     for k in range(len(sums)):
         for c in range(whole):
             sums[k, c] += partial[k, c]
@@ -63,19 +63,19 @@ def measure(
         max(SMALLEST_CHUNK, CHUNK_VALUES // channels),
         pixels // 2 + int(math.sqrt(pixels - 1)) // 2,
     )
-    partial = np.zeros((4, (channels + LANES - 1) // LANES * LANES), np.float32)
+    partial = np.zeros((4, (channels + WIDTH - 1) // WIDTH * WIDTH), np.float32)
     for i in range(start, stop):
         n, mixed = i % len(x), i - (len(moments) - len(share))
         sums = np.zeros((4, channels))
         for first in range(0, pixels, chunk):
             last, ahead = min(first + chunk, pixels), 0
-            for block in range(0, channels, LANES):
-                c = min(block, channels - LANES)
+            for block in range(0, channels, WIDTH):
+                c = min(block, channels - WIDTH)
                 origin = load(x, (n, pivot, c))
                 total = squares = region_total = region_squares = splat(0)
                 for p in range(first, last):
                     prefetch(x, (n, last, ahead))
-                    ahead += LANES
+                    ahead += WIDTH
                     value = load(x, (n, p, c)) - origin
                     total = total + value
                     squares = multiply_add(value, value, squares)
@@ -110,8 +110,8 @@ def apply(start: int, stop: int, x: ndarray, used: ndarray, eps: float, y: ndarr
         n = i % len(x)
         _tabulate(used, i, eps, table, np.int64(0))
         for p in range(pixels):
-            for block in range(0, channels, LANES):
-                c = min(block, channels - LANES)
+            for block in range(0, channels, WIDTH):
+                c = min(block, channels - WIDTH)
                 centred = load(x, (n, p, c)) - load(table, (CENTRE, c))
                 value = multiply_add(centred, load(table, (SCALE, c)), load(table, (SHIFT, c)))
                 prefetch(y, (i, p, c + WRITE_AHEAD))
@@ -126,21 +126,21 @@ def differentiate_statistics(
     _, pixels, channels = x.shape
     chunk = max(SMALLEST_CHUNK, CHUNK_VALUES // channels)
     table = np.empty((3, channels), np.float32)
-    partial = np.zeros((2, (channels + LANES - 1) // LANES * LANES), np.float32)
+    partial = np.zeros((2, (channels + WIDTH - 1) // WIDTH * WIDTH), np.float32)
     for i in range(start, stop):
         n = i % len(x)
         _tabulate(used, i, eps, table, np.int64(0))
         sums = np.zeros((2, channels))
         for first in range(0, pixels, chunk):
             last, ahead = min(first + chunk, pixels), 0
-            for block in range(0, channels, LANES):
-                c = min(block, channels - LANES)
+            for block in range(0, channels, WIDTH):
+                c = min(block, channels - WIDTH)
                 centre = load(table, (CENTRE, c))
                 total = products = splat(0)
                 for p in range(first, last):
                     prefetch(x, (n, last, ahead))
                     prefetch(dy, (i, last, ahead))
-                    ahead += LANES
+                    ahead += WIDTH
                     centred, grad = load(x, (n, p, c)) - centre, load(dy, (i, p, c))
                     total = total + grad
                     products = multiply_add(grad, centred, products)
@@ -206,8 +206,8 @@ def differentiate_input(
                 table[row + SLOPE + 1, c] = (of_map + of_region) * slope
         for p in range(pixels):
             inside = int(region[p] > 0)
-            for block in range(0, channels, LANES):
-                c = min(block, channels - LANES)
+            for block in range(0, channels, WIDTH):
+                c = min(block, channels - WIDTH)
                 value = part(n, n, p, c, 0, inside)
                 if views == 2:
                     value = value + part(n, n + len(x), p, c, rows, inside)

@@ -1,8 +1,4 @@
-"""Shares a kernel's images among torch's own OpenMP threads.
-
-A second pool would compete with torch's, whose workers keep spinning after each convolution. Each image
-is computed by one thread from start to end, so no result depends on how many there are.
-"""
+"""Shares a kernel's images among torch's own OpenMP threads."""
 
 import ctypes
 import os
@@ -42,7 +38,11 @@ _call = _Body(lambda work: work())
 
 
 def over_images(kernel: Any, images: int, values: int, *args: Any) -> None:
-    """Call `kernel(start, stop, *args)` on ranges that cover `images`, which hold `values` in all."""
+    """Call `kernel(start, stop, *args)` on ranges that cover `images`, which hold `values` in all.
+
+    It uses torch's own OpenMP threads, as a second pool would compete with them: they keep spinning after
+    each convolution. One thread computes an image from start to end, so no result depends on their number.
+    """
     budget = torch.get_num_threads()
     parts = min(budget, images, values // VALUES_PER_THREAD)
     region = _parallel_region() if parts > 1 and not _forked and kernel.overloads else None

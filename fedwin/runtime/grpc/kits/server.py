@@ -10,7 +10,7 @@ from fedwin.runtime.grpc.kits import certificates
 from fedwin.runtime.grpc.kits.expiry import ending
 from fedwin.runtime.grpc.kits.folder import AUTHORITY, FORMAT, address_of, ip_of, read_description, read_json
 
-CERTIFICATE, KEY, REGISTRY = "server.crt", "server.key", "sites.json"
+CERTIFICATE, SERVER_KEY, REGISTRY = "server.crt", "server.key", "sites.json"
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class ServerKit:
 
     def identity(self) -> tuple[bytes, bytes]:
         """The private key and the certificate, checked."""
-        certificate, key = self.folder / CERTIFICATE, certificates.read_private_key(self.folder / KEY)
+        certificate, key = self.folder / CERTIFICATE, certificates.read_private_key(self.folder / SERVER_KEY)
         certificates.require_current(certificate, "run fedwin.provision out=KITS renew=true")
         if certificates.read_certificate(certificate).public_key() != key.public_key():
             raise UserError(f"{certificate} is not the certificate of the key beside it. Copy the kit again.")

@@ -12,7 +12,7 @@ from fedwin.runtime.grpc.kits import certificates
 from fedwin.runtime.grpc.kits.expiry import ending
 from fedwin.runtime.grpc.kits.folder import AUTHORITY, address_of, read_description
 
-KEY, PUBLIC_KEY = "site.key", "site.pub"
+SITE_KEY, PUBLIC_KEY = "site.key", "site.pub"
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,11 @@ class SiteKit:
         folder = Path(folder).expanduser().absolute()
         values = read_description(folder, "site", name=str)
         certificates.require_current(folder / AUTHORITY, "ask the coordinator for a renewed one")
-        if not (folder / KEY).exists():
-            raise UserError(f"{folder} has no {KEY}. Put there the key whose public half you handed over.")
-        key = certificates.read_private_key(folder / KEY)
+        if not (folder / SITE_KEY).exists():
+            raise UserError(
+                f"{folder} has no {SITE_KEY}. Put there the key whose public half you handed over."
+            )
+        key = certificates.read_private_key(folder / SITE_KEY)
         address = address_of(values["host"], values["port"])
         return cls(folder, values["name"], address, read_file(folder / AUTHORITY), key)
 
