@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fedwin.nn.draws import Mix
 from fedwin.nn.kernels import reference
+from fedwin.nn.kernels.reference import planar, shaped_like
 
 FEWEST_CPU_CHANNELS = 8  # one vector
 LARGEST_CUDA_IMAGE = 1 << 30  # offsets within one image are 32-bit
@@ -32,16 +33,6 @@ def use_reference() -> Iterator[None]:
         yield
     finally:
         _reference_only.reset(token)
-
-
-def planar(x: Tensor) -> Tensor:
-    """A volume with its slices end to end, [N, C, D x H, W]: a view, channels first or last."""
-    return x.flatten(2, 3) if x.ndim == 5 else x
-
-
-def shaped_like(x: Tensor, y: Tensor) -> Tensor:
-    """Undo `planar(x)` for its result `y`."""
-    return y.unflatten(2, x.shape[2:4]) if x.ndim == 5 else y
 
 
 def _may_fuse(x: Tensor, mix: Mix | None) -> bool:

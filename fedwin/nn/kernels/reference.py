@@ -8,6 +8,16 @@ from fedwin.nn.kernels.inference import Inference, Inferred
 from fedwin.nn.statistics import rescaling_error, standardisation_error, widen
 
 
+def planar(x: Tensor) -> Tensor:
+    """A volume with its slices end to end, [N, C, D x H, W]: a view, channels first or last."""
+    return x.flatten(2, 3) if x.ndim == 5 else x
+
+
+def shaped_like(x: Tensor, y: Tensor) -> Tensor:
+    """Undo `planar(x)` for its result `y`."""
+    return y.unflatten(2, x.shape[2:4]) if x.ndim == 5 else y
+
+
 def _precise(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 

@@ -4,10 +4,10 @@ from torch import Tensor
 
 from fedwin.nn.draws import Mix
 from fedwin.nn.dsbn import DomainBatchNorm2d
-from fedwin.nn.kernels import planar, shaped_like
 from fedwin.nn.kernels.cpu.functions import normalise_views
 from fedwin.nn.kernels.cpu.rules import Batch, Inferred, Own, Rule
 from fedwin.nn.kernels.inference import Inference
+from fedwin.nn.kernels.reference import planar, shaped_like
 
 
 def unseen_view(
