@@ -41,7 +41,7 @@ RUNS |= {
     "probes": f"{NARROW} method=fedwin_plus probe.model=test_vit probe.image_size=32",
     "private": f"{NARROW} method=group_norm privacy.epsilon=4",
     "private_secure": f"{NARROW} method=group_norm privacy.epsilon=4 privacy.secure_aggregation=true",
-    "private_probes": "method=probe probe.model=test_vit probe.image_size=32 privacy.epsilon=4",
+    "private_probes": "method=probe probe.model=test_vit probe.image_size=32 privacy.epsilon=100",
     "volumes": "task=segmentation model.args.widths=[8,8,8] data.volumes.spacing=[1,1,1] held_out=[d]",
 }
 
