@@ -81,7 +81,7 @@ def trained(keys: str, scratch: Path) -> dict[str, torch.Tensor]:
         write_volumes(scratch / "data")
         arguments = [each for each in arguments if not each.startswith(("data.synthetic", "data.image_size"))]
         arguments.append(f"data.path={scratch / 'data'}")
-    with mock.patch("os.urandom", repeatable_noise()):
+    with mock.patch("os.urandom", repeatable_noise()), mock.patch("secrets.randbits", return_value=1):
         folder = run_simulation(compose(RunConfig, arguments), plots=False)
     return load_file(folder.bundle / "weights.safetensors")
 
