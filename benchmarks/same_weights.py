@@ -8,6 +8,7 @@ machine for both. Names after PINNED choose some of the runs.
 """
 
 import argparse
+import os
 import sys
 import tempfile
 from collections import Counter
@@ -48,9 +49,11 @@ RUNS |= {
 
 def repeatable_noise():
     """A stand-in for `os.urandom`, from which differential privacy draws. Each size has its own stream."""
-    calls = Counter()
+    calls, real = Counter(), os.urandom
 
     def draw(size: int) -> bytes:
+        if not sys._getframe(1).f_globals["__name__"].startswith("fedwin."):
+            return real(size)  # a library may seed itself as it is imported
         calls[size] += 1
         return np.random.default_rng([size, calls[size]]).bytes(size)
 
