@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedwin.cli import console, run_command
-from fedwin.clients.chain import Chain, read_chain
+from fedwin.clients.audit import Chain, read_chain
 from fedwin.configs.typed import Keys
 from fedwin.errors import UserError, os_errors, raise_problems
 

@@ -1,1 +1,1 @@
-"""A hospital: the ClientApp, its data, its training, its private state and its one exit."""
+"""A hospital. `gate.py` takes each request through `disclosure`, `dp` and `masking` to its handler."""

@@ -12,6 +12,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fedwin.configs.published import Published
+from fedwin.configs.schema import ModelConfig
 from fedwin.configs.typed import Count, Keys, Positive, Whole, parse
 from fedwin.configs.yaml_files import load_yaml
 from fedwin.errors import UserError
@@ -90,6 +92,26 @@ class Policy(Keys):
     def changed(self, keys: dict[str, Any], heading: str) -> "Policy":
         return parse(Policy, dataclasses.asdict(self) | keys, heading)
 
+    def find_weights(self, settings: ModelConfig) -> str | None:
+        """Return the entry of `weights` that has the digest which a run names, or None if it needs none."""
+        if not settings.holds_weights:
+            return None
+        found = {}
+        for download in dict.fromkeys([False, self.download_weights]):
+            for source in self.weights:
+                try:
+                    found[source] = Published(source, download=download).sha256()
+                except UserError as error:
+                    found[source] = str(error)
+                if found[source] == settings.weights_sha256:
+                    return source
+        raise UserError(
+            f"model.tune={settings.tune} needs this site's own copy of the weights of "
+            f"{settings.name!r:.80}, with the SHA-256 {settings.weights_sha256}. List their folder or file "
+            "under weights in the policy, or list their name and set download_weights."
+            + "".join(f" [{source}: {outcome}]" for source, outcome in found.items())
+        )
+
     def to_yaml(self) -> str:
         lines = ["# What this site agrees to. A change applies from the next message.", f"format: {FORMAT}"]
         for key, value in vars(self).items():
@@ -101,7 +123,7 @@ class Policy(Keys):
 
 @functools.lru_cache(maxsize=64)
 def read_policy(content: bytes | None) -> Policy:
-    """The policy in a file's bytes. A site without a readable one answers nothing."""
+    """Read the policy in a file's bytes. A site without a readable one answers nothing."""
     if content is None:
         raise UserError(f"The site's folder has no {POLICY}. Restore it from the kit.")
     values = load_yaml(content, POLICY)

@@ -1,16 +1,14 @@
 """A client's images, split and encoded. They stay loaded from one request to the next."""
 
-import dataclasses
 import functools
-import json
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import asdict, dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from fedwin.clients.caches import latest_by_thread
 from fedwin.clients.setup import Setup
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan
@@ -21,6 +19,19 @@ from fedwin.devices.rows import DeviceRows
 from fedwin.errors import UserError
 from fedwin.federation.accounting import Unit
 from fedwin.tasks import Task
+
+T = TypeVar("T")
+
+_thread = threading.local()
+
+
+def latest(slot: str, key: object, make: Callable[[], T]) -> T:
+    """Return what this thread last made for `slot` if its `key` was equal, and else `make()` anew."""
+    kept = vars(_thread)
+    if slot not in kept or kept[slot][0] != key:
+        kept.pop(slot, None)  # which frees the last before the next is made
+        kept[slot] = key, make()
+    return kept[slot][1]
 
 
 @dataclass(frozen=True)
@@ -43,16 +54,22 @@ class Source:
         return self.site.fingerprint()
 
     @property
+    def patients(self) -> np.ndarray:
+        """Each row's patient, whatever its case, or "" where none is named."""
+        return self.site.table["patient"].str.casefold().to_numpy()
+
+    @property
     def unit(self) -> Unit:
         """What a new private run protects here."""
         return "patient" if (self.site.table["patient"] != "").any() else "image"
 
     def train_units(self, unit: Unit) -> list[np.ndarray]:
-        """The training rows of each unit. An image without a patient is a unit of its own."""
-        patients, rows = _patients(self.site), dict[str | int, list[int]]()
+        """Return the training rows of each unit. An image without a patient is a unit of its own."""
+        patients, rows = self.patients, dict[str | int, list[int]]()
         for row in self.train.tolist():
-            rows.setdefault((unit == "patient" and patients[row]) or row, []).append(row)
-        return [*map(np.array, rows.values())]
+            key = patients[row] if unit == "patient" and patients[row] else row
+            rows.setdefault(key, []).append(row)
+        return [np.array(group) for group in rows.values()]
 
     def targets(self, task: Task) -> np.ndarray:
         key = (type(task).__name__, *task.classes)
@@ -69,59 +86,34 @@ class Source:
         return self._rows[id(array), device]
 
 
-Opener = Callable[[Setup, Plan, str], list[Source]]  # as `open_sources`
+Loader = Callable[[Site, DataConfig, int], Source]  # as `load_source`
+Opener = Callable[[Setup, Plan, str, Loader], list[Source]]  # as `open_sources`
 
 
-def load_source(site: Site, data: DataConfig, seed: int, private: bool = False) -> Source:
-    """In a `private` run, no training image decides which others validate, and no patient does both."""
+def load_source(site: Site, data: DataConfig, seed: int) -> Source:
+    """Decode a site's images, and split them into training and validation rows."""
     images = site.images(Preprocessing.of(data))
-    train, validation = split_site(site, val_fraction=data.val_fraction, seed=seed, by_name=private)
-    if private:
-        patients = _patients(site)
-        trained = set(patients[train]) - {""}
-        validation = validation[[patient not in trained for patient in patients[validation]]]
-    return Source(site, images, train, validation)
+    return Source(site, images, *split_site(site, val_fraction=data.val_fraction, seed=seed))
 
 
-def _patients(site: Site) -> np.ndarray:
-    return site.table["patient"].str.casefold().to_numpy()
+def open_sources(setup: Setup, plan: Plan, run: str, load: Loader) -> list[Source]:
+    """Open the client's sites. Each run reads the disk afresh, and a worker's simulated sites share that."""
+    keys, seed, simulated = plan.site_data(setup.data), plan.seed, setup.simulated
 
+    def open_sites() -> tuple[DataConfig, dict[str, Site], dict[str, Source]]:
+        data = parse(DataConfig, asdict(keys))  # the server's keys may conflict with the site's
+        if simulated is None:
+            return data, {setup.name: open_site(data, setup.name)}, {}
+        count, held_out = simulated.num_clients, list(simulated.held_out)
+        found = open_federation(data, seed=seed, num_clients=count, held_out=held_out)
+        return data, found.train | found.unseen, {}
 
-class _Sites:
-    """The sites that one request's data keys open, each loaded on first use."""
-
-    def __init__(self, sites: dict[str, Site], data: DataConfig, seed: int, private: bool) -> None:
-        self.sites, self.data, self.seed, self.private = sites, data, seed, private
-        self.loaded: dict[str, Source] = {}
-
-    def source(self, name: str) -> Source:
-        if name not in self.sites:
+    whose = (simulated.num_clients, simulated.held_out) if simulated else setup.name
+    data, sites, loaded = latest("sites", (run, keys, seed, load, whose), open_sites)
+    names = simulated.sites if simulated else [setup.name]
+    for name in names:
+        if name not in sites:
             raise UserError(f"The site {name} is not in the data on this machine.")
-        if name not in self.loaded:
-            self.loaded[name] = load_source(self.sites[name], self.data, self.seed, self.private)
-        return self.loaded[name]
-
-
-def open_sources(setup: Setup, plan: Plan, run: str) -> list[Source]:
-    """The client's sites: one, unless it trains on several pooled. Each run reads the disk afresh."""
-    data = json.dumps(dataclasses.asdict(plan.site_data(setup.data)))
-    private = plan.privacy.epsilon is not None
-    if (simulated := setup.simulated) is None:
-        return [_own_site(run, data, plan.seed, private, setup.name).source(setup.name)]
-    sites = _all_sites(run, data, plan.seed, private, simulated.num_clients, tuple(simulated.held_out))
-    return [sites.source(name) for name in simulated.sites]
-
-
-@latest_by_thread
-def _own_site(run: str, data_keys: str, seed: int, private: bool, name: str) -> _Sites:
-    data = parse(DataConfig, json.loads(data_keys))
-    return _Sites({name: open_site(data, name)}, data, seed, private)
-
-
-@latest_by_thread
-def _all_sites(
-    run: str, data_keys: str, seed: int, private: bool, num_clients: int | None, held_out: tuple[str, ...]
-) -> _Sites:
-    data = parse(DataConfig, json.loads(data_keys))
-    federation = open_federation(data, seed=seed, num_clients=num_clients, held_out=list(held_out))
-    return _Sites(federation.train | federation.unseen, data, seed, private)
+        if name not in loaded:
+            loaded[name] = load(sites[name], data, seed)
+    return [loaded[name] for name in names]

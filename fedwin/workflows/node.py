@@ -51,4 +51,4 @@ def check_data(data: DataConfig, name: str) -> str:
     if keys := [key for key in SHARED_KEYS if getattr(data, key) != getattr(DataConfig(), key)]:
         logger.info(f"In a run, the server's settings replace data.{', data.'.join(keys)}.")
     counts = "".join(f"; {label}: {n}" for label, n in site.counts().items())
-    return f"{name} has {len(site)} {'synthetic ' * site.synthetic}images{counts}"
+    return f"{name} has {len(site)} {'synthetic images' if site.synthetic else 'images'}{counts}"

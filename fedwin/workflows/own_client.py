@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from fedwin import plugins
-from fedwin.clients.app import add_routes, respond
-from fedwin.clients.gate import decline
+from fedwin.clients.app import add_routes
+from fedwin.clients.folder import SiteFolder, open_folder
+from fedwin.clients.gate import decline, respond
 from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
-from fedwin.clients.sources import Source, load_source
-from fedwin.clients.store import Store, open_store
+from fedwin.clients.sources import Loader, Source
 from fedwin.configs.plan import Plan
 from fedwin.data.datasets import DatasetSite
 from fedwin.federation.secure.identity import SITE_KEY
@@ -50,7 +50,7 @@ class Hospital:
         context = replace(context, node_config=setup.node_config())
         policy = Policy(plug_ins=[*targets.values()]).changed(self.policy or {}, "Invalid policy")
         try:
-            store = open_store(context)
+            store = open_folder(context)
             if self.policy is not None or store.read(POLICY) is None:
                 if "require_secure_aggregation" not in (self.policy or {}):
                     policy = replace(policy, require_secure_aggregation=_is_a_demanding_kit(store))
@@ -59,18 +59,18 @@ class Hospital:
             return decline(message, context, error)
         return respond(message, context, self._sources)
 
-    def _sources(self, setup: Setup, plan: Plan, run: str) -> list[Source]:
+    def _sources(self, setup: Setup, plan: Plan, run: str, load: Loader) -> list[Source]:
         key, data = (run, plan.digest()), plan.site_data(setup.data)
         if key not in self._loaded:
             classes = getattr(self.dataset, "classes", None) if self.classes is None else self.classes
             further = [input_steps(plan)] if plan.probe.enabled else []
             site = DatasetSite(self.name, self.dataset, classes, data, further)
-            self._loaded = {key: load_source(site, data, plan.seed, plan.privacy.epsilon is not None)}
+            self._loaded = {key: load(site, data, plan.seed)}
         return [self._loaded[key]]
 
 
-def _is_a_demanding_kit(store: Store) -> bool:
-    """Whether the folder is a kit whose hospital has not allowed plain runs."""
+def _is_a_demanding_kit(store: SiteFolder) -> bool:
+    """Tell whether the folder is a kit whose hospital has not allowed plain runs."""
     if store.read(SITE_KEY) is None:
         return False
     return (stored := store.read(POLICY)) is None or read_policy(stored).require_secure_aggregation

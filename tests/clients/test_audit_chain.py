@@ -9,14 +9,14 @@ from flwr.app import Error
 
 from fedwin import audit as command
 from fedwin.clients.audit import record_error
-from fedwin.clients.store import FolderStore
+from fedwin.clients.folder import SiteFolder
 
 RELEASED = (Path(__file__).parents[1] / "released/e96c842/site/audit.jsonl").read_bytes()
 
 
 def append(log, count):
     for number in range(count):
-        record_error(FolderStore(log.parent), "train", None, Error(100, f"reason {number}"))
+        record_error(SiteFolder(log.parent), "train", None, Error(100, f"reason {number}"))
 
 
 @pytest.fixture

@@ -6,8 +6,9 @@ import pytest
 from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
 
-from fedwin.clients.admission import Refusal, check_settings
 from fedwin.clients.app import app as client_app
+from fedwin.clients.client import Refusal
+from fedwin.clients.disclosure import check_settings
 from fedwin.clients.policy import Policy
 from fedwin.clients.setup import Setup
 from fedwin.configs.compose import compose

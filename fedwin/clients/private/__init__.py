@@ -1,1 +1,1 @@
-"""Differential privacy for each patient or image: DP-SGD, what may use it, and a site's budget."""
+"""Differential privacy for each patient or image: DP-SGD, and what may use it."""

@@ -8,8 +8,9 @@ import pytest
 from private_node import KEYS, Node, exact_epsilon
 from support import identical, tap, weights_of, write_sites
 
+from fedwin.clients import dp
 from fedwin.clients.policy import Policy, read_policy
-from fedwin.clients.private import release, training
+from fedwin.clients.private import training
 from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan
@@ -45,7 +46,7 @@ def test_the_cost_of_sampled_steps_is_a_close_bound():
 
 
 def test_the_count_has_noise_that_is_drawn_once_and_paid_for(node, monkeypatch, images):
-    monkeypatch.setattr(release, "normal", lambda shape: np.array(4.0))
+    monkeypatch.setattr(dp, "normal", lambda shape: np.array(4.0))
     true = len(split_site(open_site(node.setup.data, "a"), val_fraction=0.2, seed=0, by_name=True)[0])
     assert node.ask(DESCRIBE).header.sites["a"].train_images == true + 4 * 25 / 4
     monkeypatch.undo()

@@ -8,8 +8,8 @@ import torch
 from private_node import KEYS, Node, exact_epsilon
 from support import identical
 
-from fedwin.clients import probing
-from fedwin.clients.store import FolderStore
+from fedwin.clients import dp
+from fedwin.clients.folder import SiteFolder
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
@@ -76,7 +76,7 @@ def test_a_patient_moves_the_release_by_one_over_its_noise_at_most(layout, image
 def test_the_noise_has_the_size_that_is_paid_for():
     """The secret draws cannot be seeded, so each margin is over six deviations."""
     layout = SumsLayout([400], 399, False)
-    counts, whole, by_group, second = parts(noise.noisy_sums(list, layout, 3.0, probing.normal))
+    counts, whole, by_group, second = parts(noise.noisy_sums(list, layout, 3.0, dp.normal))
     found = [part.square().mean().sqrt().item() for part in (counts, whole, by_group, second.diagonal())]
     assert found == pytest.approx([3 * size for size in deviations(layout)], rel=0.25)
     assert found[2] == pytest.approx(3 / 0.6**0.5, rel=0.02)
@@ -106,7 +106,7 @@ def test_the_release_costs_its_epsilon_once_and_counts_against_the_cap(node):
 
 
 def test_the_sums_count_patients_and_an_episode_scores_no_training_image(node, monkeypatch):
-    monkeypatch.setattr(probing, "normal", torch.zeros)
+    monkeypatch.setattr(dp, "normal", torch.zeros)
     own = node.ask(SUMS).statistics["a"]
     sums = layout_of(node.plan).read(own)
     assert [sums.counts[0], sums.second[0].trace()] == pytest.approx([8, 8])
@@ -115,13 +115,13 @@ def test_the_sums_count_patients_and_an_episode_scores_no_training_image(node, m
 
 
 def test_sums_that_were_not_paid_for_are_never_used(node, monkeypatch):
-    def write(store, name, content, write=FolderStore.write):
+    def write(store, name, content, write=SiteFolder.write):
         if name == "privacy.json":
             raise UserError("Cannot write")
         write(store, name, content)
 
     with monkeypatch.context() as patch:
-        patch.setattr(FolderStore, "write", write)
+        patch.setattr(SiteFolder, "write", write)
         assert node.ask(SUMS) == "see the site's log"
     total = {protocol.TOTAL: torch.zeros(layout_of(node.plan).size, dtype=torch.float64)}
     assert node.ask(EPISODE, statistics=total, summed=["a"]) == "already_paid"

@@ -5,13 +5,14 @@ import json
 import numpy as np
 from private_node import Node
 
-from fedwin.clients.private import release, training
+from fedwin.clients import dp
+from fedwin.clients.private import training
 from fedwin.clients.private.step import PrivateStep
 from fedwin.federation.protocol import DESCRIBE, TRAIN
 
 
 def test_patients_are_counted_and_none_both_trains_and_validates(tmp_path, patients, plan, node, monkeypatch):
-    monkeypatch.setattr(release, "normal", lambda shape: np.array(0.0))
+    monkeypatch.setattr(dp, "normal", lambda shape: np.array(0.0))
     other = Node(tmp_path / "other", patients, plan)
     other.setup.data.strict = False  # which keeps a manifest's split as it is
     facts = other.ask(DESCRIBE).header.sites["a"]
@@ -21,7 +22,7 @@ def test_patients_are_counted_and_none_both_trains_and_validates(tmp_path, patie
 
 def test_a_step_takes_whole_patients_unless_the_run_began_with_images(tmp_path, patients, plan, monkeypatch):
     node, steps = Node(tmp_path, patients, plan), []
-    monkeypatch.setattr(release, "normal", lambda shape: np.array(0.0))
+    monkeypatch.setattr(dp, "normal", lambda shape: np.array(0.0))
     monkeypatch.setattr(training, "poisson_sample", lambda units, rate: units[[0, 2, -1]])
     monkeypatch.setattr(PrivateStep, "learn", lambda _, batch, *rest: steps.append((len(batch[0]), rest[-1])))
     node.ask(DESCRIBE, run=2)

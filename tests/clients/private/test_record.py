@@ -12,8 +12,7 @@ from flwr.app import Context, RecordDict
 from private_node import exact_epsilon
 from support import identical
 
-from fedwin.clients.private.budget import Budget
-from fedwin.clients.store import FolderStore
+from fedwin.clients.folder import Budget, SiteFolder
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import os_errors
@@ -75,7 +74,7 @@ def test_a_full_disk_is_named_and_costs_no_round(node, monkeypatch, file):
     node.ask(DESCRIBE)
     with monkeypatch.context() as patch:
         for method in ("write", "append"):
-            patch.setattr(FolderStore, method, short_of_room(getattr(FolderStore, method)))
+            patch.setattr(SiteFolder, method, short_of_room(getattr(SiteFolder, method)))
         assert node.ask(TRAIN, 1) == node.ask(TRAIN, 1) == "the site's disk is full"
     first = node.ask(TRAIN, 1).weights
     assert node.accounts()[0]["rounds"] == 1
@@ -102,7 +101,7 @@ def test_a_record_of_the_first_format_keeps_its_noise_and_its_unit(node):
     settings |= {"rounds": 4, "train.epochs": 1, "train.batch_size": 64}
     old = {"settings": settings, "data": ["91"], "images": {"a": 11}, "rounds": 1, "epsilon": 3.83371951}
     (node.folder / "privacy.json").write_text(json.dumps({"format": 1, "runs": {"9" * 16: old}}))
-    (account,) = Budget.load(FolderStore(node.folder)).runs.values()
+    (account,) = SiteFolder(node.folder).load(Budget).runs.values()
     used = account.mechanism
     assert (account.units, account.rounds, used.sample_rate, used.count_noise) == (
         {"a": "image"},
@@ -123,7 +122,7 @@ def test_a_migration_takes_no_unpaid_reply_for_a_paid_one(node):
     node.ask(TRAIN, 1)
     old = {key: account[key] for key in ("settings", "data", "images", "rounds", "epsilon")}
     (node.folder / "privacy.json").write_text(json.dumps({"format": 1, "runs": {"0" * 16: old}}))
-    migrated = Budget.load(FolderStore(node.folder)).runs["0" * 16]
+    migrated = SiteFolder(node.folder).load(Budget).runs["0" * 16]
     assert (migrated.last_round, migrated.replies) == (0, {})
 
 

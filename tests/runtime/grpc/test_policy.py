@@ -8,8 +8,8 @@ import torch
 from flwr.app import Context, RecordDict
 
 from fedwin import node, serve
-from fedwin.clients import evaluation, training_site
 from fedwin.clients.app import app as client_app
+from fedwin.clients.handlers import HANDLERS
 from fedwin.clients.policy import Policy, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.configs.compose import compose
@@ -171,8 +171,8 @@ def test_the_exit_holds_min_images_whatever_the_handler_does(site, monkeypatch):
 
         return handle
 
-    monkeypatch.setattr(training_site, "calibrate", careless(training_site.calibrate))
-    monkeypatch.setattr(evaluation, "validate", careless(evaluation.validate))
+    for kind in (CALIBRATE, VALIDATE):
+        monkeypatch.setitem(HANDLERS, kind, careless(HANDLERS[kind]))
     for least, leaves in ((10, True), (100, False)):
         site.agrees(min_images=least)
         assert bool(decode(site.ask(CALIBRATE).content, Update).statistics) == leaves
@@ -184,7 +184,7 @@ def test_a_private_tensor_stops_at_the_exit(site, monkeypatch):
     def leak(ins):
         return protocol.Packet(Update(nonce="n"), {min(ins.learner.roles.private): torch.ones(1)})
 
-    monkeypatch.setattr(training_site, "train", leak)
+    monkeypatch.setitem(HANDLERS, TRAIN, leak)
     assert site.ask(TRAIN).error.code == Failure.FAILED
 
 
@@ -192,7 +192,7 @@ def test_an_error_stays_in_the_site_log(site, monkeypatch):
     def fail(ins):
         raise OSError("patient-0042.dcm")
 
-    monkeypatch.setattr(training_site, "describe", fail)
+    monkeypatch.setitem(HANDLERS, DESCRIBE, fail)
     assert "patient" not in repr(site.ask(DESCRIBE)) + (site.folder / "audit.jsonl").read_text()
     assert "patient-0042.dcm" in (site.folder / "site.log").read_text()
 

@@ -1,6 +1,7 @@
 """What a site keeps to itself, and what it notices of its own files."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -10,16 +11,12 @@ import torch
 from support import write_sites
 
 from fedwin.clients import audit
-from fedwin.clients.admission import Refusal
-from fedwin.clients.ledger import Ledger
-from fedwin.clients.own_data import check_unchanged
+from fedwin.clients.client import Refusal
+from fedwin.clients.disclosure import check_unchanged
+from fedwin.clients.folder import Budget, Ledger, SecureSumRecord, SiteFolder, SiteState
 from fedwin.clients.policy import Policy, read_policy
-from fedwin.clients.private.budget import Budget
-from fedwin.clients.promises import Promises
 from fedwin.clients.setup import Setup
-from fedwin.clients.sources import load_source
-from fedwin.clients.state import SiteState
-from fedwin.clients.store import FolderStore
+from fedwin.clients.sources import latest, load_source
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data import open_site
 from fedwin.errors import UserError
@@ -76,7 +73,7 @@ def test_one_of_several_classes_gives_no_score():
 
 
 def test_a_node_refuses_to_go_on_with_other_images(tmp_path):
-    store = FolderStore(tmp_path / "kit")
+    store = SiteFolder(tmp_path / "kit")
 
     def ask(folder, run, **keys):
         data = replace(DataConfig(), path=str(tmp_path / folder), **keys)
@@ -107,13 +104,13 @@ def test_any_flipped_bit_of_a_stored_tensor_or_value_is_found():
 
 
 def test_a_flipped_bit_in_a_checkpoint_or_a_sites_state_is_named(tmp_path):
-    store, weights = FolderStore(tmp_path), {"w": torch.arange(4.0)}
+    store, weights = SiteFolder(tmp_path), {"w": torch.arange(4.0)}
     start = Snapshot(round=0, weights=weights)
     save_checkpoint(tmp_path, ServerState(["ill", "well"], {}, start, start), set())
-    SiteState("run", 1, weights).save(store)
+    store.save_state("run", 1, SiteState(weights, {}))
     for name, load in (
         (LATEST, lambda: load_checkpoint(tmp_path)),
-        ("state/run/round-1.safetensors", lambda: SiteState.load(store, "run", 1)),
+        ("state/run/round-1.safetensors", lambda: store.state("run", 1)),
     ):
         content = store.read(name)
         store.write(name, content[:-1] + bytes([content[-1] ^ 1]))
@@ -122,22 +119,51 @@ def test_a_flipped_bit_in_a_checkpoint_or_a_sites_state_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "load"),
+    ("name", "kind"),
     [
-        ("ledger.json", Ledger.load),
-        ("privacy.json", Budget.load),
-        ("secure/run/promises.json", lambda store: Promises.load(store, "run")),
+        ("ledger.json", Ledger),
+        ("privacy.json", Budget),
+        ("secure/run/promises.json", SecureSumRecord),
     ],
 )
-def test_a_record_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path, name, load):
-    store = FolderStore(tmp_path)
+def test_a_record_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path, name, kind):
+    store = SiteFolder(tmp_path)
     for content in (b"", b"[]", b'{"format": 1}', b'{"format": 1, "runs": 3, "roles": 3, "sums": 3}'):
         store.write(name, content)
         with pytest.raises(UserError, match=f"{name} is damaged"):
-            load(store)
+            store.load(kind, "run")
     store.write(name, b'{"format": 3}')
     with pytest.raises(UserError, match="Upgrade fedwin"):
-        load(store)
+        store.load(kind, "run")
+
+
+@pytest.mark.parametrize(
+    ("record", "name", "text"),
+    [
+        (
+            Ledger(2, {"r": "train"}, 1),
+            "ledger.json",
+            '"updates_sent": 2, "roles": {"r": "train"}, "paid": 1',
+        ),
+        (
+            SecureSumRecord(3, {"1": "ab"}, ["cd"]),
+            "secure/r/promises.json",
+            '"threshold": 3, "sums": {"1": "ab"}, "episodes": ["cd"]',
+        ),
+    ],
+)
+def test_a_record_keeps_its_file_and_its_format(tmp_path, record, name, text):
+    SiteFolder(tmp_path).save(record, "r")
+    assert (tmp_path / name).read_text() == f'{{"format": 1, {text}}}'
+    assert SiteFolder(tmp_path).load(type(record), "r") == record
+
+
+def test_a_thread_keeps_its_latest_value_until_the_key_changes():
+    first = latest("test", {"run": 1}, object)
+    assert latest("test", {"run": 1}, object) is first
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(latest, "test", {"run": 1}, object).result() is not first
+    assert latest("test", {"run": 2}, object) is not first
 
 
 def test_a_policy_may_not_give_a_key_twice():
@@ -146,7 +172,7 @@ def test_a_policy_may_not_give_a_key_twice():
 
 
 def test_a_torn_line_spoils_no_later_record(tmp_path):
-    store = FolderStore(tmp_path)
+    store = SiteFolder(tmp_path)
     store.write(audit.AUDIT, b'{"kind":"train"}\n{"kind":"tr')
     for _ in range(2):
         audit.record_error(store, "evaluate", None, SimpleNamespace(code=100, reason=""))
