@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fedwin.clients import evaluation, training_site
+from fedwin.clients import evaluation, handlers
 from fedwin.models.small import SmallNet
 from fedwin.strategies.fedwin import FedWinStrategy
 
@@ -32,7 +32,7 @@ def _record(owner: Any, name: str, kind: str) -> None:
 
 
 _record(FedWinStrategy, "configure_train", "round")
-_record(training_site, "train_round", "train")
-_record(training_site, "_summaries", "summarise")
+_record(handlers, "train_round", "train")
+_record(handlers, "_summaries", "summarise")
 _record(evaluation, "logits_of", "evaluate")
 _record(evaluation, "_both_views", "evaluate")

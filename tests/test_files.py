@@ -13,7 +13,7 @@ from PIL import Image
 
 from fedwin import __main__
 from fedwin.clients.audit import AUDIT, record_error
-from fedwin.clients.store import FolderStore
+from fedwin.clients.folder import SiteFolder
 from fedwin.federation import tensors
 from fedwin.files import append_line, read_small, read_tensor_file, write_atomically
 
@@ -125,7 +125,7 @@ def test_a_message_reads_only_the_end_of_the_audit_log(tmp_path, width):
         log.seek(500 * 2**20)
         log.write(b"\n" + last)
     tracemalloc.start()
-    record_error(FolderStore(tmp_path), "train", None, Error(1, "why"))
+    record_error(SiteFolder(tmp_path), "train", None, Error(1, "why"))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     with (tmp_path / AUDIT).open("rb") as log:

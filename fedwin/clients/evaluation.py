@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from fedwin.analysis.patients import with_patient_score
-from fedwin.clients.instruction import Instruction
+from fedwin.clients.client import Client
 from fedwin.clients.probing import network_batches, with_probes
 from fedwin.clients.sources import Source
 from fedwin.errors import UserError
@@ -33,11 +33,11 @@ class _Outputs:
     site: np.ndarray | None = None
 
 
-def validate(ins: Instruction) -> Packet[Evaluation]:
+def validate(ins: Client) -> Packet[Evaluation]:
     return _reply(ins, {out.source.name: _both_views(ins, out, None) for out in _outputs(ins, False)})
 
 
-def tune(ins: Instruction) -> Packet[Evaluation]:
+def tune(ins: Client) -> Packet[Evaluation]:
     """Curves over candidate decisions."""
     task, least, sites = ins.learner.task, ins.setup.min_images, {}
     ins.learner.load(ins.weights)
@@ -50,7 +50,7 @@ def tune(ins: Instruction) -> Packet[Evaluation]:
     return _reply(ins, sites)
 
 
-def score(ins: Instruction) -> Packet[Evaluation]:
+def score(ins: Client) -> Packet[Evaluation]:
     learner, request, sites = ins.learner, ins.request, {}
     decision = request.decision or Decision()
     own_weights = _own_weights(ins)
@@ -71,7 +71,7 @@ def score(ins: Instruction) -> Packet[Evaluation]:
     return _reply(ins, sites)
 
 
-def _keep_site_model(ins: Instruction) -> None:
+def _keep_site_model(ins: Client) -> None:
     """A node serves run after run, and an earlier run's bundle may still be in use."""
     request, earlier = ins.request, ins.store.read(SITE_MODEL)
     if earlier and (run := run_of(earlier)) not in (None, request.run):
@@ -82,18 +82,18 @@ def _keep_site_model(ins: Instruction) -> None:
     )
 
 
-def _rows(ins: Instruction, source: Source) -> np.ndarray:
+def _rows(ins: Client, source: Source) -> np.ndarray:
     return np.arange(len(source.images)) if ins.request.unseen else source.validation
 
 
-def _turns(ins: Instruction) -> Iterator[tuple[Source, np.ndarray]]:
+def _turns(ins: Client) -> Iterator[tuple[Source, np.ndarray]]:
     """Turn the model to each of the client's sites, and give the rows to score there."""
     for domain, source in enumerate(ins.sources):
         ins.learner.turn_to(domain, ins.learner.split_bank(ins.banks.get(source.name)))
         yield source, _rows(ins, source)
 
 
-def _outputs(ins: Instruction, thorough: bool) -> list[_Outputs]:
+def _outputs(ins: Client, thorough: bool) -> list[_Outputs]:
     learner, logits = ins.learner, partial(_logits, ins, thorough=thorough)
     learner.load(ins.weights)
     outputs = [_Outputs(source, rows, logits(source, rows, unseen=True)) for source, rows in _turns(ins)]
@@ -106,9 +106,7 @@ def _outputs(ins: Instruction, thorough: bool) -> list[_Outputs]:
     return outputs
 
 
-def _logits(
-    ins: Instruction, source: Source, rows: np.ndarray, *, unseen: bool, thorough: bool
-) -> np.ndarray:
+def _logits(ins: Client, source: Source, rows: np.ndarray, *, unseen: bool, thorough: bool) -> np.ndarray:
     """The network's in one of its views, with the probes' if the request brings them."""
     learner, method, probed = ins.learner, ins.learner.method, protocol.PROBES in ins.terms
     collect = partial(learner.task.collect, targets=source.targets(learner.task)[rows], thorough=thorough)
@@ -128,7 +126,7 @@ def _finite(logits: np.ndarray) -> np.ndarray:
     return logits
 
 
-def _both_views(ins: Instruction, out: _Outputs, decision: Decision | None) -> SiteEvaluation:
+def _both_views(ins: Client, out: _Outputs, decision: Decision | None) -> SiteEvaluation:
     task, least = ins.learner.task, ins.setup.min_images
 
     def scores(outputs: np.ndarray) -> Scores:
@@ -141,7 +139,7 @@ def _both_views(ins: Instruction, out: _Outputs, decision: Decision | None) -> S
 
 
 @torch.no_grad()
-def _own_weights(ins: Instruction) -> dict[str, dict[str, float]]:
+def _own_weights(ins: Client) -> dict[str, dict[str, float]]:
     """DCN's weight on the image's own moments, by site and layer (the DCN paper's Fig. 4)."""
     learner, weights = ins.learner, {}
     learner.load(ins.weights)
@@ -160,5 +158,5 @@ def _own_weights(ins: Instruction) -> dict[str, dict[str, float]]:
     return weights
 
 
-def _reply(ins: Instruction, sites: dict[str, SiteEvaluation]) -> Packet[Evaluation]:
+def _reply(ins: Client, sites: dict[str, SiteEvaluation]) -> Packet[Evaluation]:
     return Packet(Evaluation(nonce=ins.request.nonce, sites=sites))

@@ -1,16 +1,11 @@
 """The one model of a worker or a lane, which every client there uses in turn."""
 
 import functools
-import json
-import threading
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from fedwin.clients.caches import latest_by_thread
 from fedwin.clients.private.step import PrivateStep
-from fedwin.clients.setup import Setup
 from fedwin.clients.step import Step
 from fedwin.configs.plan import Plan
 from fedwin.devices import is_gpu
@@ -20,7 +15,6 @@ from fedwin.federation.roles import copies
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import Method, build_method, build_model
 from fedwin.models.features import remember_features
-from fedwin.models.running import pick_device
 from fedwin.nn import conditioned_layers, set_bank, set_domain
 from fedwin.tasks import build_task
 
@@ -96,37 +90,3 @@ def _features_last(plan: Plan, method: Method) -> bool:
     """Whether the backbone gives an image the same features in every round."""
     plain = type(method).convert is Method.convert and method.single_image and plan.privacy.epsilon is None
     return plan.model.tune == "head" and plan.model.holds_weights and plain
-
-
-def read_plan(text: str, setup: Setup) -> Plan:
-    return _read_plan(text, tuple(setup.targets.items()))
-
-
-def open_learner(text: str, setup: Setup, domains: int, weights: str | None = None) -> Learner:
-    """`weights` is where this site has the frozen ones, if the run needs them."""
-    targets = tuple(setup.targets.items())
-    return _open_learner(text, targets, domains, weights, setup.device, threading.get_ident())
-
-
-@functools.lru_cache(maxsize=2)
-def _read_plan(text: str, targets: tuple[tuple[str, str], ...]) -> Plan:
-    try:
-        values = json.loads(text)
-    except ValueError as error:
-        raise ProtocolError("the server's settings are not JSON") from error
-    return Plan.from_dict(values, "the server", dict(targets))
-
-
-@latest_by_thread
-def _open_learner(
-    text: str,
-    targets: tuple[tuple[str, str], ...],
-    domains: int,
-    weights: str | None,
-    device: str,
-    thread: int,
-) -> Learner:
-    plan = _read_plan(text, targets)
-    if weights:
-        plan = replace(plan, model=replace(plan.model, pretrained=weights))
-    return Learner(plan, domains, pick_device(device))

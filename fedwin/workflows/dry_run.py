@@ -8,13 +8,11 @@ from typing import Any
 import torch
 from flwr.app import Context, Message, RecordDict
 
-from fedwin.clients.admission import check_settings
 from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import read_audit
-from fedwin.clients.ledger import LEDGER
+from fedwin.clients.disclosure import check_settings
+from fedwin.clients.folder import BUDGET, LEDGER, ContextFolder, SiteFolder
 from fedwin.clients.policy import POLICY
-from fedwin.clients.private.budget import BUDGET
-from fedwin.clients.store import ContextStore, FolderStore
 from fedwin.configs.deployment_schema import NodeConfig, ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run
@@ -59,9 +57,9 @@ def dry_run(config: NodeConfig) -> DryRun:
     arrays, terms = pack(state.weights), pack_terms(method.broadcast(state, model))
 
     context = Context(0, 0, replace(setup, folder=None, dry_run=True).node_config(), RecordDict(), {})
-    store = ContextStore(context)
+    store = ContextFolder(context)
     for name in (POLICY, LEDGER, BUDGET):
-        if content := FolderStore(kit.folder).read(name):
+        if content := SiteFolder(kit.folder).read(name):
             store.write(name, content)
 
     def ask(

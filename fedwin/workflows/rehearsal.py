@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from flwr.app import Message
 
-from fedwin.clients.store import Store
+from fedwin.clients.folder import SiteFolder
 from fedwin.configs.plan import Plan
 from fedwin.federation import protocol
 from fedwin.federation.protocol import StepReply, decode
@@ -21,7 +21,9 @@ from fedwin.runtime.grpc.kits.vouching import stand_in_keys
 Ask = Callable[[str, Masking], Message]
 
 
-def rehearse(ask: Ask, kind: str, header: tuple[str, int, Plan], site: str, sites: int, store: Store) -> None:
+def rehearse(
+    ask: Ask, kind: str, header: tuple[str, int, Plan], site: str, sites: int, store: SiteFolder
+) -> None:
     """Ask for one sum of `sites` terms, up to the first refusal. `header` is the run, round and plan.
 
     The site signs with a stand-in key too, as no certificate for its own is at hand.

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import torch
 
 from fedwin.analysis.groups import check_column
+from fedwin.clients.folder import SiteFolder
 from fedwin.clients.gate import LOG
 from fedwin.clients.policy import POLICY
 from fedwin.clients.private.compliance import check_compliance
 from fedwin.clients.setup import Setup, Simulated
-from fedwin.clients.store import FolderStore
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan, targets_of, training_targets
 from fedwin.configs.predict_schema import EvaluateConfig
@@ -84,7 +84,7 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
             else:
                 folder.start(config, roster)
             for client, policy in policies.items():
-                FolderStore(folder.site(client)).write(POLICY, policy.to_yaml().encode())
+                SiteFolder(folder.site(client)).write(POLICY, policy.to_yaml().encode())
             if config.privacy.secure_aggregation:
                 certify_simulated(folder)
             logger.info(f"Run folder: {folder.path}")

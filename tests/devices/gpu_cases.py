@@ -19,7 +19,7 @@ from support import COMPARISONS, slow_but, weights_of, write_sites
 
 import fedwin
 from fedwin import study
-from fedwin.clients import training_site
+from fedwin.clients import handlers
 from fedwin.clients.step import Step
 from fedwin.configs.compose import compose, group_options
 from fedwin.configs.plan import targets_of
@@ -274,7 +274,7 @@ def test_a_round_reads_one_value_and_sends_no_pixel_or_weight_again(run, monkeyp
     seen = []
 
     def watch(name):
-        original = getattr(training_site, name)
+        original = getattr(handlers, name)
 
         def watched(*args):
             simulated_gpu.counts.clear()
@@ -282,13 +282,15 @@ def test_a_round_reads_one_value_and_sends_no_pixel_or_weight_again(run, monkeyp
             seen.append((name, simulated_gpu.counts.copy()))
             return result
 
-        monkeypatch.setattr(training_site, name, watched)
+        monkeypatch.setattr(handlers, name, watched)
+        if name in handlers.HANDLERS:
+            monkeypatch.setitem(handlers.HANDLERS, name, watched)
 
     watch("train_round")
     run("rounds=3")
     assert seen[-1][1]["reads"] == 1 and seen[-1][1]["bytes up"] < 3 * 16 * 16 * 3
     watch("train")
-    monkeypatch.setattr(training_site, "train_round", lambda *_: 0.0)
+    monkeypatch.setattr(handlers, "train_round", lambda *_: 0.0)
     run("method=fedavg")
     assert seen[-1] == ("train", Counter())  # it validated these weights, and has them still
 

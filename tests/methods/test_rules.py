@@ -9,8 +9,7 @@ from support import identical, tap, weights_of
 from torch import nn
 
 import fedwin
-from fedwin.clients.state import SiteState
-from fedwin.clients.store import FolderStore
+from fedwin.clients.folder import SiteFolder
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.errors import UserError
@@ -149,7 +148,7 @@ def test_scaffolds_control_stays_the_mean_of_the_sites_when_a_reply_is_lost(simu
     folder = simulate(tmp_path, "method=scaffold", "rounds=3", "weighting=equal")
     assert "Round 2 goes on without hospital_02: it did not send the method's" in folder.summary()["notes"][0]
     roster = folder.roster()
-    own = [SiteState.load(FolderStore(folder.site(name)), roster.run_id, 3).memory for name in roster.clients]
+    own = [SiteFolder(folder.site(name)).state(roster.run_id, 3).memory for name in roster.clients]
     control = tensors.under(CONTROL, load_checkpoint(tmp_path).latest.tensors)
     assert control["head.bias"].abs().min() > 0
     torch.testing.assert_close(control, {name: sum(site[name] for site in own) / 3 for name in control})

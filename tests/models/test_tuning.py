@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 from support import identical, tap, weights_of
 
 import fedwin
-from fedwin.clients.admission import Refusal, check_settings
+from fedwin.clients.client import Refusal
+from fedwin.clients.disclosure import check_settings
 from fedwin.clients.policy import Policy
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run

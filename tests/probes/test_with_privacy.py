@@ -7,10 +7,10 @@ from private_node import Node
 from support import write_sites
 
 import fedwin
-from fedwin.clients.admission import check_settings
 from fedwin.clients.audit import read_audit
+from fedwin.clients.disclosure import check_settings
+from fedwin.clients.folder import SiteFolder
 from fedwin.clients.policy import Policy
-from fedwin.clients.store import FolderStore
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
@@ -42,7 +42,7 @@ def test_a_class_that_a_request_omits_does_not_enter_the_sums(node):
 
 def test_without_summaries_an_episode_gives_scores_and_no_statistic_of_features(probed):
     def last_episode(site):
-        log = read_audit(FolderStore(probed("policies.a.summaries=false").folder / "sites" / site))
+        log = read_audit(SiteFolder(probed("policies.a.summaries=false").folder / "sites" / site))
         return [entry for entry in log if entry["kind"] == EPISODE][-1]["header"]["sites"][site]["episode"]
 
     assert last_episode("a")["scores"] and not last_episode("a")["log_distance"]

@@ -7,8 +7,8 @@ import pytest
 import torch
 from flwr.app import Context, Message, RecordDict
 
+from fedwin.clients.folder import ContextFolder
 from fedwin.clients.setup import Setup
-from fedwin.clients.store import ContextStore
 from fedwin.errors import UserError
 from fedwin.runtime import pool
 from fedwin.runtime.grid import SimulationGrid
@@ -36,7 +36,7 @@ class Manual:
     def finish(self, files=None):
         after = Context(1, 1, {}, RecordDict(), {})
         for name, content in (files or {}).items():
-            ContextStore(after).write(name, content)
+            ContextFolder(after).write(name, content)
         self.future.set_result((Message(RecordDict(), reply_to=self.message), after.state))
 
     def die(self):
@@ -116,12 +116,12 @@ def test_carried_files_come_from_the_folder_and_are_saved_before_the_reply_is_se
     worker = Manual()
     grid = grid_on(CarryingPool([worker], SIZES, {"a": tmp_path}))
     ids = ask(grid, "a")
-    assert dict(ContextStore(worker.context).files) == {"state/old": b"1"}
+    assert dict(ContextFolder(worker.context).files) == {"state/old": b"1"}
     worker.finish({"state/new": b"2"})
     assert answered(grid, ids) == ids
     assert {path.name: path.read_bytes() for path in tmp_path.glob("state/*")} == {"new": b"2"}
     ask(grid, "a", 2)
-    assert dict(ContextStore(worker.context).files) == {"state/new": b"2"}
+    assert dict(ContextFolder(worker.context).files) == {"state/new": b"2"}
 
 
 def test_a_client_computes_on_its_workers_device(monkeypatch):

@@ -4,8 +4,7 @@ import pytest
 import torch
 from support import tap
 
-from fedwin.clients.state import SiteState
-from fedwin.clients.store import FolderStore
+from fedwin.clients.folder import SiteFolder
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Packet
 from fedwin.federation.tensors import under
@@ -57,7 +56,7 @@ def test_scaffolds_control_variate_stays_the_mean_of_the_sites(run_without):
     folder, _ = run_without(1, "method=scaffold")
     state, roster = load_checkpoint(folder.path), folder.roster()
     images = {name: facts["train_images"] for name, facts in state.sites.items()}
-    own = {name: SiteState.load(FolderStore(folder.site(name)), roster.run_id, 2).memory for name in images}
+    own = {name: SiteFolder(folder.site(name)).state(roster.run_id, 2).memory for name in images}
     assert LATE in own
     for key, found in under("control_variates", state.latest.tensors).items():
         torch.testing.assert_close(found, sum(images[n] * own[n][key] for n in own) / sum(images.values()))

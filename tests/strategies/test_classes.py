@@ -11,9 +11,9 @@ from support import write_sites
 from fedwin import node, provision, study
 from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import read_audit
+from fedwin.clients.folder import SiteFolder
 from fedwin.clients.policy import POLICY, Policy
 from fedwin.clients.setup import Setup
-from fedwin.clients.store import FolderStore
 from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan
@@ -56,7 +56,7 @@ class Nodes:
             for name in sites
         }
         for name in sites:
-            FolderStore(self.folder.site(name)).write(POLICY, Policy().to_yaml().encode())
+            SiteFolder(self.folder.site(name)).write(POLICY, Policy().to_yaml().encode())
         certify_simulated(self.folder)
 
     def run(self, start_with=0):
@@ -73,7 +73,7 @@ class Nodes:
         return reply.error.reason if reply.has_error() else decode(reply.content, DataReport).header
 
     def sent(self, name):
-        return read_audit(FolderStore(self.folder.site(name)))
+        return read_audit(SiteFolder(self.folder.site(name)))
 
     def console(self, name):
         return (self.folder.site(name) / "site.log").read_text()

@@ -14,7 +14,7 @@ from support import identical, tap, weights_of
 import fedwin
 from fedwin import provision
 from fedwin.cli.outgoing import print_dry_run
-from fedwin.clients import masking, probing, training_site
+from fedwin.clients import handlers, masking, probing
 from fedwin.clients.setup import Setup
 from fedwin.configs.compose import compose
 from fedwin.configs.deployment_schema import NodeConfig
@@ -314,8 +314,10 @@ def test_the_probes_are_summed_without_a_site_that_withholds(
 
 
 def test_an_impossible_total_of_the_probes_sums_is_refused(simulate, backbone, tmp_path, monkeypatch):
-    sums = probing._sums
-    monkeypatch.setattr(probing, "_sums", lambda ins, source: sums(ins, source) * (1 + (source.name == B)))
+    def doubled_at_b(client, source):
+        return probing._sums(client, source) * (1 + (source.name == B))
+
+    monkeypatch.setitem(handlers.HANDLERS, protocol.SUMS, lambda client: probing.sums(client, doubled_at_b))
     with pytest.raises(UserError, match="their total is impossible"):
         simulate(tmp_path, SECURE, "method=probe", f"probe.model={backbone}")
 
@@ -403,8 +405,8 @@ def test_a_site_keeps_an_update_that_it_cannot_encode(simulate, plain, tmp_path,
             reply, weights={name: by * tensor for name, tensor in reply.weights.items()}
         )
 
-    train = training_site.train
-    monkeypatch.setattr(training_site, "train", scaled)
+    train = handlers.train
+    monkeypatch.setitem(handlers.HANDLERS, protocol.TRAIN, scaled)
     run = simulate(tmp_path, SECURE, *FOUR)
     assert run.summary()["notes"] == [
         f"Round 1 goes on without {B}: its update is not finite, or too large to be masked (update_range)."

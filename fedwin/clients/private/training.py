@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from fedwin.clients.batches import Part, rate_factors, round_batches
+from fedwin.clients.folder import Account
 from fedwin.clients.learner import Learner
-from fedwin.clients.private.budget import Account
 from fedwin.clients.private.gradients import training_mode
 from fedwin.clients.private.randomness import poisson_sample
 from fedwin.clients.private.step import PrivateStep

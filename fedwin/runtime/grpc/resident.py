@@ -10,13 +10,13 @@ from typing import NoReturn
 
 from flwr.app import Context, Message, RecordDict
 
-from fedwin.clients.admission import Refusal
 from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import timestamp
+from fedwin.clients.client import Refusal
+from fedwin.clients.folder import open_folder
 from fedwin.clients.gate import LOG, decline
 from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
-from fedwin.clients.store import open_store
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.runtime.grpc.fleet_client import Connection, Dropped
@@ -64,7 +64,7 @@ def answer_next(connection: Connection, context: Context) -> None:
     except Dropped as error:
         logger.warning(text := f"The server dropped this site's reply: {error}.")
         with contextlib.suppress(OSError):
-            open_store(context).append(LOG, f"{timestamp()} {text}\n".encode(errors="backslashreplace"))
+            open_folder(context).append(LOG, f"{timestamp()} {text}\n".encode(errors="backslashreplace"))
     time.sleep(max(next_poll - time.monotonic(), 0))
 
 
@@ -87,7 +87,7 @@ def _reply(connection: Connection, context: Context, envelope: Message, tree: ob
 
 def _largest_request(context: Context) -> int:
     try:
-        policy = read_policy(open_store(context).read(POLICY))
+        policy = read_policy(open_folder(context).read(POLICY))
     except (UserError, OSError):
         policy = Policy()  # the gate will report it
     return BYTES_A_PARAMETER * (policy.max_parameters or 2**40) + SPARE_BYTES

@@ -7,10 +7,8 @@ from pathlib import Path
 from flwr.app import Context, Message
 
 from fedwin.clients.audit import AUDIT
-from fedwin.clients.ledger import LEDGER
-from fedwin.clients.private.budget import BUDGET
+from fedwin.clients.folder import BUDGET, LEDGER, ContextFolder, SiteFolder
 from fedwin.clients.setup import Setup
-from fedwin.clients.store import ContextStore, FolderStore, Store
 from fedwin.runtime.pool import Pool, Worker
 
 _TURNS = {
@@ -30,7 +28,7 @@ class CarryingPool(Pool):
 
     def __init__(self, workers: list[Worker], sizes: Mapping[str, int], folders: Mapping[str, Path]) -> None:
         super().__init__(workers, sizes)
-        self._folders = {client: FolderStore(path) for client, path in folders.items()}
+        self._folders = {client: SiteFolder(path) for client, path in folders.items()}
         self._on_disk: dict[str, dict[str, bytes]] = {}
 
     def submit(self, message: Message, context: Context) -> None:
@@ -38,12 +36,12 @@ class CarryingPool(Pool):
         if client not in self._on_disk:
             self._on_disk[client] = _files(self._folders[client])
             for name, content in self._on_disk[client].items():
-                ContextStore(context).write(name, content)
+                ContextFolder(context).write(name, content)
         super().submit(message, context)
 
     def keep(self, context: Context) -> None:
         """Deleting comes last, so that a crash in between loses no state that a checkpoint names."""
-        client, now = Setup.of(context).name, _files(ContextStore(context))
+        client, now = Setup.of(context).name, _files(ContextFolder(context))
         folder, before = self._folders[client], self._on_disk[client]
         for name in sorted(now, key=lambda name: _TURNS.get(name, 0)):
             if before.get(name) != now[name]:
@@ -53,5 +51,5 @@ class CarryingPool(Pool):
         self._on_disk[client] = now
 
 
-def _files(store: Store) -> dict[str, bytes]:
+def _files(store: SiteFolder) -> dict[str, bytes]:
     return {name: store.read(name) or b"" for name in store.names("")}

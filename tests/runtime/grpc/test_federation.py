@@ -20,7 +20,7 @@ from support import identical, weights_of
 
 from benchmarks.federations import wait_until
 from fedwin import serve, status, stop
-from fedwin.clients import training_site
+from fedwin.clients import handlers
 from fedwin.clients.app import app as client_app
 from fedwin.clients.setup import Setup
 from fedwin.configs.compose import compose
@@ -356,12 +356,12 @@ def test_a_run_survives_a_killed_node_and_a_killed_server(
     assert (trained[C][0], trained[C][-1]) == (1, 9)
 
     # The same absences in a simulation give the same weights only if the site came back with its DSBN.
-    def train(job, honest=training_site.train):
+    def train(job, honest=handlers.train):
         if job.request.round not in trained[job.setup.name]:
             raise ConnectionError
         return honest(job)
 
-    monkeypatch.setattr(training_site, "train", train)
+    monkeypatch.setitem(handlers.HANDLERS, "train", train)
     same_weights(run, simulate(tmp_path / "simulated", *keys, "num_clients=4", "min_contributors=3").path)
 
 
