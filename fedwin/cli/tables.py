@@ -1,34 +1,34 @@
-"""A finished run as a table by hospital, and a study as a table by method."""
+"""Tables in the terminal: a finished run's by hospital, and a study's by method."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import rich.table
 from rich import box
-from rich.table import Table
 from rich.text import Text
 
 from fedwin.cli.console import console
-from fedwin.reports import table as results
+from fedwin.reports.table import Brief, Cell, Table, shown
 from fedwin.tasks.metrics import LABELS
 
 
+def print_table(table: Table, *, totals: bool = False) -> None:
+    """Print it without its note. With `totals`, the last row of each section is bold."""
+    drawn = rich.table.Table(box=box.SIMPLE_HEAD)
+    for heading, is_text in zip(table.cells.columns, table.is_text(), strict=True):
+        drawn.add_column(Text(heading), justify="left" if is_text else "right", overflow="fold")
+    for _, rows in table.sections():
+        for row in rows:
+            texts = [Text(str(cell), "bold" if cell.sign else "") for cell in map(shown, row)]
+            drawn.add_row(*texts, style="bold" if totals and row is rows[-1] else None)
+        drawn.add_section()
+    console.print(f"\n{table.heading}")
+    console.print(drawn)
+
+
 def print_run(summary: dict[str, Any], folder: Path) -> None:
-    label = LABELS[summary["metric"]]
-    table = Table("hospital", "role", box=box.SIMPLE_HEAD)
-    by_patient = any(site.get("patient_score") is not None for site in summary["sites"].values())
-    for heading in ("images scored", label, *["patients", f"{label} by patient"] * by_patient):
-        table.add_column(heading, justify="right")
-    for role in ("train", "unseen"):
-        sites = {name: site for name, site in summary["sites"].items() if site["role"] == role}
-        for name, site in sites.items():
-            more = [str(site["patients"]), _score(site["patient_score"])] if site.get("patients") else []
-            table.add_row(Text(name), role, str(site["images"]), _score(site["score"], site["reason"]), *more)
-        if sites:
-            table.add_row("mean", role, "", _score(summary[f"{role}_mean"]), style="bold", end_section=True)
-    data = " on synthetic data" if summary["synthetic"] else ""
-    kept = f", round {summary['selected_round']}" if summary["selected_round"] else ""
-    console.print(f"\n{summary['method']}{data}{kept}")
-    console.print(table)
+    print_table(_by_hospital(summary), totals=True)
     for concern in summary.get("concerns", []):
         console.print(Text(concern, "bold yellow"))
     console.print(
@@ -42,24 +42,15 @@ def print_run(summary: dict[str, Any], folder: Path) -> None:
     console.print(f"Report: {folder / 'report.html'}")
 
 
-def print_study(scores: results.Table, verdict: list[str], folder: Path) -> None:
-    """Without the columns of single sites and of seeds, which would not fit."""
-    shown = [index for index, column in enumerate(scores.columns) if column.style not in ("sd", "count")][:3]
-    table = Table(box=box.SIMPLE_HEAD)
-    for index in shown:
-        table.add_column(Text(scores.columns[index].heading), overflow="fold")
+def print_study(scores: Table, verdict: list[str], folder: Path) -> None:
+    """Print the verdict and the main table, less the columns of sites and seeds, which would not fit."""
+    fitting = [index for index, cell in enumerate(scores.cells.iloc[0]) if not isinstance(cell, Brief | int)]
+    cells = scores.cells.iloc[:, fitting[:3]].copy()
+    cells.iloc[:, 0] = [f"{name} *" if section else name for section, name in cells.iloc[:, 0].items()]
     if verdict:
         console.print(Text(f"\n{' '.join(verdict)}", "bold"), soft_wrap=False)
-    console.print(f"\n{scores.heading}")
-    for section, rows in scores.sections():
-        if section:
-            table.add_section()
-        for row in rows:
-            cells = [row[index] for index in shown]
-            texts = [Text(column.text(cell), "bold" if column.sign(cell) else "") for column, cell in cells]
-            table.add_row(texts[0] + Text(" *" * bool(section)), *texts[1:])
-    console.print(table)
-    if any(row.section for row in scores.rows):
+    print_table(replace(scores, cells=cells))
+    if any(cells.index):
         console.print("* pools images, or needs many from the unseen site, or is not ranked.")
     console.print(scores.note, soft_wrap=False)
     console.print(f"Report: {folder / 'report.html'}\nTables: {folder / 'tables'}")
@@ -67,15 +58,26 @@ def print_study(scores: results.Table, verdict: list[str], folder: Path) -> None
     console.print(f"Runs:   {folder / 'results.csv'}")
 
 
-def print_table(figures: results.Table) -> None:
-    table = Table(*(column.heading for column in figures.columns), box=box.SIMPLE_HEAD)
-    for row in figures.rows:
-        table.add_row(
-            *(Text(column.text(cell)) for column, cell in zip(figures.columns, row.cells, strict=True))
-        )
-    console.print(f"\n{figures.heading}")
-    console.print(table)
+def _by_hospital(summary: dict[str, Any]) -> Table:
+    rows: list[list[Cell]] = []
+    for role in ("train", "unseen"):
+        sites = {name: site for name, site in summary["sites"].items() if site["role"] == role}
+        for name, site in sites.items():
+            patients = [site["patients"], _score(site["patient_score"])] if site.get("patients") else ["", ""]
+            rows.append([name, role, site["images"], _score(site["score"], site["reason"]), *patients])
+        if sites:
+            rows.append(["mean", role, "", _score(summary[f"{role}_mean"]), "", ""])
+    label = LABELS[summary["metric"]]
+    headings = ["hospital", "role", "images scored", label]
+    if any(site.get("patient_score") is not None for site in summary["sites"].values()):
+        headings += ["patients", f"{label} by patient"]
+    data = " on synthetic data" if summary["synthetic"] else ""
+    kept = f", round {summary['selected_round']}" if summary["selected_round"] else ""
+    rows, roles = [row[: len(headings)] for row in rows], [str(row[1]) for row in rows]
+    return Table.of(f"{summary['method']}{data}{kept}", headings, rows, sections=roles)
 
 
-def _score(value: float | None, reason: str | None = None) -> str:
-    return f"{value:.3f}" if value is not None else f"undefined ({reason})" if reason else "undefined"
+def _score(value: float | None, reason: str | None = None) -> Cell:
+    if value is not None:
+        return float(value)
+    return f"undefined ({reason})" if reason else "undefined"

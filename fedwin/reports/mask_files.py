@@ -1,4 +1,4 @@
-"""A PNG file for each predicted image. In a mask, palette indices are classes. A volume's is NIfTI."""
+"""A file for each predicted image, beside the predictions: a mask, or another picture."""
 
 import io
 import itertools
@@ -6,23 +6,22 @@ import os
 from pathlib import Path
 
 import numpy as np
-from matplotlib.colors import to_rgb
-from PIL import Image
+from PIL import Image, ImageColor
 
 from fedwin.data.volumes.names import is_nifti, parts_of
 from fedwin.data.volumes.nifti import mask_file
 from fedwin.data.walk import absolute, stem_of
 from fedwin.files import write_atomically
-from fedwin.reports.plotting import COLOURS
+from fedwin.reports import COLOURS
 
 LONGEST_STEM = 220  # bytes: a file's name may have 255
 
 
 def mask_png(mask: np.ndarray, classes: int) -> bytes:
-    """The background is black. One class is white, and several have colours."""
+    """Encode a mask whose palette indices are classes: black, and then white or, for several, colours."""
     colours = ["white"] if classes == 2 else itertools.islice(itertools.cycle(COLOURS[:-1]), classes - 1)
     picture, content = Image.fromarray(mask), io.BytesIO()
-    picture.putpalette([round(255 * part) for colour in ("black", *colours) for part in to_rgb(colour)])
+    picture.putpalette([part for colour in ("black", *colours) for part in ImageColor.getrgb(colour)])
     picture.save(content, "PNG")
     return content.getvalue()
 
@@ -31,8 +30,9 @@ class PictureFolder:
     """A new folder beside the predictions file, laid out as the images under `root` are."""
 
     def __init__(self, predictions: Path, root: Path, suffix: str) -> None:
-        names = (f"{predictions.stem}{f'-{n}' * (n > 1)}{suffix}" for n in itertools.count(1))
-        self.path = next(path for name in names if not os.path.lexists(path := predictions.with_name(name)))
+        numbers = itertools.chain([""], (f"-{n}" for n in itertools.count(2)))
+        paths = (predictions.with_name(f"{predictions.stem}{number}{suffix}") for number in numbers)
+        self.path = next(path for path in paths if not os.path.lexists(path))
         self._root = root if root.is_dir() else root.parent
 
     def save(self, image: str, content: bytes, kind: str = "png") -> str:
@@ -42,7 +42,8 @@ class PictureFolder:
         stem, name = (os.fsencode(text)[:LONGEST_STEM] for text in (stem_of(place.name), place.name))
         stems = itertools.chain([stem], (b"%s-%d" % (name, n) for n in itertools.count(2)))
         paths = (place.with_name(f"{each.decode(errors='ignore')}.{kind}") for each in stems)
-        write_atomically(path := next(path for path in paths if not path.exists()), content)
+        path = next(path for path in paths if not path.exists())
+        write_atomically(path, content)
         return path.relative_to(self.path.parent).as_posix()
 
 
@@ -52,6 +53,7 @@ class MaskFolder(PictureFolder):
         self._classes = classes
 
     def write(self, image: str, mask: np.ndarray, affine: np.ndarray | None = None) -> str:
+        """Save an image's mask as PNG, or with `affine` a volume's as NIfTI."""
         if affine is None:
             return self.save(image, mask_png(mask, self._classes))
         first = parts_of(image, 1)[0]

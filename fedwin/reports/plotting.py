@@ -1,20 +1,29 @@
-"""The look that all plots share, and a figure as a file's bytes."""
+"""The look that all figures share, the way from a figure to a page and to files, and the plots of curves."""
 
+import base64
 import io
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import matplotlib
-from matplotlib.axes import Axes
+import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator
+
+from fedwin.files import write_atomically
+from fedwin.reports import COLOURS
+from fedwin.tasks.metrics import label_of
 
 INK, GREY = "#1c2430", "#8a93a0"
-# Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#7a5c00", "#000000")
 FOR_PRINT = ("svg", "pdf")
+MOST_PANELS, MOST_NAMES = 12, 16  # in a figure, and in its legend
 _DASHES = ("-", "--", ":", "-.")
 _STAMPS = {"png": ["Software"], "svg": ["Date", "Creator"], "pdf": ["CreationDate", "Creator", "Producer"]}
 _STYLE: Any = {
@@ -36,24 +45,61 @@ _STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 8,
 }
+RATES = np.linspace(0, 1, 201)  # the false positive rates at which an ROC curve is given
+
+Styles = dict[str, dict[str, Any]]  # the keywords of a line, by its name in the legend
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A plot of named lines. Each is the mean of its values at each x, the first level of their index."""
+
+    title: str
+    x: str
+    y: str
+    lines: Mapping[str, pd.Series]
+    limits: tuple[float, float] | None = None
+    by_site: bool = False  # also draws a thin line for each value of the index's second level
+    mark: tuple[str, int] | None = None  # the name and the x of a vertical line
 
 
 @contextmanager
 def plot_style() -> Iterator[None]:
-    """Build and save figures inside it. It also serves as a decorator."""
+    """Set the shared look. Build and publish figures inside it, or use it as a decorator."""
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing|constrained_layout not applied")
         yield
 
 
-def line_style(index: int) -> dict[str, Any]:
-    return {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index // len(COLOURS) % 4]}
+def publish(figure: Figure, files: Sequence[Path] = (), embed: str = "svg") -> str:
+    """Write the figure to `files`, by their suffixes, and return it as a data URI of the kind `embed`.
+
+    It is laid out once, and drawn once for each kind. The same figure gives the same bytes.
+    """
+    drawn = {}
+    for kind in dict.fromkeys([embed, *(path.suffix[1:] for path in files)]):
+        drawn[kind] = io.BytesIO()
+        figure.savefig(drawn[kind], format=kind, dpi="figure", metadata=dict.fromkeys(_STAMPS[kind]))
+        figure.set_layout_engine(None)
+    for path in files:
+        write_atomically(path, drawn[path.suffix[1:]].getvalue())
+    return data_uri(drawn[embed].getvalue(), "svg+xml" if embed == "svg" else embed)
 
 
-def legend(where: Axes | Figure, styles: Mapping[str, dict[str, Any]], **options: Any) -> None:
-    """Matplotlib would drop a label that starts with an underscore."""
-    labels = [f" {shortened(name)}" for name in styles]
-    where.legend([Line2D([], [], **style) for style in styles.values()], labels, **options)
+def data_uri(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def print_files(stem: Path) -> list[Path]:
+    """Return the files in which a paper takes a figure."""
+    return [stem.with_suffix(f".{kind}") for kind in FOR_PRINT]
+
+
+def legend(figure: Figure, styles: Styles, loc: Any = "outside right upper", columns: int = 1) -> None:
+    """Add a legend. Each label starts with a space, or matplotlib would drop one like `_name`."""
+    names = list(styles)[:MOST_NAMES]
+    lines = [Line2D([], [], **styles[name]) for name in names]
+    figure.legend(lines, [f" {shortened(name)}" for name in names], loc=loc, ncols=columns)
 
 
 def shortened(name: str, most: int = 32) -> str:
@@ -61,17 +107,69 @@ def shortened(name: str, most: int = 32) -> str:
     return name if len(name) <= most else f"{name[: most - 1]}…"
 
 
-def picture(figure: Figure, kind: str, dpi: int = 130) -> bytes:
-    """`kind` is "png", "svg" or "pdf". The same figure gives the same bytes."""
-    content = io.BytesIO()
-    figure.savefig(content, format=kind, dpi=dpi, metadata=dict.fromkeys(_STAMPS[kind]))
-    return content.getvalue()
+def _line_styles(names: Sequence[str]) -> Styles:
+    """Give each name a colour, and dashes once the colours run out."""
+    return {
+        name: {"color": COLOURS[index % len(COLOURS)], "linestyle": _DASHES[index // len(COLOURS) % 4]}
+        for index, name in enumerate(dict.fromkeys(names))
+    }
 
 
-def pictures(figure: Figure, kinds: Sequence[str], dpi: int = 130) -> dict[str, bytes]:
-    """As `picture`, for each of `kinds`. The figure is laid out once."""
-    found = {}
-    for kind in kinds:
-        found[kind] = picture(figure, kind, dpi)
-        figure.set_layout_engine(None)
-    return found
+@plot_style()
+def line_figure(
+    panels: Sequence[Panel],
+    order: Sequence[str] = (),
+    files: Sequence[Path] = (),
+    embed: str = "svg",
+    title: str = "",
+) -> str | None:
+    """Publish the panels that have a point, side by side. Names take their colours in `order`."""
+    names = [name for panel in panels for name, values in panel.lines.items() if len(values)]
+    panels = [panel for panel in panels if any(len(values) for values in panel.lines.values())]
+    if not panels:
+        return None
+    styles = {name: style for name, style in _line_styles([*order, *names]).items() if name in names}
+    figure = Figure(figsize=(4.1 * len(panels) + 1.7, 3.3), dpi=130, layout="constrained")
+    for axes, panel in zip(figure.subplots(1, len(panels), squeeze=False)[0], panels, strict=True):
+        for name, values in panel.lines.items():
+            if len(values) and panel.by_site:
+                for _, own in values.groupby(level=1):
+                    axes.plot(own.droplevel(1), linewidth=0.6, alpha=0.25, **styles[name])
+            if len(values):
+                axes.plot(values.groupby(level=0).mean(), marker=".", linewidth=1.6, **styles[name])
+        if panel.mark:
+            name, x = panel.mark
+            styles[name] = {"color": INK, "linestyle": ":", "linewidth": 1}
+            axes.axvline(x, **styles[name])
+        axes.set(title=panel.title, xlabel=panel.x, ylabel=panel.y, ylim=panel.limits)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.grid(axis="y")
+    if title:
+        figure.suptitle(title)
+    legend(figure, styles)
+    return publish(figure, files, embed)
+
+
+@plot_style()
+def roc_figure(
+    panels: Mapping[str, Mapping[str, np.ndarray]], positive: str | None, files: Sequence[Path] = ()
+) -> str | None:
+    """Publish a square for each panel that has a curve. A name has one colour throughout."""
+    drawn = [(title, curves) for title, curves in panels.items() if curves][:MOST_PANELS]
+    if not drawn:
+        return None
+    styles = _line_styles([name for _, curves in drawn for name in curves])
+    across = min(len(drawn), 4 if len(drawn) % 3 else 3)
+    down, side = math.ceil(len(drawn) / across), 2.3 if across > 2 else 3.1
+    xlabel = "1 - specificity" if positive else "false positive rate"
+    ylabel = label_of("sensitivity", shortened(positive)) if positive else "recall"
+    figure = Figure(figsize=(side * across + 1.7, side * down + 0.3), layout="constrained")
+    for index, (title, curves) in enumerate(drawn):
+        axes = figure.add_subplot(down, across, index + 1, xlim=(-0.02, 1), ylim=(0, 1.02))
+        axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, linestyle=":")
+        for name, curve in curves.items():
+            axes.plot(np.r_[0, RATES], np.r_[0, curve], linewidth=1.4, **styles[name])
+        axes.set(title=shortened(title), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], xlabel=xlabel)
+        axes.set_ylabel("" if index % across else ylabel)
+    legend(figure, styles)
+    return publish(figure, files)

@@ -1,21 +1,22 @@
 """A study's tables, and their files."""
 
-from collections.abc import Callable
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from fedwin.analysis.intervals import Draws, Estimate, estimate, mean_of
-from fedwin.analysis.study import Analysis
+from fedwin.analysis.study import Analysis, Place
 from fedwin.data import merge_classes
 from fedwin.data.labels import name_key
 from fedwin.data.listing import some
 from fedwin.files import csv_text, write_atomically
-from fedwin.reports.for_print import for_print
-from fedwin.reports.latex import article
-from fedwin.reports.table import Cell, Column, Row, Table
+from fedwin.methods import printed_name
+from fedwin.reports.table import Brief, Cell, Difference, Table, article
 from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE
 from fedwin.tasks.metrics import BY_PATIENT, LABELS, headings_of
+from fedwin.words import counted
 
 SECTIONS = {
     SINGLE_IMAGE: "",
@@ -25,6 +26,16 @@ SECTIONS = {
 }
 UNRANKED = "Not ranked, as its runs went wrong"
 VERDICTS = {1: "better", -1: "worse", 0: "no clear difference"}
+ARM_NAMES = {  # how papers print the arms that are only settings of some method
+    "aug_mix": "AugMix",
+    "auto_augment": "AutoAugment",
+    "cutmix": "CutMix",
+    "deepall": "DeepAll",
+    "instance_norm": "IN",
+    "rand_augment": "RandAugment",
+    "random_erasing": "Random erasing",
+    "win_win_early": "WIN-WIN (early)",
+}
 _PARTS = {
     "findings": ("auc", "finding"),
     "structures": ("dice", "structure"),
@@ -33,45 +44,36 @@ _PARTS = {
 }
 _OPTIONAL = ("differences", *_PARTS, "groups", "patients", "sweep")
 
+Column = tuple[str, Mapping[str, Cell]]  # a heading, and the cell of each method that has one
+
 
 def study_tables(analysis: Analysis) -> dict[str, Table]:
-    """By the stem of their files' names."""
-    tables = {"unseen_sites": _unseen_sites(analysis)}
-    if analysis.reference:
-        tables["differences"] = _differences(analysis)
-    tables |= {"metrics": _metrics(analysis), "training_sites": _training_sites(analysis)}
-    for stem, (metric, kind) in _PARTS.items():
-        if parts := [name for name in analysis.metrics if name.startswith(f"{metric}/")]:
-            tables[stem] = _breakdown(analysis, f"{LABELS[metric]} by {kind}", parts, "")
-    if groups := analysis.groups:
-        note = (
-            f" A site counts towards a group if it has {analysis.design.shared['min_images']} of its "
-            "images, so compare methods within a column, and columns with care."
-        )
-        title = f"{_label(analysis)} by {groups.column}"
-        tables["groups"] = _breakdown(analysis, title, [f"group/{name}" for name in groups.names], note)
-    if BY_PATIENT in analysis.metrics:
-        tables["patients"] = _patients(analysis)
-    if analysis.design.sweep:
-        tables["sweep"] = _sweep(analysis)
-    return tables | {"data": _data(analysis)}
+    """Return the tables by the stems of their files. Methods go by the names that the user gave."""
+    return _Tables(analysis, for_paper=False).all()
 
 
 def write_tables(folder: Path, analysis: Analysis, tables: dict[str, Table]) -> None:
+    """Write `tables` as CSV and Markdown, their like in a paper's words as LaTeX, and `estimates.csv`."""
     for name in (name for name in _OPTIONAL if name not in tables):  # left by an earlier report
         for suffix in ("csv", "md", "tex"):
             (folder / f"{name}.{suffix}").unlink(missing_ok=True)
-    for name, table in tables.items():
-        latex = for_print(table, analysis).latex(name)
-        for suffix, text in (("csv", table.csv()), ("md", table.markdown()), ("tex", latex)):
-            write_atomically(folder / f"{name}.{suffix}", text)
+    for name, for_paper in _Tables(analysis, for_paper=True).all().items():
+        write_atomically(folder / f"{name}.csv", tables[name].csv())
+        write_atomically(folder / f"{name}.md", tables[name].markdown())
+        write_atomically(folder / f"{name}.tex", for_paper.latex(name))
     write_atomically(folder / "estimates.csv", _estimates(analysis))
-    chart = {"../figures/chart.pdf": f"{tables['unseen_sites'].heading}, with 95% intervals."}
-    write_atomically(folder / "all.tex", article([*tables], chart))
+    caption = f"{tables['unseen_sites'].heading}, with 95% intervals."
+    write_atomically(folder / "all.tex", article(tables, "../figures/chart.pdf", caption))
 
 
-def sections(analysis: Analysis) -> dict[str, list[str]]:
-    """The methods under each heading of a table or chart."""
+def printed_names(arms: Collection[str]) -> dict[str, str]:
+    """Return how a paper prints each arm. One keeps its key if a user's variant has its printed name."""
+    names = {arm: ARM_NAMES.get(arm) or printed_name(arm) for arm in arms}
+    return {arm: arm if name in arms else name for arm, name in names.items()}
+
+
+def method_sections(analysis: Analysis) -> dict[str, list[str]]:
+    """Return the methods under each heading of a table or chart."""
     found: dict[str, list[str]] = {}
     for name in sorted(analysis.methods, key=lambda name: name in analysis.unranked):
         heading = UNRANKED if name in analysis.unranked else SECTIONS[analysis.design.arms[name].kind]
@@ -79,187 +81,215 @@ def sections(analysis: Analysis) -> dict[str, list[str]]:
     return found
 
 
-def _by_method(
-    analysis: Analysis, title: str, columns: list[Column], cells: Callable[[str], list[Cell]], note: str
-) -> Table:
-    rows = [
-        Row([method, *found], heading)
-        for heading, methods in sections(analysis).items()
-        for method in methods
-        if (found := cells(method))
-    ]
-    return Table(title, [Column("method"), *columns], rows, note, analysis.design.synthetic)
+def _capitalised(text: str) -> str:
+    return text[0].upper() + text[1:]
 
 
-def _label(analysis: Analysis) -> str:
-    label = LABELS[analysis.metric]
-    return label[0].upper() + label[1:]
+class _Tables:
+    """Builds a study's tables. A paper's have printed names, and a capital on headings that are no user's."""
 
+    def __init__(self, analysis: Analysis, for_paper: bool) -> None:
+        self.analysis, self.design, self.for_paper = analysis, analysis.design, for_paper
+        self.names = (
+            printed_names(analysis.methods) if for_paper else {name: name for name in analysis.methods}
+        )
+        self.heading = _capitalised if for_paper else str
+        self.metric = _capitalised(LABELS[analysis.metric])
 
-def _spread(analysis: Analysis) -> str:
-    known = [bool(site["patients"]) for site in analysis.design.sites.values()]
-    units = "patients" if all(known) else "patients (images, where unknown)" if any(known) else "images"
-    if len({run.job.seed for run in analysis.runs}) > 1:
-        return f"Mean ± deviation over seeds. In brackets: 95% intervals over {units} and seeds."
-    return f"In brackets: 95% intervals over {units}. With one seed they leave out the variation of training."
+    def all(self) -> dict[str, Table]:
+        analysis, tables = self.analysis, {"unseen_sites": self.unseen_sites()}
+        if analysis.reference:
+            tables["differences"] = self.differences(analysis.reference)
+        tables |= {"metrics": self.metrics(), "training_sites": self.training_sites()}
+        for stem, (metric, kind) in _PARTS.items():
+            if parts := [name for name in analysis.metrics if name.startswith(f"{metric}/")]:
+                tables[stem] = self.breakdown(f"{LABELS[metric]} by {kind}", parts)
+        if groups := analysis.groups:
+            note = (
+                f" A site counts towards a group if it has {self.design.shared['min_images']} of its "
+                "images, so compare methods within a column, and columns with care."
+            )
+            parts = [f"group/{name}" for name in groups.names]
+            tables["groups"] = self.breakdown(f"{self.metric} by {groups.column}", parts, note)
+        if BY_PATIENT in analysis.metrics:
+            tables["patients"] = self.patients()
+        if self.design.sweep:
+            tables["sweep"] = self.sweep()
+        tables["data"] = self.data()
+        return {stem: replace(table, synthetic=self.design.synthetic) for stem, table in tables.items()}
 
+    def scores(self, metric: str | None = None) -> dict[str, Estimate]:
+        return {name: self.analysis.score(name, metric) for name in self.names}
 
-def _unseen_sites(analysis: Analysis) -> Table:
-    places, reference, note = analysis.columns(), analysis.reference, _spread(analysis)
-    columns = [*(Column(name, "sd") for name in places), Column("mean", "both"), Column("seeds", "count")]
-    if reference:
-        columns += [Column(f"difference from {reference}", "difference"), Column("verdict")]
-        note += " Differences are paired; one whose interval holds zero is no clear difference."
-    if analysis.deepall:
-        note += " deepall trains at every site, and is scored on the images that it kept for validation."
-    least, sites = analysis.design.shared.get("min_images", 0), analysis.design.sites
-    if small := {
-        name: sites[name]["images"] for name in places if name in sites and sites[name]["images"] < least
-    }:
-        note += (
-            f" A site with under min_images={least} images sends no score ({some(small)}): "
-            f"a study with min_images={min(small.values())} has them all."
+    def scores_at(self, places: list[Place], metric: str | None = None) -> dict[str, Brief]:
+        return {name: Brief(**vars(self.analysis.score(name, metric, places))) for name in self.names}
+
+    def gains(self, places: list[Place] | None = None) -> dict[str, Difference]:
+        paired = (name for name in self.names if name not in (self.analysis.reference, DEEPALL))
+        return {name: Difference(**vars(self.analysis.gain(name, places=places))) for name in paired}
+
+    def by_method(self, title: str, columns: list[Column], note: str) -> Table:
+        """Set the columns side by side, with a row for each method that has a cell."""
+        rows, sections = [], []
+        for section, methods in method_sections(self.analysis).items():
+            for method in methods:
+                if any(method in cells for _, cells in columns):
+                    rows.append([self.names[method], *(cells.get(method, "") for _, cells in columns)])
+                    sections.append(section)
+        return Table.of(title, [self.heading("method"), *(name for name, _ in columns)], rows, note, sections)
+
+    def spread(self) -> str:
+        """Say what stands beside a mean."""
+        known = [bool(site["patients"]) for site in self.design.sites.values()]
+        units = "patients" if all(known) else "patients (images, where unknown)" if any(known) else "images"
+        if len({run.job.seed for run in self.analysis.runs}) > 1:
+            return f"Mean ± deviation over seeds. In brackets: 95% intervals over {units} and seeds."
+        caveat = "With one seed they leave out the variation of training."
+        return f"In brackets: 95% intervals over {units}. {caveat}"
+
+    def unseen_sites(self) -> Table:
+        """Build the main table. A paper's leaves out the columns that its caption can replace."""
+        places, means, note = self.analysis.columns(), self.scores(), self.spread()
+        columns: list[Column] = [(name, self.scores_at(part)) for name, part in places.items()]
+        columns.append((self.heading("mean"), means))
+        seeds = {name: mean.seeds for name, mean in means.items()}
+        if self.for_paper and len(set(seeds.values())) == 1:
+            note += f" {counted(max(seeds.values()), 'seed')}."
+        else:
+            columns.append((self.heading("seeds"), seeds))
+        if reference := self.analysis.reference:
+            gains = self.gains()
+            columns.append((self.heading(f"difference from {self.names[reference]}"), gains))
+            note += " Differences are paired; one whose interval holds zero is no clear difference."
+            if self.for_paper:
+                note += " Clear differences are bold."
+            else:
+                columns.append(("verdict", {name: _verdict(gain) for name, gain in gains.items()}))
+        if deepall := self.names.get(DEEPALL):
+            note += (
+                f" {deepall} trains at every site, and is scored on the images that it kept for validation."
+            )
+        sizes = {name: self.design.sites[name]["images"] for name in places if name in self.design.sites}
+        least = self.design.shared.get("min_images", 0)
+        if small := {name: size for name, size in sizes.items() if size < least}:
+            note += (
+                f" A site with under min_images={least} images sends no score ({some(small)}): "
+                f"a study with min_images={min(small.values())} has them all."
+            )
+        return self.by_method(f"{self.metric} at unseen sites", columns, note)
+
+    def differences(self, reference: str) -> Table:
+        places = [*self.analysis.columns().items(), (self.heading("mean"), None)]
+        return self.by_method(
+            f"{self.metric}: difference from {self.names[reference]}",
+            [(name, self.gains(part)) for name, part in places],
+            "Paired, with 95% intervals. Bold where the interval leaves out zero; no correction for multiple "
+            "comparisons.",
         )
 
-    def cells(method: str) -> list[Cell]:
-        mean, gain = analysis.score(method), analysis.gain(method)
-        own: list[Cell] = [
-            *(analysis.score(method, places=part) for part in places.values()),
-            mean,
-            mean.seeds,
+    def metrics(self) -> Table:
+        analysis, note = self.analysis, self.spread()
+        headings = headings_of(analysis.metrics, analysis.metric, analysis.positive_class)
+        columns: list[Column] = [(self.heading(text), self.scores(name)) for name, text in headings.items()]
+        if BY_PATIENT in headings:
+            note += " The mean by patient is over the sites whose patients are known."
+        deepall = self.names.get(DEEPALL)
+        if deepall and "auc" in headings:
+            ratios = {name: analysis.corrected_auc(name) for name in self.names if name != DEEPALL}
+            columns.append(("m-cAUC", ratios))
+            note += f" m-cAUC is the mean over unseen sites of the AUC divided by {deepall}'s AUC there."
+        if "sensitivity" in headings:
+            note += " The threshold is chosen on the training sites."
+        sites, lowest = {}, {}
+        for name in self.names:
+            sites[name], lowest[name] = analysis.worst_site(name)
+        columns.append((self.heading(f"lowest {LABELS[analysis.metric]}"), lowest))
+        columns.append((self.heading("worst site"), sites))
+        return self.by_method("Every metric, as the mean over unseen sites", columns, note)
+
+    def patients(self) -> Table:
+        columns: list[Column] = [
+            (f"{name}, by {unit}", self.scores_at(part, metric))
+            for name, part in self.analysis.columns().items()
+            for unit, metric in (("image", None), ("patient", BY_PATIENT))
         ]
-        if not reference:
-            return own
-        if method in (reference, analysis.deepall):
-            return [*own, "", ""]
-        if not gain.ranks:
-            return [*own, gain, "not ranked"]
-        return [*own, gain, "" if gain.low is None else VERDICTS[gain.sign]]
+        note = "A patient counts once for each label that they have, with the mean over those images."
+        return self.by_method(f"{self.metric} by image and by patient", columns, note)
 
-    return _by_method(analysis, f"{_label(analysis)} at unseen sites", columns, cells, note)
-
-
-def _differences(analysis: Analysis) -> Table:
-    places = [*analysis.columns().items(), ("mean", None)]
-
-    def cells(method: str) -> list[Cell]:
-        paired = method not in (analysis.reference, analysis.deepall)
-        return [analysis.gain(method, places=part) for _, part in places if paired]
-
-    return _by_method(
-        analysis,
-        f"{_label(analysis)}: difference from {analysis.reference}",
-        [Column(name, "difference") for name, _ in places],
-        cells,
-        "Paired, with 95% intervals. Bold where the interval leaves out zero; no correction for multiple "
-        "comparisons.",
-    )
-
-
-def _metrics(analysis: Analysis) -> Table:
-    names, note = headings_of(analysis.metrics, analysis.metric, analysis.positive_class), _spread(analysis)
-    columns = [Column(heading, "both") for heading in names.values()]
-    if BY_PATIENT in names:
-        note += " The mean by patient is over the sites whose patients are known."
-    if corrects := analysis.deepall and "auc" in names:
-        columns.append(Column("m-cAUC", "both"))
-        note += " m-cAUC is the mean over unseen sites of the AUC divided by deepall's AUC there."
-    if "sensitivity" in names:
-        note += " The threshold is chosen on the training sites."
-    columns += [Column(f"lowest {LABELS[analysis.metric]}", "both"), Column("worst site")]
-
-    def cells(method: str) -> list[Cell]:
-        site, worst = analysis.worst_site(method)
-        corrected: list[Cell] = []
-        if corrects:
-            corrected.append("" if method == analysis.deepall else analysis.corrected_auc(method))
-        return [*(analysis.score(method, name) for name in names), *corrected, worst, site]
-
-    return _by_method(analysis, "Every metric, as the mean over unseen sites", columns, cells, note)
-
-
-def _patients(analysis: Analysis) -> Table:
-    places = analysis.columns()
-    columns = [Column(f"{name}, by {unit}", "sd") for name in places for unit in ("image", "patient")]
-
-    def cells(method: str) -> list[Cell]:
-        return [analysis.score(method, name, part) for part in places.values() for name in (None, BY_PATIENT)]
-
-    note = "A patient counts once for each label that they have, with the mean over those images."
-    return _by_method(analysis, f"{_label(analysis)} by image and by patient", columns, cells, note)
-
-
-def _training_sites(analysis: Analysis) -> Table:
-    draws: dict[tuple[str, str], Draws] = {}
-    for run in analysis.runs:
-        if run.train_mean is not None:
-            draws.setdefault((run.job.method, run.fold), {})[run.job.seed] = np.array([run.train_mean])
-    folds = [fold for fold in analysis.design.folds if any(fold == other for _, other in draws)]
-
-    def cells(method: str) -> list[Cell]:
-        parts = [draws.get((method, fold), {}) for fold in folds]
-        return [estimate(part) for part in (*parts, mean_of(parts))]
-
-    without = "without " * (analysis.design.protocol == "leave_one_out")
-    return _by_method(
-        analysis,
-        f"{_label(analysis)} at the training sites",
-        [*(Column(without + fold, "sd") for fold in folds), Column("mean", "sd")],
-        cells,
-        "Each fold's mean over its training sites, on their validation images in the site view; ± deviation "
-        "over seeds. The same images choose the round, so these scores are somewhat high.",
-    )
-
-
-def _breakdown(analysis: Analysis, title: str, metrics: list[str], note: str) -> Table:
-    def cells(method: str) -> list[Cell]:
-        found = [analysis.score(method, metric) for metric in metrics]
-        return [*found] if method != analysis.deepall or any(one.seeds for one in found) else []
-
-    columns = [Column(metric.partition("/")[2], "both") for metric in metrics]
-    return _by_method(
-        analysis, title, columns, cells, f"The mean over unseen sites. {_spread(analysis)}{note}"
-    )
-
-
-def _sweep(analysis: Analysis) -> Table:
-    columns = [Column(name) for name in ("method", "fold", "setting")]
-    columns += [
-        Column(f"validation {LABELS[analysis.metric]}", "sd"),
-        Column("seeds", "count"),
-        Column("chosen"),
-    ]
-    rows = [
-        Row([one.method, one.fold, one.setting, Estimate(one.validation), len(one.runs), "yes" * one.chosen])
-        for one in analysis.candidates
-    ]
-    note = "A setting is chosen on the validation images of the fold's training sites alone."
-    return Table("The sweep", columns, rows, note, analysis.design.synthetic)
-
-
-def _data(analysis: Analysis) -> Table:
-    sites = analysis.design.sites
-    spelt = {name_key(name): name for name in merge_classes([*site["classes"]] for site in sites.values())}
-    classes = list(
-        dict.fromkeys(spelt[name_key(name)] for site in sites.values() for name in site["classes"])
-    )
-    rows = [
-        Row(
+    def training_sites(self) -> Table:
+        draws: dict[str, dict[str, Draws]] = {fold: {} for fold in self.design.folds}
+        for run in self.analysis.runs:
+            if run.train_mean is not None:
+                draws[run.fold].setdefault(run.job.method, {})[run.job.seed] = np.array([run.train_mean])
+        without = self.heading("without ") if self.design.protocol == "leave_one_out" else ""
+        parts = [(without + fold, own) for fold, own in draws.items() if own]
+        means = {name: mean_of([own.get(name, {}) for _, own in parts]) for name in self.names}
+        return self.by_method(
+            f"{self.metric} at the training sites",
             [
-                name,
-                site["images"],
-                site["patients"] or "unknown",
-                *(sum(n for own, n in site["classes"].items() if spelt[name_key(own)] == c) for c in classes),
-            ]
+                (heading, {name: estimate(own.get(name, {})) for name in self.names})
+                for heading, own in [*parts, (self.heading("mean"), means)]
+            ],
+            "Each fold's mean over its training sites, on their validation images in the site view; "
+            "± deviation over seeds. The same images choose the round, so these scores are somewhat high.",
         )
-        for name, site in sites.items()
-    ]
-    columns = [Column("site"), *(Column(name, "count") for name in ("images", "patients", *classes))]
-    return Table("The data", columns, rows, synthetic=analysis.design.synthetic)
+
+    def breakdown(self, title: str, metrics: list[str], note: str = "") -> Table:
+        """Give each `<metric>/<part>` a column. DeepAll has a row only if it has a score."""
+        columns = [(metric.partition("/")[2], self.scores(metric)) for metric in metrics]
+        if not any(DEEPALL in scores and scores[DEEPALL].seeds for _, scores in columns):
+            for _, scores in columns:
+                scores.pop(DEEPALL, None)
+        return self.by_method(title, [*columns], f"The mean over unseen sites. {self.spread()}{note}")
+
+    def sweep(self) -> Table:
+        headings = [
+            "method",
+            "fold",
+            "setting",
+            f"validation {LABELS[self.analysis.metric]}",
+            "seeds",
+            "chosen",
+        ]
+        rows = [
+            (
+                self.names[one.method],
+                one.fold,
+                one.setting,
+                one.validation,
+                len(one.runs),
+                "yes" if one.chosen else "",
+            )
+            for one in self.analysis.candidates
+        ]
+        note = "A setting is chosen on the validation images of the fold's training sites alone."
+        return Table.of("The sweep", [*map(self.heading, headings)], rows, note)
+
+    def data(self) -> Table:
+        sites = self.design.sites
+        spelt = {
+            name_key(name): name for name in merge_classes([*site["classes"]] for site in sites.values())
+        }
+        classes = dict.fromkeys(
+            (spelt[name_key(name)] for site in sites.values() for name in site["classes"]), 0
+        )
+        rows = []
+        for name, site in sites.items():
+            counts = dict(classes)
+            for own, count in site["classes"].items():
+                counts[spelt[name_key(own)]] += count
+            rows.append([name, site["images"], site["patients"] or "unknown", *counts.values()])
+        return Table.of("The data", [*map(self.heading, ("site", "images", "patients")), *classes], rows)
+
+
+def _verdict(gain: Estimate) -> str:
+    if not gain.ranks:
+        return "not ranked"
+    return "" if gain.low is None else VERDICTS[gain.sign]
 
 
 def _estimates(analysis: Analysis) -> str:
-    """Every method, metric and held-out site, unrounded. A row without a site is the mean over sites."""
+    """Return every method, metric and held-out site as CSV. A row without a site is the mean over sites."""
     design, rows = analysis.design, []
     places = [(fold, site) for fold, sites in design.folds.items() for site in sites]
     for method in analysis.methods:

@@ -7,9 +7,11 @@ import subprocess
 import pytest
 
 from fedwin.analysis.intervals import Estimate
+from fedwin.configs.compose import group_options
 from fedwin.reports import plotting
 from fedwin.reports.plotting import FOR_PRINT
-from fedwin.reports.table import Column, Row, Table
+from fedwin.reports.study_tables import printed_names
+from fedwin.reports.table import Table
 from fedwin.store.study_folder import MANY_IMAGES
 from fedwin.study import main
 
@@ -18,8 +20,8 @@ SITES = ["<script>", "a_b&c", "Malmö 100%", "[x]\\{#"]
 
 def scores(columns, rows):
     cell = Estimate(value=0.5, sd=0.01, low=0.4, high=0.6, seeds=3)
-    headings = [Column("Method"), *(Column(f"site {number}", "both") for number in range(columns))]
-    return Table("Scores", headings, [Row([f"m{number}", *[cell] * columns]) for number in range(rows)])
+    headings = ["Method", *(f"site {number}" for number in range(columns))]
+    return Table.of("Scores", headings, [[f"m{number}", *[cell] * columns] for number in range(rows)])
 
 
 @pytest.fixture(scope="module")
@@ -42,11 +44,21 @@ def test_a_table_takes_the_room_that_it_needs_and_loses_no_cell():
     assert large.count(r"\begin{table*}") > 1 and large.count(r"\label{tab:large}") == 1
 
 
+def test_every_preset_has_a_printed_name():
+    assert all(key != name for key, name in printed_names(group_options("method")).items())
+    assert [*printed_names(["ibn_b", "my_arm", "fedavg", "FedAvg"]).values()] == [
+        "IBN-b",
+        "my_arm",
+        "fedavg",
+        "FedAvg",
+    ]
+
+
 def test_tables_and_figures_have_the_printed_names(study):
     text = (study / "tables/unseen_sites.tex").read_text()
     named = re.findall(r"^(\S+) &", text, re.MULTILINE)
     assert named == ["Method", "FedAvg", "FedWIN", "IBN-b", r"my\_own", "Tent", "DeepAll"]
-    assert "from FedAvg" in text and not re.search("fedavg|deepall", text)
+    assert r"Difference from\\FedAvg" in text and not re.search("fedavg|deepall", text)
     for stem in ("chart", "curves", "roc"):
         assert "FedWIN<" in (study / f"figures/{stem}.svg").read_text()
         content = (study / f"figures/{stem}.pdf").read_bytes()

@@ -1,4 +1,5 @@
 import dataclasses
+import html
 import json
 import re
 import shutil
@@ -8,8 +9,8 @@ import pytest
 
 from fedwin.analysis.intervals import site_intervals
 from fedwin.errors import UserError
-from fedwin.reports.html import write_run_report, write_site_report
-from fedwin.reports.html.examples import worst_errors
+from fedwin.reports.run_page import write_run_report, write_site_report
+from fedwin.reports.sections import worst_errors
 from fedwin.simulate import main
 from fedwin.store.image_scores import read_image_scores, scores_path
 from fedwin.store.run_folder import RunFolder
@@ -22,7 +23,8 @@ def run(simulate, tmp_path_factory):
 
 
 def headings(folder):
-    return re.findall(r"<h2>(.*?)(?: \(synthetic data\))?</h2>", (folder.path / "report.html").read_text())
+    page = html.unescape((folder.path / "report.html").read_text())
+    return re.findall(r"<h2>(.*?)(?: \(synthetic data\))?</h2>", page)
 
 
 def test_a_simulation_reports_everything_but_images_and_paths(run, capsys):

@@ -11,8 +11,11 @@ import pytest
 from PIL import Image
 
 from fedwin.analysis.study import Analysis
+from fedwin.errors import UserError
 from fedwin.files import plain_cell
+from fedwin.reports.sections import read_history
 from fedwin.reports.study_tables import study_tables
+from fedwin.store.run_folder import RunFolder
 from fedwin.store.study_folder import MANY_IMAGES, RunKey
 from fedwin.store.study_runs import chosen_runs, finished_runs
 from fedwin.study import main
@@ -126,6 +129,21 @@ def test_odd_names_stay_text(invented_study, tmp_path):
     assert r"& \_{[}x{]}\textbar{}../\textbackslash{}\{\% &" in latex
 
 
+def test_a_site_may_have_the_name_of_a_heading(invented_study, tmp_path, capsys):
+    invented_study(tmp_path, {"fedavg": 1, "fedwin": 2}, sites=["mean", "method"], seeds=[0])
+    assert main([f"resume={tmp_path}", "report_only=true", "resamples=100"]) == 0
+    assert re.search(r"method +mean +difference from fedavg", capsys.readouterr().out)
+    assert "| method | mean | method | mean | seeds |" in (tmp_path / "tables/unseen_sites.md").read_text()
+    assert "Method & mean & method & Mean &" in (tmp_path / "tables/unseen_sites.tex").read_text()
+
+
+@pytest.mark.parametrize("text", ["", "round,site\n1,a\n", "round,site,view,metric,value\none,a,,auc,1\n"])
+def test_a_damaged_history_is_named(tmp_path, text):
+    (tmp_path / "metrics.csv").write_text(text)
+    with pytest.raises(UserError, match=r"metrics\.csv is damaged"):
+        read_history(RunFolder(tmp_path))
+
+
 def test_a_sweep_chooses_on_validation_and_not_on_the_held_out_site(invented_study, tmp_path):
     settings = {"train.lr=1": (5, 0.6), "train.lr=2": (0, 0.7), "train.lr=3": (5, None)}
     folder = invented_study(tmp_path, {"fedavg": settings}, sweep={"train.lr": [1, 2, 3]})
@@ -133,8 +151,8 @@ def test_a_sweep_chooses_on_validation_and_not_on_the_held_out_site(invented_stu
     summary.write_text(summary.read_text().replace('"validation_mean": 0.6', '"validation_mean": 0.9'))
     chosen = {(run.fold, run.job.setting) for run in chosen_runs(finished_runs(folder, folder.design()))}
     assert chosen == {("a", "train.lr=2"), ("b", "train.lr=1")}
-    rows = study_tables(analyse(folder))["sweep"].rows
-    assert {(row.cells[1], row.cells[2]) for row in rows if row.cells[-1] == "yes"} == chosen
+    rows = study_tables(analyse(folder))["sweep"].cells.itertuples()
+    assert {(row.fold, row.setting) for row in rows if row.chosen == "yes"} == chosen
 
 
 def test_an_unfinished_study_reports_only_balanced_means(invented_study, tmp_path, capsys):

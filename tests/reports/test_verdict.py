@@ -8,7 +8,7 @@ import pandas as pd
 from fedwin.analysis.intervals import difference, estimate
 from fedwin.analysis.study import Analysis
 from fedwin.files import write_json
-from fedwin.reports.study_verdict import study_verdict
+from fedwin.reports.study_page import study_verdict
 from fedwin.store.image_scores import scores_path
 from fedwin.store.study_folder import MANY_IMAGES, RunKey
 from fedwin.store.study_runs import finished_runs
