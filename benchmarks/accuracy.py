@@ -25,7 +25,7 @@ from fedwin.cli import run_command, show_progress
 from fedwin.cli.tables import print_table
 from fedwin.configs.study_schema import StudyConfig, compose_study
 from fedwin.files import write_atomically
-from fedwin.reports.table import Column, Row, Table
+from fedwin.reports.table import Brief, Cell, Difference, Table
 from fedwin.workflows.study import Outcome, run_study
 
 DEVELOPMENT = ("wbc", "glaucoma", "office")
@@ -73,20 +73,20 @@ def accuracy_table(studies: dict[str, Analysis], methods: Sequence[str], against
     def unseen(method: str, sets: list[str]) -> Draws:
         return mean_of([studies[name].draws(method, studies[name].metric) for name in sets])
 
-    rows = []
+    rows: list[list[Cell]] = []
     for label, sets in groups_of(list(studies)).items():
         for method in methods:
             own = unseen(method, sets)
-            margin = "" if method == against else estimate(difference(own, unseen(against, sets)))
+            gain = Difference(**vars(estimate(difference(own, unseen(against, sets)))))
             training = estimate(mean_of([training_draws(studies[name], method) for name in sets]))
-            rows.append(Row([label, method, estimate(own), margin, training, len(own)]))
-    columns = [Column("set"), Column("method"), Column("unseen", "sd")]
-    columns += [Column(f"minus {against}", "difference"), Column("training", "sd"), Column("seeds", "count")]
+            margin = "" if method == against else gain
+            rows.append([label, method, Brief(**vars(estimate(own))), margin, training, len(own)])
+    columns = ["set", "method", "unseen", f"minus {against}", "training", "seeds"]
     note = (
         "AUC for two classes, else balanced accuracy; ± deviation over seeds. Paired 95% intervals cover "
         "patients and seeds; with one seed they leave out the variation of training."
     )
-    return Table("Mean score over sites", columns, rows, note)
+    return Table.of("Mean score over sites", columns, rows, note)
 
 
 def study_keys(options: argparse.Namespace, name: str) -> list[str]:

@@ -20,7 +20,7 @@ from fedwin.configs.study_schema import StudyConfig, compose_study
 
 def _study(config: StudyConfig) -> None:
     from fedwin.cli.tables import print_study
-    from fedwin.reports.study_verdict import study_verdict
+    from fedwin.reports.study_page import study_verdict
     from fedwin.workflows.study import run_study
 
     with show_progress():

@@ -49,3 +49,4 @@ def estimate_statistics(model: nn.Module, batches: list[Tensor]) -> nn.Module:
 
 
 METHOD = AdaBn
+PRINTED_NAME = "AdaBN"

@@ -55,3 +55,4 @@ def clip_gates(model: nn.Module) -> None:
 
 
 METHOD = Bin
+PRINTED_NAME = "BIN"

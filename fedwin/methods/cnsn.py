@@ -71,3 +71,4 @@ class Cnsn(Method):
 
 
 METHOD = Cnsn
+PRINTED_NAME = "CNSN"

@@ -34,3 +34,4 @@ class Dcn(FedWin):
 
 
 METHOD = Dcn
+PRINTED_NAME = "DCN"

@@ -105,3 +105,4 @@ class Fact(Method):
 
 
 METHOD = Fact
+PRINTED_NAME = "FACT"

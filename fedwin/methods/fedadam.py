@@ -44,3 +44,4 @@ class FedAdam(Method):
 
 
 METHOD = FedAdam
+PRINTED_NAME = "FedAdam"

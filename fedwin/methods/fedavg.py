@@ -3,3 +3,4 @@
 from fedwin.methods.base import Method
 
 METHOD = Method
+PRINTED_NAME = "FedAvg"

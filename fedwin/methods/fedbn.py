@@ -36,3 +36,4 @@ class FedBn(Method):
 
 
 METHOD = FedBn
+PRINTED_NAME = "FedBN"

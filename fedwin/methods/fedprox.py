@@ -32,3 +32,4 @@ def _flat(model: nn.Module) -> Tensor:
 
 
 METHOD = FedProx
+PRINTED_NAME = "FedProx"

@@ -80,3 +80,4 @@ def _head(model: nn.Module) -> tuple[str, GaussianHead]:
 
 
 METHOD = FedSr
+PRINTED_NAME = "FedSR"

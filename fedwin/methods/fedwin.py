@@ -257,3 +257,4 @@ def episode_loss(
 
 
 METHOD = FedWin
+PRINTED_NAME = "FedWIN"

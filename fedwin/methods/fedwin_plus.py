@@ -3,3 +3,4 @@
 from fedwin.methods.fedwin import METHOD
 
 __all__ = ["METHOD"]
+PRINTED_NAME = "FedWIN+"

@@ -51,3 +51,4 @@ class GeneralizationAdjustment(Method):
 
 
 METHOD = GeneralizationAdjustment
+PRINTED_NAME = "GA"

@@ -35,3 +35,4 @@ class GroupNorm(Method):
 
 
 METHOD = GroupNorm
+PRINTED_NAME = "GN"

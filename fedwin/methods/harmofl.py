@@ -93,3 +93,4 @@ class HarmoFl(Method):
 
 
 METHOD = HarmoFl
+PRINTED_NAME = "HarmoFL"

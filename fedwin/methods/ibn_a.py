@@ -49,3 +49,4 @@ class IbnA(Method):
 
 
 METHOD = IbnA
+PRINTED_NAME = "IBN-a"

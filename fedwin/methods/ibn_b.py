@@ -35,3 +35,4 @@ class IbnB(Method):
 
 
 METHOD = IbnB
+PRINTED_NAME = "IBN-b"

@@ -70,3 +70,4 @@ class Lcn(Method):
 
 
 METHOD = Lcn
+PRINTED_NAME = "LCN"

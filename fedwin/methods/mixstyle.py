@@ -65,3 +65,4 @@ def mix_style(x: Tensor, share: Tensor, partners: Tensor) -> Tensor:
 
 
 METHOD = MixStyle
+PRINTED_NAME = "MixStyle"

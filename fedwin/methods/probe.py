@@ -17,3 +17,4 @@ class NoNetwork(nn.Module):
 
 
 METHOD = Method
+PRINTED_NAME = "Probes"

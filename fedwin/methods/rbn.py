@@ -40,3 +40,4 @@ class Rbn(Method):
 
 
 METHOD = Rbn
+PRINTED_NAME = "RBN"

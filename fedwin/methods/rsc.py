@@ -98,3 +98,4 @@ def averaged_map(network: nn.Module, images: Tensor) -> str | None:
 
 
 METHOD = Rsc
+PRINTED_NAME = "RSC"

@@ -95,3 +95,4 @@ def reach(rates: list[float], train: TrainConfig) -> float:
 
 
 METHOD = Scaffold
+PRINTED_NAME = "SCAFFOLD"

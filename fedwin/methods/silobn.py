@@ -18,3 +18,4 @@ class SiloBn(AdaBn):
 
 
 METHOD = SiloBn
+PRINTED_NAME = "SiloBN"

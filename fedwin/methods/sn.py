@@ -35,3 +35,4 @@ class Sn(Method):
 
 
 METHOD = Sn
+PRINTED_NAME = "SN"

@@ -92,3 +92,4 @@ class Snr(Method):
 
 
 METHOD = Snr
+PRINTED_NAME = "SNR"

@@ -35,3 +35,4 @@ class Tent(AdaBn):
 
 
 METHOD = Tent
+PRINTED_NAME = "Tent"

@@ -51,3 +51,4 @@ class Win(GateRule):
 
 
 METHOD = Win
+PRINTED_NAME = "WIN"

@@ -24,3 +24,4 @@ class WinWin(Win):
 
 
 METHOD = WinWin
+PRINTED_NAME = "WIN-WIN"

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from torch import nn
 
-from fedwin.configs.printed_names import printed_name
 from fedwin.configs.schema import RunConfig
+from fedwin.methods import printed_name
 from fedwin.store.checkpoint import ServerState
 from fedwin.tasks.metrics import LABELS
 from fedwin.words import counted, duration_text

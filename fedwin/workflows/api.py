@@ -19,7 +19,7 @@ from fedwin.configs.typed import hint_of
 from fedwin.errors import UserError
 from fedwin.files import plain_cell
 from fedwin.methods import build_method, build_model
-from fedwin.reports.study_verdict import study_verdict
+from fedwin.reports.study_page import study_verdict
 from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.run import run_simulation
 from fedwin.workflows.study import run_study

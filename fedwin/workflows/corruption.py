@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from fedwin.analysis.intervals import Estimate
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.data import match_classes, read_image
 from fedwin.data.cleaning import label_map_of
 from fedwin.data.layouts.cifar import CORRUPTIONS, SEVERITIES, read_corrupted
 from fedwin.data.listing import some
 from fedwin.errors import UserError
-from fedwin.reports.table import Column, Row, Table
+from fedwin.reports.table import Table
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks import Classification
 
@@ -47,10 +46,10 @@ def measure_corruption(config: EvaluateConfig, bundle: Bundle, root: Path) -> tu
         "notes": [f"The mean lacks {some(missing, 15)}, so it is not the published measure."] * bool(missing),
     }
     rows = [*errors.items(), ("mean", np.mean([*errors.values()], axis=0).tolist())]
-    return summary, Table(
+    return summary, Table.of(
         "Error by corruption and severity",
-        [Column("corruption"), *(Column(str(n), "sd") for n in (*range(1, SEVERITIES + 1), "mean"))],
-        [Row([name, *map(Estimate, [*values, float(np.mean(values))])]) for name, values in rows],
+        ["corruption", *map(str, range(1, SEVERITIES + 1)), "mean"],
+        [[name, *values, float(np.mean(values))] for name, values in rows],
     )
 
 

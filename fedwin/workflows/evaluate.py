@@ -22,8 +22,8 @@ from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 from fedwin.federation.classes import disagreement, seems_renamed
 from fedwin.files import write_atomically, write_json
-from fedwin.reports.html import write_site_report
-from fedwin.reports.html.examples import site_examples
+from fedwin.reports.run_page import write_site_report
+from fedwin.reports.sections import site_examples
 from fedwin.store.bundle.metadata import Refit
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.image_scores import ImageScores, image_scores_text, read_image_scores

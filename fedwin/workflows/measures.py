@@ -10,7 +10,7 @@ from fedwin.data.layouts.market1501 import GALLERY, QUERY, people_folder
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 from fedwin.files import write_json
-from fedwin.reports.html.page import write_page
+from fedwin.reports.page import Page
 from fedwin.reports.table import Table
 from fedwin.workflows.corruption import measure_corruption
 from fedwin.workflows.evaluate import FORMAT, evaluate_site
@@ -54,22 +54,13 @@ def evaluate_bundle(config: EvaluateConfig) -> tuple[dict[str, Any], Table | Non
         summary = {"format": FORMAT, "model_hash": bundle.model_hash, **found}
         for note in summary["notes"]:
             logger.warning(note)
-        write_page(
-            folder / "report.html",
-            "site.html",
-            title=f"The model on {summary['site']}",
-            synthetic=False,
-            headline={HEADLINES[summary["metric"]]: (f"{summary['score']:.3f}", "")},
-            facts={
-                "images scored": summary["images"],
-                "model hash": bundle.model_hash,
-                "method": bundle.plan.method.name,
-            },
-            notes=summary["notes"],
-            tables=[table],
-            roc=None,
-            confusions=[],
-            examples={},
-        )
+        facts = {
+            "images scored": summary["images"],
+            "model hash": bundle.model_hash,
+            "method": bundle.plan.method.name,
+        }
+        headline = {HEADLINES[summary["metric"]]: summary["score"]}
+        page = Page(f"The model on {summary['site']}", facts, [table], summary["notes"], headline=headline)
+        page.write(folder / "report.html")
         write_json(folder / "summary.json", summary)
     return summary, table

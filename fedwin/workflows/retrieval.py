@@ -9,13 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedwin.analysis.intervals import Estimate
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.data import Preprocessing, read_image, to_tensor
 from fedwin.data.layouts.market1501 import GALLERY, QUERY, Sighting, people_folder, sightings
 from fedwin.errors import UserError
 from fedwin.nn import record_features
-from fedwin.reports.table import Column, Row, Table
+from fedwin.reports.table import Table
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks.retrieval import Described, match_ranks, retrieval_metrics
 from fedwin.words import counted
@@ -56,11 +55,7 @@ def measure_retrieval(config: EvaluateConfig, bundle: Bundle, root: Path) -> tup
         "notes": [f"{counted(lone, 'query has', 'queries have')} no match from another camera: not scored."]
         * bool(lone),
     }
-    return summary, Table(
-        f"Retrieval among {len(gallery):,} images",
-        [Column(name, "sd") for name in metrics],
-        [Row([*map(Estimate, metrics.values())])],
-    )
+    return summary, Table.of(f"Retrieval among {len(gallery):,} images", [*metrics], [[*metrics.values()]])
 
 
 @torch.no_grad()

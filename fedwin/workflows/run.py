@@ -38,7 +38,7 @@ from fedwin.methods import build_method, build_model
 from fedwin.models.pretrained import check_digest
 from fedwin.nn import use_reference
 from fedwin.probes.weights import check_weights
-from fedwin.reports.html import write_run_report
+from fedwin.reports.run_page import write_run_report
 from fedwin.reports.tracking import track_afterwards, tracker_class
 from fedwin.runtime.grpc.kits.vouching import certify_simulated
 from fedwin.runtime.simulation import check_runtime, simulate

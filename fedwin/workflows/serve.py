@@ -13,7 +13,7 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.errors import UserError
 from fedwin.methods import build_method
-from fedwin.reports.html import write_run_report
+from fedwin.reports.run_page import write_run_report
 from fedwin.runtime.grpc.kits.server import ServerKit
 from fedwin.runtime.grpc.kits.vouching import with_certificates
 from fedwin.runtime.grpc.superlink import open_superlink

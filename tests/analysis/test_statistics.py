@@ -7,8 +7,7 @@ from fedwin.analysis.bootstrap import resampled_metrics, weighted_metrics
 from fedwin.analysis.groups import Groups
 from fedwin.analysis.intervals import difference, estimate, mean_corrected_auc, mean_of, site_intervals
 from fedwin.errors import UserError
-from fedwin.reports.html.figures import confusion, roc_by_class
-from fedwin.reports.html.inside import distances
+from fedwin.reports.sections import confusion, distances, roc_by_class
 from fedwin.store.image_scores import ImageScores
 from fedwin.tasks import Classification, Multilabel
 
@@ -164,11 +163,12 @@ def test_the_area_under_a_drawn_curve_is_the_auc():
 
 
 def test_confusion_has_the_truth_in_rows():
-    assert confusion("", [binary([0, 0, 0, 1], [0.1, 0.9, 0.9, 0.9])]).texts == [["1", "2"], ["0", "1"]]
+    def texts(scores):
+        return [[cell.text for cell in row[1:]] for row in confusion("", [scores]).cells.to_numpy()]
+
+    assert texts(binary([0, 0, 0, 1], [0.1, 0.9, 0.9, 0.9])) == [["1", "2"], ["0", "1"]]
     targets, said = np.array([[1], [1], [1], [0], [-1]]), np.array([[1], [0], [0], [0], [1]])
-    assert confusion("", [ImageScores(["mass"], None, targets, said, said, {})]).texts == [
-        ["1", "2", "0", "1"]
-    ]
+    assert texts(ImageScores(["mass"], None, targets, said, said, {})) == [["1", "2", "0", "1"]]
 
 
 def test_distances_are_in_deviations_of_the_pool():

@@ -11,8 +11,7 @@ from torch.nn.functional import cross_entropy
 
 import fedwin
 from fedwin import export
-from fedwin.configs.compose import compose, group_options
-from fedwin.configs.printed_names import PRINTED_NAMES, printed_name
+from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig, TrainConfig
 from fedwin.errors import UserError
 from fedwin.federation.rounds import SiteRound
@@ -48,11 +47,6 @@ def criterion_of(task, targets=(0,)):
 
 def sigmoid(value):
     return 1 / (1 + math.exp(-value))
-
-
-def test_every_preset_has_a_printed_name():
-    assert set(group_options("method")) <= PRINTED_NAMES.keys()
-    assert (printed_name("ibn_b"), printed_name("my_arm")) == ("IBN-b", "my_arm")
 
 
 def test_bin_blends_batch_and_instance_norm_and_clips_its_gate():

@@ -14,7 +14,7 @@ from fedwin import simulate as simulate_command
 from fedwin.configs.compose import compose, group_options
 from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.errors import UserError
-from fedwin.reports.html import write_run_report
+from fedwin.reports.run_page import write_run_report
 from fedwin.tasks.metrics import dice
 
 SHAPE = (40, 56)

@@ -8,7 +8,7 @@ from fedwin.analysis.study import Analysis
 from fedwin.configs.study_schema import StudyConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.files import write_atomically
-from fedwin.reports.html import write_study_report
+from fedwin.reports.study_page import write_study_report
 from fedwin.reports.study_tables import study_tables, write_tables
 from fedwin.reports.table import Table
 from fedwin.reports.tracking import track_afterwards
