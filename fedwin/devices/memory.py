@@ -18,16 +18,17 @@ class OutOfMemory(UserError):
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """PyTorch's allocator raises one kind, and the driver another."""
-    from_driver = (
-        isinstance(error, torch.AcceleratorError) and getattr(error, "error_code", 0) == _ALLOCATION_FAILED
-    )
-    return from_driver or isinstance(error, torch.OutOfMemoryError | OutOfMemory)
+    """Whether `error` says that a GPU is full. PyTorch's allocator, the driver and cuBLAS each have a way."""
+    if isinstance(error, torch.OutOfMemoryError | OutOfMemory):
+        return True
+    if isinstance(error, torch.AcceleratorError) and getattr(error, "error_code", 0) == _ALLOCATION_FAILED:
+        return True
+    return isinstance(error, RuntimeError) and "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
 
 
 @contextmanager
 def short_of_memory(circumstances: str) -> Iterator[None]:
-    """`circumstances` complete "The GPU ran out of memory", and replace any that were given further in."""
+    """Raise the block's lack of GPU memory as `OutOfMemory(circumstances)`, in place of any inner one."""
     try:
         yield
     except Exception as error:

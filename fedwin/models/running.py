@@ -1,5 +1,7 @@
 """Running a network: on which device, and over images in batches."""
 
+import functools
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
@@ -13,13 +15,15 @@ from fedwin.errors import UserError
 from fedwin.models.windows import VolumeBatches
 from fedwin.words import counted
 
+logger = logging.getLogger(__name__)
+
 Collect = Callable[[Iterable[Tensor]], np.ndarray]  # from batches of logits to what is kept of them
 
 
 def pick_device(name: str) -> torch.device:
-    """`auto` is CUDA where there is one, and otherwise the CPU."""
+    """Return the named device, or raise if it is absent. `auto` is the first GPU that works, or the CPU."""
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = next(working_gpus(), "cpu")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise UserError(
@@ -29,6 +33,25 @@ def pick_device(name: str) -> torch.device:
     if device.type == "mps" and not torch.backends.mps.is_available():
         raise UserError("device=mps: PyTorch sees no such device. Use device=auto.")
     return device
+
+
+def working_gpus() -> Iterator[str]:
+    """Yield the CUDA devices that can compute, the current one first. Each is tried as it is reached."""
+    current = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+    indices = range(torch.cuda.device_count() if torch.cuda.is_available() else 0)
+    return filter(_works, (f"cuda:{index}" for index in sorted(indices, key=lambda index: index != current)))
+
+
+@functools.cache
+def _works(gpu: str) -> bool:
+    """Try one small operation, since PyTorch also counts the cards for which it has no kernels."""
+    try:
+        torch.ones(1, device=gpu).add(1).item()
+    except RuntimeError as error:
+        cause = str(error).partition("\n")[0]
+        logger.warning(f"{gpu} cannot compute ({cause}), so device=auto takes another GPU, or else the CPU.")
+        return False
+    return True
 
 
 def batches_of(

@@ -1,91 +1,110 @@
-"""Sharing clients' messages among resident workers, be they local processes or Ray's actors."""
+"""Sharing jobs among resident workers. A job is a site's message, or a whole run of a study."""
 
+import importlib
 import logging
-from collections.abc import Mapping, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any
 
-from flwr.app import Context, Message, RecordDict
-
-from fedwin.clients.setup import Setup
-from fedwin.errors import UserError
-
-logger = logging.getLogger(__name__)
-
-PATIENCE = 0.25  # seconds that one look for replies may take
+PATIENCE = 0.25  # seconds that one step may wait for a job to end
 
 
 class WorkerLost(Exception):
     """A worker has ended. The text completes the sentence "The worker ..."."""
 
 
-class Worker(Protocol):
-    def start(self, message: Message, context: Context) -> Future:
-        """Begin to answer a message, leaving `context` as it is."""
+class Worker(Executor):
+    """An executor that does one job at a time on one device. This plain one does it in the calling thread."""
 
-    def result(self, future: Future) -> tuple[Message, RecordDict]:
-        """The reply and the client's new state, from a finished `start`. It may raise `WorkerLost`."""
+    def __init__(self, device: str) -> None:
+        self.device = device
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keys: Any) -> Future:
+        future: Future = Future()
+        try:
+            future.set_result(function(*arguments, **keys))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+    def result(self, future: Future) -> Any:
+        """Return what a job returned. Raise what it raised, or `WorkerLost`."""
+        return future.result()
+
+    def records(self) -> Iterable[logging.LogRecord]:
+        """Return what the worker has logged in a process of its own since the last call."""
+        return ()
 
     def restart(self) -> None:
-        """Replace a lost worker, and wait until the new one is ready."""
+        """Replace the worker's process, and wait until the new one is ready."""
+
+
+def load_training_code() -> None:
+    """Import what every job needs. Each of the last two would add a second to a worker's first round."""
+    for name in ("fedwin.clients.app", "torch._dynamo", "sklearn.metrics"):
+        importlib.import_module(name)
+
+
+def log_here(record: logging.LogRecord) -> None:
+    """Log a worker's record as if this process had made it."""
+    if (logger := logging.getLogger(record.name)).isEnabledFor(record.levelno):
+        logger.handle(record)
 
 
 @dataclass
-class _Request:
-    message: Message
-    context: Context
-    retried: bool = False
+class Job:
+    """The call `function(device, *arguments)`, and once it has ended, its `result` or its `error`."""
+
+    key: Any
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    size: int = 0
+    log: Callable[[logging.LogRecord], None] = log_here
+    result: Any = None
+    error: Exception | None = None
 
 
 class Pool:
-    """An `Executor`. Any worker can answer for any client, so a free one takes the largest that waits.
+    """A free worker takes the largest job that waits, or the first of equals. Jobs of a key take turns."""
 
-    `sizes` holds each client's number of images.
-    """
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.workers = workers
+        self._idle = list(workers)
+        self._failed: set[Worker] = set()
+        self._waiting: dict[Any, Job] = {}
+        self._running: dict[Future, tuple[Job, Worker]] = {}
 
-    def __init__(self, workers: Sequence[Worker], sizes: Mapping[str, int]) -> None:
-        self._idle, self._sizes = list(workers), sizes
-        self._waiting: dict[str, _Request] = {}
-        self._running: dict[Future, tuple[str, _Request, Worker]] = {}
+    def submit(self, job: Job) -> None:
+        """Queue the job, in place of any with the same key that has not started."""
+        self._waiting[job.key] = job
 
-    def submit(self, message: Message, context: Context) -> None:
-        self._waiting[Setup.of(context).name] = _Request(message, context)
-
-    def replies(self) -> list[Message]:
-        self._dispatch()
+    def step(self) -> list[Job]:
+        """Start what can start, wait briefly, and return the jobs that have ended."""
+        self._start_jobs()
         done, _ = wait(self._running, PATIENCE, FIRST_COMPLETED)
-        replies = [reply for future in done if (reply := self._finish(future)) is not None]
-        self._dispatch()
-        return replies
+        for job, worker in self._running.values():
+            for record in worker.records():
+                job.log(record)
+        return [self._end(future) for future in done]
 
-    def keep(self, context: Context) -> None:
-        """Called with a client's new state after each of its jobs, before the server sees the reply."""
+    def _start_jobs(self) -> None:
+        busy = {job.key for job, _ in self._running.values()}
+        startable = [job for job in self._waiting.values() if job.key not in busy]
+        for job in sorted(startable, key=lambda job: -job.size)[: len(self._idle)]:
+            del self._waiting[job.key]
+            worker = self._idle.pop(0)
+            if worker in self._failed:  # it may be dead, or hold a broken GPU context
+                self._failed.remove(worker)
+                worker.restart()
+            self._running[worker.submit(job.function, worker.device, *job.arguments)] = job, worker
 
-    def _dispatch(self) -> None:
-        """A client that is still busy with a late job waits for it, as both would write its files."""
-        free = self._waiting.keys() - {client for client, _, _ in self._running.values()}
-        while self._idle and free:
-            client = min(free, key=lambda name: (-self._sizes.get(name, 0), name))
-            free.remove(client)
-            job, worker = self._waiting.pop(client), self._idle.pop(0)
-            self._running[worker.start(job.message, job.context)] = client, job, worker
-
-    def _finish(self, future: Future) -> Message | None:
-        client, job, worker = self._running.pop(future)
+    def _end(self, future: Future) -> Job:
+        job, worker = self._running.pop(future)
         self._idle.insert(0, worker)
         try:
-            reply, job.context.state = worker.result(future)
-        except WorkerLost as lost:
-            if job.retried:
-                raise UserError(
-                    f"Two workers in turn were lost on the same job for {client}: the second {lost}. If "
-                    "memory ran out, lower workers= or train.batch_size=. resume= continues the run."
-                ) from lost
-            logger.warning(f"The worker for {client} {lost}. A new one repeats its job.")
-            worker.restart()
-            job.retried = True
-            self._waiting.setdefault(client, job)
-            return None
-        self.keep(job.context)
-        return reply
+            job.result, job.error = worker.result(future), None
+        except Exception as error:
+            job.error = error
+            self._failed.add(worker)
+        return job

@@ -1,27 +1,29 @@
-"""Choosing how a simulation's clients run."""
+"""Choosing the workers of a simulation or a study, and running a simulation on them."""
 
+import gc
 import logging
-from collections.abc import Mapping
+import multiprocessing
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+
+import joblib
+import torch
+from flwr.app import Context, RecordDict
 
 from fedwin.clients.setup import Setup
 from fedwin.configs.plan import training_targets
 from fedwin.configs.schema import RunConfig
 from fedwin.devices import is_gpu
-from fedwin.devices.lanes import open_lanes
 from fedwin.devices.memory import short_of_memory
-from fedwin.errors import UserError
-from fedwin.models.running import pick_device
-from fedwin.runtime.grid import run_server
-from fedwin.runtime.local.in_process import InProcess
-from fedwin.runtime.local.lanes import OnLanes
-from fedwin.runtime.local.launch import may_fork
-from fedwin.runtime.local.placement import devices_text, memory_advice, place, usable_cores
-from fedwin.runtime.local.processes import local_workers
-from fedwin.runtime.local.warm_up import kernel_lock, preload
-from fedwin.runtime.pool import Pool
-from fedwin.runtime.ray.carried_files import CarryingPool, without_folders
-from fedwin.runtime.ray.session import ray_session, require_ray
+from fedwin.errors import UserError, require_extra
+from fedwin.models.running import pick_device, working_gpus
+from fedwin.runtime.grid import RUN_ID, SERVER_ID, CarryingGrid, SimulationGrid
+from fedwin.runtime.pool import Pool, Worker, WorkerLost, load_training_code
+from fedwin.runtime.processes import ProcessWorker
 from fedwin.store.run_folder import RunFolder
+from fedwin.strategies.app import app as server_app
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
@@ -32,19 +34,9 @@ def check_runtime(config: RunConfig) -> None:
     if config.runtime.address is None:
         pick_device(config.device)
     if config.runtime.name == "ray":
-        require_ray()
-    must_import = config.runtime.name == "ray" or (
-        config.workers not in ("auto", 1) and not may_fork(config.threads) and not on_lanes(config)
-    )
-    if must_import and (target := _defined_in_script(config)):
-        raise UserError(
-            f"Workers cannot import {target}. Move it into a module, or run locally with workers=1."
-        )
-
-
-def on_lanes(config: RunConfig) -> bool:
-    """Whether its workers are threads that share GPUs, and not processes."""
-    return config.runtime.name == "local" and is_gpu(pick_device(config.device))
+        require_extra("ray", "runtime=ray", "ray")
+        if target := _defined_in_script([config]):
+            raise UserError(f"Workers cannot import {target}. Move it into a module, or use runtime=local.")
 
 
 def simulate(
@@ -59,54 +51,104 @@ def simulate(
         for setup in setups
         if setup.simulated
     }
-    if (
-        config.train.graph is True
-        and config.runtime.address is None
-        and not is_gpu(pick_device(config.device))
-    ):
-        logger.warning("train.graph=true has no effect: only CUDA has graphs.")
-    run = _on_ray if config.runtime.name == "ray" else _locally
-    run(config, folder, setups, sizes, len(folder.roster().clients))
+    training = len(folder.roster().clients)
+    with ExitStack() as stack:
+        if config.runtime.name == "ray":
+            from fedwin.runtime.ray import ray_pool
+
+            pool = stack.enter_context(ray_pool(config, training))
+            grid: SimulationGrid = CarryingGrid(setups, pool, sizes)
+        elif len(devices := place(config.device, config.workers, config.threads, training)) > 1:
+            pool = stack.enter_context(local_pool(devices, [config]))
+            grid = SimulationGrid(setups, pool, sizes)
+        else:
+            pool = Pool([Worker(devices[0])])
+            grid = SimulationGrid(setups, pool)
+        names = ", ".join(sorted({worker.device for worker in pool.workers})).replace("cpu", "the CPU")
+        logger.info(f"Computing on {names}, {counted(len(pool.workers), 'site')} at a time.")
+        if config.train.graph is True and not is_gpu(torch.device(pool.workers[0].device)):
+            logger.warning("train.graph=true has no effect: only CUDA has graphs.")
+        with short_of_memory(_memory_advice(config, folder)):
+            server_app(grid, Context(RUN_ID, SERVER_ID, {}, RecordDict(), {"run": str(folder.path)}))
 
 
-def _locally(
-    config: RunConfig, folder: RunFolder, setups: list[Setup], sizes: dict[str, int], training: int
-) -> None:
-    devices = place(config.device, config.workers, config.threads, training)
-    logger.info(f"Computing on {devices_text(devices)}, {counted(len(devices), 'site')} at a time.")
-    if on_lanes(config):
-        with short_of_memory(memory_advice(config, len(devices), folder.path)):
-            if len(devices) == 1:
-                return run_server(folder, setups, InProcess(devices[0]))
-            with open_lanes(devices) as lanes:
-                trained = {client: sizes[client] for client in folder.roster().clients}
-                return run_server(folder, setups, OnLanes(lanes, trained))
-    fork = may_fork(config.threads)
-    if len(devices) == 1 or (not fork and _defined_in_script(config)):
-        run_server(folder, setups, InProcess(devices[0]))
+def place(device: str, workers: int | str, threads: int, jobs: int) -> list[str]:
+    """Return a device for each worker on this machine: at most one worker a job, and one a GPU."""
+    chosen = pick_device(device)
+    most = jobs if workers == "auto" else min(int(workers), jobs)
+    if chosen.type == "cpu":
+        room = max(joblib.cpu_count() // threads, 1) if workers == "auto" else most
+        return ["cpu"] * min(room, most)
+    if chosen.type == "cuda" and device in ("auto", "cuda") and most > 1:
+        every = (f"cuda:{index}" for index in range(torch.cuda.device_count()))
+        return list(working_gpus() if device == "auto" else every)[:most]
+    return [str(chosen)][:most]
+
+
+@contextmanager
+def local_pool(devices: list[str], configs: list[RunConfig]) -> Iterator[Pool]:
+    """Give a pool with a ready process for each device, or with this process alone if no other can serve."""
+    fork = _may_fork(configs)
+    obstacle = None
+    if multiprocessing.current_process().daemon:
+        obstacle = "A daemonic process can start no workers"
+    elif not fork and (target := _defined_in_script(configs)):
+        obstacle = f"Workers cannot import {target} unless it is in a module"
+    if obstacle and len(devices) > 1:
+        logger.warning(f"{obstacle}, so this process does all the work.")
+    if obstacle or not devices:
+        yield Pool([Worker(device) for device in devices[:1]])
         return
-    if fork:
-        preload()
-    with local_workers(devices, fork, kernel_lock(config, devices[0])) as workers:
-        run_server(folder, setups, Pool(workers, sizes))
+    with ExitStack() as stack:
+        if fork:
+            _load_for_copies()
+        workers = [stack.enter_context(ProcessWorker(device, fork)) for device in devices]
+        try:
+            for worker, loading in [(worker, worker.submit(load_training_code)) for worker in workers]:
+                worker.result(loading)
+        except WorkerLost as lost:
+            raise UserError(f"A worker {lost} as it started. If memory ran out, lower workers=.") from lost
+        yield Pool(workers)
 
 
-def _on_ray(
-    config: RunConfig, folder: RunFolder, setups: list[Setup], sizes: dict[str, int], training: int
-) -> None:
-    # A private Ray declares the CPUs that `workers` and `threads` ask for, as the local runtime would use.
-    asked = config.threads * (1 if config.workers == "auto" else min(int(config.workers), training))
-    with ray_session(config.runtime.address, max(usable_cores(), asked), config.runtime.timeout) as variables:
-        from fedwin.runtime.ray.actors import ray_workers
+def _may_fork(configs: list[RunConfig]) -> bool:
+    """Whether workers can be copies of this process, which skip seconds of imports.
 
-        with ray_workers(config, training, variables) as (workers, device):
-            logger.info(f"Computing on {counted(len(workers), 'Ray worker')}, with device={device}.")
-            folders = {setup.name: folder.site(setup.name) for setup in setups}
-            with short_of_memory(memory_advice(config, len(workers), folder.path)):
-                run_server(folder, without_folders(setups, device), CarryingPool(workers, sizes, folders))
+    A copy cannot use a GPU's driver or OpenMP's threads, and may find a lock held by a thread that it
+    lacks. The progress bar's thread holds none that a worker takes. loky forks in no other pool's worker.
+    """
+    others = (thread for thread in threading.enumerate() if thread is not threading.current_thread())
+    return (
+        sys.platform == "linux"
+        and all(config.threads == 1 for config in configs)
+        and all(type(thread).__module__ == "rich.live" for thread in others)
+        and multiprocessing.parent_process() is None
+        and not torch.accelerator.is_available()
+    )
 
 
-def _defined_in_script(config: RunConfig) -> str | None:
-    """A plug-in that lives in the caller's script or notebook, where no new interpreter can find it."""
-    targets = [*training_targets(config).values(), config.data._target_ or ""]
-    return next((target for target in targets if target.startswith("__main__")), None)
+def _load_for_copies() -> None:
+    """Import once what each copy would. Imports leave no garbage, so looking for it is time lost."""
+    with ExitStack() as stack:
+        if gc.isenabled():
+            gc.disable()
+            stack.callback(gc.enable)
+        load_training_code()
+
+
+def _defined_in_script(configs: list[RunConfig]) -> str | None:
+    """Return a plug-in that lives in the caller's script or notebook, where no new interpreter finds it."""
+    for config in configs:
+        for target in (*training_targets(config).values(), config.data._target_ or ""):
+            if target.startswith("__main__"):
+                return target
+    return None
+
+
+def _memory_advice(config: RunConfig, folder: RunFolder) -> str:
+    """Return the end of the sentence "The GPU ran out of memory ..."."""
+    sizes = f"with train.batch_size={config.train.batch_size}, data.image_size={config.data.image_size}"
+    shares_gpu = (config.runtime.gpus or 1) < 1
+    remedy = "runtime.gpus=1" if shares_gpu else "train.graph=false or another device="
+    resume = f"resume={folder.path} with {remedy}"
+    return f"{sizes}. Start anew with a smaller batch or smaller images, or try {resume}."

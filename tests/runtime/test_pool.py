@@ -10,11 +10,10 @@ from flwr.app import Context, Message, RecordDict
 from fedwin.clients.setup import Setup
 from fedwin.clients.store import ContextStore
 from fedwin.errors import UserError
+from fedwin.runtime import grid as simulated
 from fedwin.runtime import pool
-from fedwin.runtime.grid import SimulationGrid
-from fedwin.runtime.local import in_process
-from fedwin.runtime.pool import Pool, WorkerLost
-from fedwin.runtime.ray.carried_files import CarryingPool
+from fedwin.runtime.grid import CarryingGrid, SimulationGrid
+from fedwin.runtime.pool import Pool, Worker, WorkerLost
 
 SIZES = {"a": 10, "b": 30, "c": 20}
 
@@ -24,11 +23,12 @@ def no_waiting(monkeypatch):
     monkeypatch.setattr(pool, "PATIENCE", 0)
 
 
-class Manual:
+class Manual(Worker):
     def __init__(self):
+        super().__init__("cpu")
         self.started, self.restarts = [], 0
 
-    def start(self, message, context):
+    def submit(self, function, device, message, context):
         self.message, self.context, self.future = message, context, Future()
         self.started.append(f"{Setup.of(context).name}{message.metadata.group_id}")
         return self.future
@@ -42,15 +42,12 @@ class Manual:
     def die(self):
         self.future.set_exception(WorkerLost("was killed by signal 9"))
 
-    def result(self, future):
-        return future.result()
-
     def restart(self):
         self.restarts += 1
 
 
-def grid_on(executor):
-    return SimulationGrid([Setup(name=name) for name in SIZES], executor)
+def grid_on(*workers):
+    return SimulationGrid([Setup(name=name) for name in SIZES], Pool(workers), SIZES)
 
 
 def ask(grid, clients, number=1):
@@ -63,12 +60,14 @@ def ask(grid, clients, number=1):
 
 
 def answered(grid, ids):
-    return [reply.metadata.reply_to_message_id for reply in grid.pull_messages(ids)]
+    """The second look starts the jobs that the first made room for."""
+    replies = grid.pull_messages(ids) + grid.pull_messages(ids)
+    return [reply.metadata.reply_to_message_id for reply in replies]
 
 
 def test_a_free_worker_takes_the_largest_client():
     first, second = Manual(), Manual()
-    grid = grid_on(Pool([first, second], SIZES))
+    grid = grid_on(first, second)
     ids = ask(grid, "abc")
     second.finish()
     assert answered(grid, ids) == [ids[2]]
@@ -77,7 +76,7 @@ def test_a_free_worker_takes_the_largest_client():
 
 def test_a_late_client_finishes_before_its_next_job_and_its_late_reply_is_dropped():
     late, other = Manual(), Manual()
-    grid = grid_on(Pool([late, other], SIZES))
+    grid = grid_on(late, other)
     ask(grid, "b")
     ids = ask(grid, "b", 2)
     assert (late.started, other.started) == (["b1"], [])
@@ -90,17 +89,17 @@ def test_a_late_client_finishes_before_its_next_job_and_its_late_reply_is_droppe
 
 def test_a_job_that_missed_its_deadline_in_the_queue_never_starts():
     worker = Manual()
-    grid = grid_on(Pool([worker], SIZES))
+    grid = grid_on(worker)
     ask(grid, "ab")
     ids = ask(grid, "a", 2)
     worker.finish()
-    grid.pull_messages(ids)
+    answered(grid, ids)
     assert worker.started == ["b1", "a2"]
 
 
 def test_a_lost_job_is_repeated_once():
     worker = Manual()
-    grid = grid_on(Pool([worker], SIZES))
+    grid = grid_on(worker)
     ids = ask(grid, "a")
     worker.die()
     assert answered(grid, ids) == []
@@ -110,12 +109,24 @@ def test_a_lost_job_is_repeated_once():
         grid.pull_messages(ids)
 
 
+def test_a_late_job_that_is_lost_gives_way_to_the_next(caplog):
+    worker = Manual()
+    grid = grid_on(worker)
+    ask(grid, "a")
+    ids = ask(grid, "a", 2)
+    worker.die()
+    assert answered(grid, ids) == []
+    assert (worker.restarts, worker.started) == (1, ["a1", "a2"])
+    assert "signal 9, after the deadline" in caplog.text
+
+
 def test_carried_files_come_from_the_folder_and_are_saved_before_the_reply_is_seen(tmp_path):
     (tmp_path / "state").mkdir()
     (tmp_path / "state" / "old").write_bytes(b"1")
     worker = Manual()
-    grid = grid_on(CarryingPool([worker], SIZES, {"a": tmp_path}))
+    grid = CarryingGrid([Setup(name="a", folder=str(tmp_path))], Pool([worker]), SIZES)
     ids = ask(grid, "a")
+    assert Setup.of(worker.context).folder is None
     assert dict(ContextStore(worker.context).files) == {"state/old": b"1"}
     worker.finish({"state/new": b"2"})
     assert answered(grid, ids) == ids
@@ -127,8 +138,8 @@ def test_carried_files_come_from_the_folder_and_are_saved_before_the_reply_is_se
 def test_a_client_computes_on_its_workers_device(monkeypatch):
     selected = []
     monkeypatch.setattr(torch.cuda, "device", lambda name: selected.append(name) or contextlib.nullcontext())
-    monkeypatch.setattr(in_process, "client_app", lambda message, context: Setup.of(context).device)
+    monkeypatch.setattr(simulated, "client_app", lambda message, context: Setup.of(context).device)
     context = Context(1, 2, Setup(name="a").node_config(), RecordDict(), {})
-    assert in_process.answer_on("cuda:1", None, context)[0] == "cuda:1"
+    assert simulated.answer_on("cuda:1", None, context)[0] == "cuda:1"
     assert selected == ["cuda:1"]
     assert Setup.of(context).device == "auto"

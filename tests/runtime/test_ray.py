@@ -1,10 +1,11 @@
-import importlib.util
+import contextlib
 import ipaddress
 import os
 import socket
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from runtime import faults
@@ -12,17 +13,17 @@ from runtime import faults
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
-from fedwin.runtime.ray.session import (
-    PRIVATE,
+
+ray = pytest.importorskip("ray")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it looks at Ray's processes in /proc")
+
+from fedwin.runtime.ray import (  # noqa: E402
+    PatientNode,
+    demand,
     environment,
     head_environment,
     on_loopback,
-    patient_node,
     ray_session,
-)
-
-needs_ray = pytest.mark.skipif(
-    importlib.util.find_spec("ray") is None or sys.platform != "linux", reason="needs the ray extra and Linux"
 )
 
 STALLED_AGENTS = """
@@ -46,24 +47,20 @@ def ray_folder():
 @pytest.fixture(scope="class")
 def cluster():
     """One CPU a node. The second declares a GPU that it does not have."""
-    with on_loopback(), head_environment() as variables:
-        from ray.cluster_utils import Cluster
-
-        cluster = Cluster(shutdown_at_exit=False)
-        try:
-            for gpus in (0, 1):
-                with environment(variables), patient_node(300):
-                    cluster.add_node(num_cpus=1, num_gpus=gpus, **PRIVATE)
-            yield cluster
-        finally:
-            cluster.shutdown()
+    with on_loopback(), head_environment() as variables, contextlib.ExitStack() as stack:
+        nodes = []
+        for gpus in (0, 1):
+            head = {"gcs_address": nodes[0].address} if nodes else {}
+            with environment(variables):
+                nodes.append(PatientNode(300, num_cpus=1, num_gpus=gpus, **head))
+            stack.callback(nodes[-1].kill_all_processes, check_alive=False, allow_graceful=True)
+        yield SimpleNamespace(address=nodes[0].address, nodes=nodes)
 
 
 def configured(*arguments):
     return compose(RunConfig, ["runtime=ray", *arguments])
 
 
-@needs_ray
 @pytest.mark.slow
 def test_a_private_ray_saves_all_that_a_local_resume_needs(first_round, resume, assert_same, tmp_path):
     before = dict(os.environ)
@@ -72,19 +69,18 @@ def test_a_private_ray_saves_all_that_a_local_resume_needs(first_round, resume, 
     assert_same(resume(tmp_path / "run", "runtime=local"))
 
 
-@needs_ray
 def test_a_private_ray_starts_before_its_agents_do(tmp_path, monkeypatch):
     """On a busy machine they take longer than the 15 s that Ray would wait."""
-    import ray
+    from ray._common.usage import usage_lib
 
     (tmp_path / "sitecustomize.py").write_text(STALLED_AGENTS)
     monkeypatch.syspath_prepend(tmp_path)
     with ray_session(None, 1, 300):
         assert ray.cluster_resources()["CPU"] == 1
+        assert usage_lib.is_ray_init_cluster(ray.experimental.internal_kv.internal_kv_get_gcs_client())
         assert faults.eventually((tmp_path / "stalled").exists)
 
 
-@needs_ray
 class TestTwoNodes:
     def test_a_resumed_run_survives_a_dead_actor_and_gives_the_same_weights(
         self, cluster, first_round, resume, assert_same, tmp_path, caplog
@@ -97,14 +93,12 @@ class TestTwoNodes:
         assert "ended on Ray with ActorDiedError. A new one repeats its job" in caplog.text
 
     def test_it_listens_on_loopback_only(self, cluster):
-        started = [info.process.pid for node in cluster.list_all_nodes() for info in processes_of(node)]
+        started = [info.process.pid for node in cluster.nodes for info in processes_of(node)]
         addresses = listening(started)
         assert addresses
         assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
 
     def test_workers_are_counted_node_by_node(self, cluster):
-        from fedwin.runtime.ray.actors import demand
-
         with ray_session(cluster.address, 1, 60):
             assert demand(configured("device=cpu"), 7) == ({"num_cpus": 1, "num_gpus": 0}, 2)
             assert demand(configured("device=cpu"), 1)[1] == 1
@@ -116,8 +110,6 @@ class TestTwoNodes:
                 demand(configured("device=cpu", "workers=3"), 7)
 
     def test_a_busy_cluster_is_an_error(self, cluster, simulate, tmp_path):
-        import ray
-
         with ray_session(cluster.address, 1, 60):
             assert ray.util.placement_group([{"CPU": 1}] * 2).wait(300)
             with pytest.raises(UserError, match="Ray started no worker with 1 CPU and 0 GPU in 1 s"):
@@ -150,7 +142,6 @@ def listening(pids):
     ]
 
 
-@needs_ray
 def test_a_head_asks_no_metadata_server_and_looks_up_no_route(monkeypatch):
     with on_loopback(), head_environment() as variables, environment(variables):
         from ray._common.usage import usage_lib
@@ -164,7 +155,6 @@ def test_a_head_asks_no_metadata_server_and_looks_up_no_route(monkeypatch):
         assert not usage_lib.usage_stats_enabled()
 
 
-@needs_ray
 def test_an_address_where_nothing_listens_is_an_error(simulate, tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -172,11 +162,9 @@ def test_an_address_where_nothing_listens_is_an_error(simulate, tmp_path):
             simulate(tmp_path / "run", "runtime=ray", f"runtime.address=127.0.0.1:{closed.getsockname()[1]}")
 
 
-def test_a_missing_extra_is_named_before_the_folder_is_made(simulate, tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(UserError, match=r"pip install 'fedwin\[ray\]'"):
-        simulate(tmp_path / "run", "runtime=ray")
-    assert not (tmp_path / "run").exists()
+def test_a_plug_in_that_actors_cannot_import_is_refused(simulate, tmp_path):
+    with pytest.raises(UserError, match=r"Workers cannot import __main__\.Own"):
+        simulate(tmp_path / "run", "runtime=ray", "model._target_=__main__.Own")
 
 
 @pytest.mark.parametrize(

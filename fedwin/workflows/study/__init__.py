@@ -1,10 +1,16 @@
 """A study: methods x folds x seeds, each an ordinary run, and then the tables and the report."""
 
+import functools
 import logging
-from contextlib import closing
-from dataclasses import dataclass
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
 
 from fedwin.analysis.study import Analysis
+from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.files import write_atomically
@@ -12,15 +18,13 @@ from fedwin.reports.html import write_study_report
 from fedwin.reports.study_tables import study_tables, write_tables
 from fedwin.reports.table import Table
 from fedwin.reports.tracking import track_afterwards
-from fedwin.runtime.local.placement import LANES, place
-from fedwin.runtime.simulation import on_lanes
+from fedwin.runtime.pool import Job, WorkerLost, log_here
+from fedwin.runtime.simulation import local_pool, place
 from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
 from fedwin.store.study_runs import Candidate, chosen_runs, finished_runs, undecided, write_results
 from fedwin.words import counted, duration_text
+from fedwin.workflows.run import run_simulation
 from fedwin.workflows.study.design import NO_CHOICE, Planner, joined, narrowed
-from fedwin.workflows.study.estimate import TimeLeft
-from fedwin.workflows.study.lanes import run_on_lanes
-from fedwin.workflows.study.pool import Progress, run_jobs
 
 logger = logging.getLogger(__name__)
 
@@ -55,9 +59,7 @@ def run_study(config: StudyConfig) -> Outcome:
         joined(folder, folder.design(), design)
     jobs = [job for job in design.jobs() if not folder.run(job).finished]
     planner.check(jobs)
-    devices = place(
-        config.device, config.workers, config.threads, len(jobs), LANES if on_lanes(config) else 1
-    )
+    devices = place(config.device, config.workers, config.threads, len(jobs))
     with folder.lock():
         for job in design.jobs():
             if config.track and folder.run(job).finished:
@@ -97,36 +99,104 @@ def _report(folder: StudyFolder, design: Design, config: StudyConfig, failures: 
 
 
 def _run(folder: StudyFolder, planner: Planner, jobs: list[RunKey], devices: list[str]) -> list[str]:
-    design, failures = planner.design, []
-    total, estimate, announced = len(design.jobs()), TimeLeft(jobs, len(devices)), False
-    logger.info(
-        f"Study folder: {folder.path}\n{counted(total, 'run')}{' on synthetic data' * design.synthetic}: "
-        f"{total - len(jobs)} finished, {len(jobs)} to do, {len(devices)} at a time."
-    )
-    configs = {job: planner.run_config(folder, job) for job in jobs}
-    shared = all(map(on_lanes, configs.values()))
-    with closing(
-        run_on_lanes(configs, devices, folder.path) if shared else run_jobs(configs, devices)
-    ) as events:
-        for job, event in events:
-            if isinstance(event, Progress):
-                estimate.advance(job, event.round / (event.rounds + 1))  # scoring costs about a round
-                if not announced and event.round >= min(3, event.rounds) and (left := estimate.remaining()):
-                    logger.info(f"First estimate: about {duration_text(left)}.")
-                    announced = True
-                continue
-            estimate.end(job, finished=event.error is None)
-            if event.error is None:
-                folder.error_file(job).unlink(missing_ok=True)
-                _gather(folder, design)
-            else:
-                write_atomically(folder.error_file(job), event.details or f"{event.error}\n")
-                more = f" The traceback is in {folder.error_file(job)}." if event.details else ""
-                failures.append(f"{job}: {event.error}{more}")
-                logger.warning(f"Failed: {failures[-1]}")
-            left = estimate.remaining() if estimate.left else None
-            logger.info(
-                f"[{total - len(estimate.left)}/{total}] {job}: {'failed' if event.error else 'done'}."
-                + (f" About {duration_text(left)} left." if left else "")
-            )
+    """Do the jobs in order, a whole run on each worker, and return a line for each that failed."""
+    design, total, failures = planner.design, len(planner.design.jobs()), []
+    configs = {key: planner.run_config(folder, key) for key in jobs}
+    logger.info(f"Study folder: {folder.path}")
+    with local_pool(devices, list(configs.values())) as pool:
+        kind = " on synthetic data" if design.synthetic else ""
+        logger.info(
+            f"{counted(total, 'run')}{kind}: {total - len(jobs)} finished, {len(jobs)} to do, "
+            f"{len(pool.workers)} at a time."
+        )
+        estimate = TimeLeft(jobs, len(pool.workers))
+        for key, config in configs.items():
+            pool.submit(Job(key, _attempt, (config,), log=functools.partial(_follow, estimate, key)))
+        while estimate.left:
+            for job in pool.step():
+                if failure := _record_outcome(folder, job):
+                    failures.append(failure)
+                    logger.warning(f"Failed: {failure}")
+                else:
+                    _gather(folder, design)
+                estimate.end(job.key, finished=not failure)
+                left = estimate.remaining() if estimate.left else None
+                logger.info(
+                    f"[{total - len(estimate.left)}/{total}] {job.key}: {'failed' if failure else 'done'}."
+                    + (f" About {duration_text(left)} left." if left else "")
+                )
     return failures
+
+
+def _attempt(device: str, config: RunConfig) -> str | None:
+    """Do a run, and return the user's mistake if there is one. Any other error costs its worker a restart."""
+    try:
+        run_simulation(replace(config, device=device), plots=False)
+    except UserError as error:
+        return str(error)
+    except (Exception, SystemExit) as error:  # not every error survives the way to the driver
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+    return None
+
+
+def _record_outcome(folder: StudyFolder, job: Job) -> str | None:
+    """Write or remove the run's error file, and return a line about its failure, if it failed."""
+    path, problem = folder.error_file(job.key), job.result
+    if isinstance(job.error, WorkerLost):
+        problem = f"its worker {job.error}. If memory ran out, lower workers=."
+    elif job.error:
+        write_atomically(path, "".join(traceback.format_exception(job.error)))
+        return f"{job.key}: {job.error} The traceback is in {path}."
+    if problem is None:
+        path.unlink(missing_ok=True)
+        return None
+    write_atomically(path, f"{problem}\n")
+    return f"{job.key}: {problem}"
+
+
+def _follow(estimate: "TimeLeft", key: RunKey, record: logging.LogRecord) -> None:
+    """Time a run by its log, and show only what concerns the GPU. A run's notes stand in its summary."""
+    if record.name.startswith("fedwin.devices"):
+        log_here(record)
+    elif progress := getattr(record, "progress", None):
+        done, rounds = progress
+        estimate.advance(key, done / (rounds + 1))  # scoring costs about a round
+        if not estimate.announced and done >= min(3, rounds) and (left := estimate.remaining()):
+            logger.info(f"First estimate: about {duration_text(left)}.")
+            estimate.announced = True
+
+
+class TimeLeft:
+    """Estimates the rest of a study. A method's finished runs time its others; until then, its rounds do."""
+
+    def __init__(self, jobs: list[RunKey], workers: int, clock: Callable[[], float] = time.monotonic) -> None:
+        self.left, self.workers, self.clock = set(jobs), workers, clock
+        self.announced = False
+        self.starts: dict[RunKey, tuple[float, float]] = {}  # when a run was first seen, and how far it was
+        self.done: dict[RunKey, float] = {}
+        self.seconds: dict[RunKey, float] = {}  # of a whole run, measured or extrapolated
+
+    def advance(self, job: RunKey, fraction: float) -> None:
+        since, start = self.starts.setdefault(job, (self.clock(), fraction))
+        self.done[job] = fraction
+        if fraction > start:
+            self.seconds[job] = (self.clock() - since) / (fraction - start)
+
+    def end(self, job: RunKey, finished: bool) -> None:
+        if finished:
+            self.advance(job, 1)
+        else:
+            self.seconds.pop(job, None)
+        self.left.discard(job)
+
+    def remaining(self) -> float | None:
+        """Return the seconds left, or None while nothing has been timed."""
+        if not self.seconds:
+            return None
+        timed: dict[str, list[float]] = {}
+        for job, seconds in self.seconds.items():
+            timed.setdefault(job.method, []).append(seconds)
+        typical = {method: float(np.median(values)) for method, values in timed.items()}
+        other = float(np.mean(list(typical.values())))
+        work = [typical.get(job.method, other) * (1 - self.done.get(job, 0)) for job in self.left]
+        return max([sum(work) / self.workers, *work])

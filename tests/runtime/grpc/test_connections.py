@@ -11,10 +11,10 @@ from flwr.app import Error, Message
 
 from fedwin import node, serve, status
 from fedwin.federation.protocol import DESCRIBE, TRAIN, DataReport, Failure, Request, encode
+from fedwin.runtime import grid as simulated
 from fedwin.runtime.grpc import flower, joining
 from fedwin.runtime.grpc.fleet_client import Disconnected, Dropped
 from fedwin.runtime.grpc.kits.site import SiteKit
-from fedwin.runtime.local import in_process
 from fedwin.store.run_folder import RunFolder
 from fedwin.strategies.exchange import send
 
@@ -155,7 +155,7 @@ def test_a_node_stops_reading_a_request_that_is_too_large(grid, connect):
 def test_a_round_that_loses_its_quorum_is_held_again(simulate, same_weights, tmp_path, monkeypatch, caplog):
     """The run is marked as deployed, and a simulated site's connection breaks once."""
     undisturbed = simulate(tmp_path / "whole", "min_sites=3", "rounds=1")
-    roster, app, broken = RunFolder.roster, in_process.client_app, []
+    roster, app, broken = RunFolder.roster, simulated.client_app, []
 
     def unreliable(message, context):
         reply = app(message, context)
@@ -165,6 +165,6 @@ def test_a_round_that_loses_its_quorum_is_held_again(simulate, same_weights, tmp
         return reply
 
     monkeypatch.setattr(RunFolder, "roster", lambda self: dataclasses.replace(roster(self), simulated=False))
-    monkeypatch.setattr(in_process, "client_app", unreliable)
+    monkeypatch.setattr(simulated, "client_app", unreliable)
     same_weights(simulate(tmp_path / "broken", "min_sites=3", "rounds=1").path, undisturbed.path)
     assert "It will be held again" in caplog.text

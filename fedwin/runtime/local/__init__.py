@@ -1,1 +1,0 @@
-"""Simulated sites on this machine."""
