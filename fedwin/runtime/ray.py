@@ -44,7 +44,7 @@ SWITCHES = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # or Ray warns that this will be its default
 }
 # With these arguments Ray looks for no TPU, whose type it would ask Google's metadata server for.
-PRIVATE = {"include_dashboard": False, "resources": {"TPU": 0}}
+PRIVATE: dict[str, Any] = {"include_dashboard": False, "resources": {"TPU": 0}}
 AGENT_PORTS = (
     "metrics_agent_port",
     "metrics_export_port",
