@@ -115,10 +115,10 @@ def evaluate(message: Message, context: Context) -> Message:
 
 def main() -> None:
     """Run with the settings in $BENCHMARK_CONFIG, and write the scores to the file that is named."""
+    import joblib
     from flwr.simulation import run_simulation
 
-    from fedwin.runtime.local.placement import usable_cores
-    from fedwin.runtime.ray.session import PRIVATE, environment, head_environment, on_loopback
+    from fedwin.runtime.ray import PRIVATE, environment, head_environment, on_loopback
 
     config, _, sites, device = _job()
     if config.train.optimizer != "sgd" or config.model.name != "small":
@@ -147,7 +147,7 @@ def main() -> None:
         scores = {site.name: _score(weights, index)["auc"] for index, site in enumerate(sites)}
         Path(sys.argv[1]).write_text(json.dumps(scores))
 
-    cores = max(usable_cores(), config.threads)
+    cores = max(joblib.cpu_count(), config.threads)
     resources = {"num_cpus": config.threads, "num_gpus": float(device.type == "cuda")}
     ray = {"client_resources": resources, "init_args": {"address": "local", "num_cpus": cores, **PRIVATE}}
     with on_loopback(), head_environment() as variables, environment(variables):

@@ -10,7 +10,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from fedwin.federation import protocol
-from fedwin.runtime.local.in_process import InProcess
+from fedwin.runtime.pool import Pool
 
 # The costlier loops over every method leave these to shorter tests of their own.
 COMPARISONS = ["bin", "cnsn", "fact", "fedsr", "harmofl", "lcn", "rbn", "rsc", "sn", "snr"]
@@ -59,9 +59,9 @@ class Exchanged:
 def tap(monkeypatch, change=None):
     """Record every request and reply of in-process runs. `change(exchanged)` may return another reply."""
     from fedwin.clients.setup import Setup
-    from fedwin.runtime.local import in_process
+    from fedwin.runtime import grid
 
-    seen, app = [], in_process.client_app
+    seen, app = [], grid.client_app
 
     def tapped(message, context):
         reply, kind = app(message, context), message.metadata.message_type
@@ -79,16 +79,13 @@ def tap(monkeypatch, change=None):
             return Message(content, reply_to=message)
         return reply
 
-    monkeypatch.setattr(in_process, "client_app", tapped)
+    monkeypatch.setattr(grid, "client_app", tapped)
     return seen
 
 
 def shuffle_arrivals(monkeypatch, seed):
     """Make in-process clients work, and reply, in a random order."""
-    rng, replies = np.random.default_rng(seed), InProcess.replies
-
-    def shuffled(self):
-        self._waiting = {node: self._waiting[node] for node in rng.permutation(list(self._waiting)).tolist()}
-        return replies(self)
-
-    monkeypatch.setattr(InProcess, "replies", shuffled)
+    rng, submit = np.random.default_rng(seed), Pool.submit
+    monkeypatch.setattr(
+        Pool, "submit", lambda pool, job: submit(pool, dataclasses.replace(job, size=rng.integers(1000)))
+    )

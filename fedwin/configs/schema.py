@@ -425,7 +425,7 @@ class RunConfig(TrainingKeys):
     threads: Threads = 1
     """Threads of each hospital. It changes the last bits of results, so it is recorded."""
     workers: Annotated[Count | Literal["auto"], must_be("auto or at least 1")] = "auto"
-    """Hospitals, or a study's runs, at once: a core each, or eight a GPU. It changes no result."""
+    """Hospitals, or a study's runs, at once: a core each, or one a GPU. It changes no result."""
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
     group_by: str | None = None
     """Break the report down by this column of the manifest."""

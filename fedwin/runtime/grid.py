@@ -19,10 +19,8 @@ from flwr.supercore.task_identity import TaskIdentity
 
 from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import AUDIT
-from fedwin.clients.ledger import LEDGER
-from fedwin.clients.private.budget import BUDGET
+from fedwin.clients.folder import BUDGET, LEDGER, ContextFolder, SiteFolder
 from fedwin.clients.setup import Setup
-from fedwin.clients.store import ContextStore, FolderStore
 from fedwin.devices.memory import OutOfMemory
 from fedwin.errors import UserError
 from fedwin.federation.protocol import Failure
@@ -136,17 +134,17 @@ class CarryingGrid(SimulationGrid):
 
     def __init__(self, setups: list[Setup], pool: Pool, sizes: Mapping[str, int]) -> None:
         super().__init__([dataclasses.replace(setup, folder=None) for setup in setups], pool, sizes)
-        self._folders: dict[int, FolderStore] = {}
+        self._folders: dict[int, SiteFolder] = {}
         for setup, (node, context) in zip(setups, self._contexts.items(), strict=True):
-            folder = self._folders[node] = FolderStore(Path(str(setup.folder)))
+            folder = self._folders[node] = SiteFolder(Path(str(setup.folder)))
             for name in folder.names(""):
-                ContextStore(context).write(name, folder.read(name) or b"")
+                ContextFolder(context).write(name, folder.read(name) or b"")
 
     def keep(self, context: Context, state: RecordDict) -> None:
         """Write what changed. Deleting comes last, so that a crash loses no state that a checkpoint names."""
-        folder, before = self._folders[context.node_id], ContextStore(context)
+        folder, before = self._folders[context.node_id], ContextFolder(context)
         super().keep(context, state)
-        now = ContextStore(context)
+        now = ContextFolder(context)
         for name in sorted(now.names(""), key=lambda name: _WRITING_ORDER.get(name, 0)):
             if before.read(name) != now.read(name):
                 folder.write(name, now.read(name) or b"")

@@ -27,7 +27,7 @@ from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.devices import graphs, rows, streams
 from fedwin.errors import UserError
 from fedwin.nn import WindowNorm2d, seed_layers, use_reference
-from fedwin.runtime.local.placement import place
+from fedwin.runtime.simulation import place
 from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.run import run_simulation
 

@@ -127,7 +127,7 @@ def test_carried_files_come_from_the_folder_and_are_saved_before_the_reply_is_se
     grid = CarryingGrid([Setup(name="a", folder=str(tmp_path))], Pool([worker]), SIZES)
     ids = ask(grid, "a")
     assert Setup.of(worker.context).folder is None
-    assert dict(ContextStore(worker.context).files) == {"state/old": b"1"}
+    assert dict(ContextFolder(worker.context).files) == {"state/old": b"1"}
     worker.finish({"state/new": b"2"})
     assert answered(grid, ids) == ids
     assert {path.name: path.read_bytes() for path in tmp_path.glob("state/*")} == {"new": b"2"}

@@ -28,7 +28,7 @@ from fedwin.federation.secure.names import DIGITS, Namer, proofs_for
 from fedwin.runtime.grid import SimulationGrid
 from fedwin.runtime.grpc.flower import local_message
 from fedwin.runtime.grpc.kits.vouching import certify_simulated
-from fedwin.runtime.local.in_process import InProcess
+from fedwin.runtime.pool import Pool, Worker
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies import rounds
 from fedwin.strategies.attendance import Attendance
@@ -60,7 +60,7 @@ class Nodes:
         certify_simulated(self.folder)
 
     def run(self, start_with=0):
-        grid = SimulationGrid([*self.setups.values()], InProcess("cpu"))
+        grid = SimulationGrid([*self.setups.values()], Pool([Worker("cpu")]))
         rounds.run_rounds(grid, self.folder, Attendance(start_with=start_with))
         return self.folder.summary()
 

@@ -25,7 +25,7 @@ from fedwin.federation import protocol
 from fedwin.federation.bank import SUM
 from fedwin.federation.secure.cohort import Cohort
 from fedwin.federation.secure.layout import MASKED, Layout, as_numbers
-from fedwin.runtime.local import in_process
+from fedwin.runtime import grid as simulated
 from fedwin.store.checkpoint import load_checkpoint, save_checkpoint
 from fedwin.strategies import attempt, rounds
 from fedwin.strategies.exchange import Exchange
@@ -43,7 +43,7 @@ def assert_alike(run, other):
 
 def cut(monkeypatch, sites, kind, number=1):
     """These sites' links fail from that request on, until the round is validated."""
-    app, down = in_process.client_app, set()
+    app, down = simulated.client_app, set()
 
     def linked(message, context):
         name, asked = Setup.of(context).name, message.metadata.message_type
@@ -58,7 +58,7 @@ def cut(monkeypatch, sites, kind, number=1):
             Message(Error(protocol.Failure.LOST), reply_to=message) if name in down else app(message, context)
         )
 
-    monkeypatch.setattr(in_process, "client_app", linked)
+    monkeypatch.setattr(simulated, "client_app", linked)
 
 
 @pytest.fixture(scope="module")
@@ -455,8 +455,8 @@ def test_a_node_that_restarts_has_no_secrets_and_drops_out(simulate, plain, tmp_
             del context.state[masking.SECRETS]
         return app(message, context)
 
-    app = in_process.client_app
-    monkeypatch.setattr(in_process, "client_app", forgetful)
+    app = simulated.client_app
+    monkeypatch.setattr(simulated, "client_app", forgetful)
     assert_alike(simulate(tmp_path, SECURE, *FOUR), plain[1])
 
 

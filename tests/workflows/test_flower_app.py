@@ -23,6 +23,7 @@ from fedwin.data.datasets import DatasetSite
 from fedwin.errors import UserError
 from fedwin.flower import FedWin, Hospital, add_hospital
 from fedwin.runtime.grid import SimulationGrid
+from fedwin.runtime.pool import Pool
 from fedwin.workflows import own_server
 
 
@@ -32,15 +33,17 @@ class PlainGrid(SimulationGrid):
     get_nodes = Grid.get_nodes
 
     def __init__(self, app, nodes=3):
-        super().__init__([Setup()] * nodes, self)
+        super().__init__([Setup()] * nodes, Pool([]))
         self.app, self.ready = app, []
         for number, context in enumerate(self._contexts.values()):
             context.node_config = {"partition-id": number}
 
-    def submit(self, message, context):
-        self.ready.append(self.app(message, context))
+    def push_messages(self, messages):
+        ids = super().push_messages(messages := list(messages))
+        self.ready += [self.app(each, self._contexts[each.metadata.dst_node_id]) for each in messages]
+        return ids
 
-    def replies(self):
+    def pull_messages(self, message_ids):
         ready, self.ready = self.ready, []
         return ready
 

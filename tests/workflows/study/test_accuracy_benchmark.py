@@ -1,5 +1,6 @@
 """`python -m benchmarks.accuracy`."""
 
+import contextlib
 import csv
 
 import numpy as np
@@ -9,8 +10,7 @@ from PIL import Image
 from benchmarks.accuracy import VARIANTS, main
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
-from fedwin.workflows.run import run_simulation
-from fedwin.workflows.study.pool import Ended
+from fedwin.runtime.pool import Pool, Worker
 
 
 def read(path):
@@ -40,15 +40,13 @@ def test_margins_are_means_of_sets_with_the_held_back_ones_apart(invented_study,
     assert float(rows["wbc"]["minus fedavg low"]) > 0 > float(rows["pacs (held back)"]["minus fedavg high"])
 
 
-def in_this_process(jobs, devices):
+def in_this_process(devices, configs):
     """Workers take longer to start than these runs take."""
-    for job, config in jobs.items():
-        run_simulation(config, plots=False)
-        yield job, Ended()
+    return contextlib.nullcontext(Pool([Worker("cpu")]))
 
 
 def test_it_trains_and_then_resumes(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedwin.workflows.study.run_jobs", in_this_process)
+    monkeypatch.setattr("fedwin.workflows.study.local_pool", in_this_process)
     monkeypatch.setattr("fedwin.workflows.study.write_study_report", lambda *_: None)
     rng = np.random.default_rng(0)
     for index in range(48):

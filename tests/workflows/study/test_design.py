@@ -9,9 +9,9 @@ from fedwin.configs.study_schema import StudyConfig, compose_study
 from fedwin.errors import UserError
 from fedwin.store.study_folder import RunKey, StudyFolder
 from fedwin.study import main
+from fedwin.workflows.study import TimeLeft
 from fedwin.workflows.study.arms import arm_configs
 from fedwin.workflows.study.design import Planner, joined
-from fedwin.workflows.study.estimate import TimeLeft
 
 
 def study(*arguments):
