@@ -9,7 +9,8 @@ import json
 import os
 import re
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -68,6 +69,7 @@ def _stated_size(file: BinaryIO) -> int | None:
 
 
 def read_file(path: Path) -> bytes:
+    """As `read_small`, with a failure as a `UserError`."""
     with os_errors(f"Cannot read {path}"):
         return read_small(path)
 
@@ -83,26 +85,32 @@ def make_folder(path: Path) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
 
 
-def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None = None) -> None:
-    """Replace `path` in one step: after a crash or a full disk it is the old file or the new one.
+@contextmanager
+def replacing(path: Path, keep_old_as: Path | None = None) -> Iterator[BinaryIO]:
+    """Open a file that replaces `path` in one step: after a crash or a full disk it is the old or the new.
 
     Only its owner can read it. With `keep_old_as`, the old file moves there once the new one is on disk.
     """
     partial = path.with_name(f".{path.name}.partial")
+    make_folder(path.parent)
+    partial.unlink(missing_ok=True)  # one that a crash left would keep its permissions
     try:
-        make_folder(path.parent)
-        partial.unlink(missing_ok=True)  # one that a crash left would keep its permissions
         with open(partial, "xb", opener=owner_only) as file:
-            file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if keep_old_as and path.exists():
             path.replace(keep_old_as)
         partial.replace(path)
-    except OSError as error:
-        if partial.exists():
-            partial.unlink()
-        raise UserError(f"Cannot write {path}: {error.strerror}. What was there before is intact.") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_atomically(path: Path, content: bytes | str, keep_old_as: Path | None = None) -> None:
+    """Write `content` through `replacing`, and raise a failure as a `UserError`."""
+    intact = "What was there before is intact."
+    with os_errors(f"Cannot write {path}", intact), replacing(path, keep_old_as) as file:
+        file.write(content.encode(errors="surrogateescape") if isinstance(content, str) else content)
 
 
 def append_line(path: Path, line: bytes) -> None:
@@ -112,7 +120,8 @@ def append_line(path: Path, line: bytes) -> None:
     """
     with open(path, "a+b", opener=owner_only) as file:
         file.seek(max(file.tell() - 1, 0))
-        file.write(b"\n" * (file.read(1) not in (b"", b"\n")) + line)
+        is_ended = file.read(1) in (b"", b"\n")
+        file.write(line if is_ended else b"\n" + line)
         file.flush()
         os.fsync(file.fileno())
 
@@ -129,6 +138,11 @@ def load_json(content: bytes | str, supported: int, path: Path) -> dict[str, Any
         raise UserError(f"{path} is damaged: it is not JSON.") from error
     check_format(values.get("format") if isinstance(values, dict) else None, supported, path)
     return values
+
+
+def read_json(path: Path, supported: int) -> dict[str, Any]:
+    """Read a stored JSON file, whose format number must be `supported` or older."""
+    return load_json(read_file(path), supported, path)
 
 
 def check_format(found: object, supported: int, path: Path | str) -> None:

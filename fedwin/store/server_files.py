@@ -10,9 +10,9 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fedwin.errors import UserError, os_errors
-from fedwin.files import load_json, read_file, write_atomically, write_json
+from fedwin.files import read_json, write_atomically, write_json
 
-FORMAT = 1
+SERVER_FORMAT = 1
 STATUS, STOP, LOG, LOCK = "status.json", "stop", "server.log", ".serving.lock"
 ALIVE = ("running", "stopping")
 
@@ -23,7 +23,7 @@ class ServerFiles:
 
     @contextmanager
     def serving(self) -> Iterator[None]:
-        """The system frees the lock however the server ends, so a status can never wrongly say `running`.
+        """Hold the lock that shows a live server. The system frees it however the server ends.
 
         It is not the run's own lock: a look at that one could turn a starting server away.
         """
@@ -45,23 +45,23 @@ class ServerFiles:
                 return True
 
     def store_status(self, status: dict[str, Any]) -> None:
-        write_json(self.folder / STATUS, {"format": FORMAT, **status})
+        write_json(self.folder / STATUS, {"format": SERVER_FORMAT, **status})
 
     def status(self) -> dict[str, Any]:
-        """The last one stored. A server that ended without a word has the state `killed`."""
+        """Return the last status stored. A server that ended without a word has the state `killed`."""
         path = self.folder / STATUS
         if not path.exists():
             raise UserError(f"No server has worked in {self.folder}. Name the out= of fedwin serve.")
-        status = load_json(read_file(path), FORMAT, path)
+        status = read_json(path, SERVER_FORMAT)
         if status.get("state") in ALIVE and not self.is_served():
-            status = load_json(read_file(path), FORMAT, path)  # it may have ended just now
+            status = read_json(path, SERVER_FORMAT)  # it may have ended just now
             if status["state"] in ALIVE:
                 status["state"] = "killed"
         return status
 
     def ask_to_stop(self, *, now: bool) -> None:
-        write_atomically(self.folder / STOP, json.dumps({"format": FORMAT, "now": now}))
+        write_atomically(self.folder / STOP, json.dumps({"format": SERVER_FORMAT, "now": now}))
 
     def stop_request(self) -> dict[str, Any] | None:
         path = self.folder / STOP
-        return load_json(read_file(path), FORMAT, path) if path.is_file() else None
+        return read_json(path, SERVER_FORMAT) if path.is_file() else None
