@@ -4,6 +4,7 @@ import argparse
 import atexit
 import gc
 import io
+import itertools
 import os
 import sys
 import textwrap
@@ -13,8 +14,8 @@ from typing import Any, TypeVar
 
 from fedwin.configs.arguments import read_arguments, sweep
 from fedwin.configs.compose import compose_values
-from fedwin.configs.descriptions import Key, describe
 from fedwin.configs.groups import group_options, groups_of
+from fedwin.configs.typed import Key, describe
 from fedwin.configs.yaml_files import to_yaml
 from fedwin.errors import UserError
 
@@ -65,9 +66,8 @@ def run_command(
         print(f"Error: {error}", file=sys.stderr)
         return 1
     except (MemoryError, RuntimeError) as error:
-        short = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(
-            error
-        )  # PyTorch has no kind for it
+        # PyTorch has no kind of error for the CPU's memory.
+        short = isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
         if not short or os.environ.get("FEDWIN_TRACEBACK"):
             raise
         print(f"Error: {_NO_MEMORY}", file=sys.stderr)
@@ -81,7 +81,7 @@ def run_command(
 
 
 def _read_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    """The flags, and the other arguments, among which are the keys that the flags stand for."""
+    """Return the flags, and the other arguments, among which are the keys that the flags stand for."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     for names in (["--help", "-h"], ["--multirun", "-m"], ["--run", "-r"], ["--resolve"]):
         parser.add_argument(*names, action="store_true")
@@ -89,9 +89,10 @@ def _read_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
     parser.add_argument("--config-name", "-cn")
     # Hydra's --cfg takes a word, and ours may stand bare before a key.
-    bare = [now == "--cfg" and "=" in then for now, then in zip(arguments, [*arguments, ""][1:], strict=True)]
+    pairs = itertools.pairwise([*arguments, ""])
+    arguments = ["--cfg=job" if now == "--cfg" and "=" in then else now for now, then in pairs]
     try:
-        flags, keys = parser.parse_known_args([a + "=job" * b for a, b in zip(arguments, bare, strict=True)])
+        flags, keys = parser.parse_known_args(arguments)
     except argparse.ArgumentError as error:
         raise UserError(f"{error}.") from error
     if flags.cfg not in (None, "job"):
@@ -104,7 +105,7 @@ def _read_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def _check_threads(config: Any) -> None:
-    """OpenMP ends a process that cannot start its threads. A cluster, or a stored run, keeps its count."""
+    """Refuse threads that OpenMP might fail to start. A cluster, or a stored run, keeps its count."""
     is_fixed = getattr(config, "resume", None) or getattr(getattr(config, "runtime", None), "address", None)
     cores, threads = os.cpu_count() or 1, getattr(config, "threads", 1)
     if threads > max(16, 2 * cores) and not is_fixed:
@@ -112,7 +113,7 @@ def _check_threads(config: Any) -> None:
 
 
 def _separate_outputs(configs: list[Any]) -> None:
-    """Jobs that share an `out` are numbered: `OUT/0`, or `predictions_0.csv`."""
+    """Number the jobs that share an `out`: `OUT/0`, or `predictions_0.csv`."""
     outs = [getattr(config, "out", None) for config in configs]
     for number, (config, out) in enumerate(zip(configs, outs, strict=True)):
         if out and outs.count(out) > 1:

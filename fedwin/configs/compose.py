@@ -3,63 +3,56 @@
 import dataclasses
 import re
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from fedwin.configs.added_keys import with_added_keys
 from fedwin.configs.arguments import ALIASES, read_arguments
-from fedwin.configs.backbone import backbone_keys, probe_keys
 from fedwin.configs.data_schema import DataConfig
-from fedwin.configs.groups import BUILT_IN, GROUPS, compose_groups, group_options, groups_of
-from fedwin.configs.privacy_schema import PRIVATE_TRAINING
-from fedwin.configs.schema import PROBING_METHODS, MethodConfig, RunConfig
-from fedwin.configs.typed import (
-    alternatives,
-    field_types,
-    flatten,
-    hint_of,
-    merged,
-    nested,
-    parse,
-    unknown_key,
-    without,
-)
-from fedwin.configs.volume_defaults import volume_defaults
-from fedwin.configs.yaml_files import read_yaml, to_yaml
+from fedwin.configs.defaults import MODEL_FOR_MASKS, Given, fedwin_for_masks, for_data, for_weights, has_masks
+from fedwin.configs.groups import GROUPS, compose_groups, groups_of
+from fedwin.configs.schema import MethodConfig
+from fedwin.configs.study_schema import StudyConfig
+from fedwin.configs.typed import alternatives, field_types, hint_of, parse, unknown_key
+from fedwin.configs.yaml_files import read_yaml
 from fedwin.errors import UserError, raise_problems
-
-__all__ = [
-    "compose",
-    "compose_values",
-    "file_beside",
-    "group_options",
-    "read_arguments",
-    "read_config",
-    "to_yaml",
-]
+from fedwin.migrations import STORED_ONLY, upgrade_settings
+from fedwin.trees import Tree, flatten, merged, nested, without
 
 T = TypeVar("T")
 
-MASK_SIZE = 128  # the default size of images with masks: at a classifier's, thin structures vanish
-STUDY_KEYS = {"methods", "seeds", "protocol", "sources", "splits", "variants", "sweep", "compare_to"}
-STUDY_KEYS |= {"resamples", "report_only"}
 _EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+")  # a number to Hydra, and text to PyYAML
 
 
 def compose(schema: type[T], arguments: Sequence[str] = ()) -> T:
-    """The configuration that command-line `arguments` describe."""
+    """Return the configuration that command-line `arguments` describe."""
     return compose_values(schema, read_arguments(schema, arguments))
 
 
-def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, Any] | None = None) -> T:
-    """Defaults, the chosen groups, the `experiment`, the file `config`, then the other keys in `values`.
+def compose_values(schema: type[T], values: Tree, stored: Tree | None = None) -> T:
+    """Lay over the defaults the chosen groups, the `experiment`, the file `config`, then the other `values`.
 
     A resumed run's `stored` keys take the file's place, and are taken literally.
     """
+    base = dataclasses.asdict(schema())  # type: ignore[call-overload]
+    if "method" in groups_of(schema):
+        base["method"] = dataclasses.asdict(MethodConfig())
+    foreign = field_types(StudyConfig).keys() - base.keys()  # a group or an experiment serves any command
+    tree, given = _gather(schema, base, values, stored)
+    if "task" in base:
+        base, tree = merged(base, for_data(given.keys)), merged(tree, fedwin_for_masks(given))
+    keys = _resolved(merged(base, tree))
+    if "model" in groups_of(schema) and not stored:
+        defaults, sections = for_weights(keys, given)
+        keys = (_resolved(merged(base, defaults, tree)) if defaults else keys) | sections
+    return parse(schema, {key: value for key, value in keys.items() if key not in foreign})
+
+
+def _gather(schema: type, base: Tree, values: Tree, stored: Tree | None) -> tuple[Tree, Given]:
+    """Return all that the groups, the file and the `values` set, unresolved, and which of them set what."""
     values = {ALIASES.get(key, key): value for key, value in values.items()}
     path, folder = values.pop("config", None), values.pop("config_dir", None)
     file = stored or ({} if path is None else read_config(schema, Path(path)))
@@ -69,62 +62,42 @@ def compose_values(schema: type[T], values: dict[str, Any], stored: dict[str, An
         folder = folder or str(Path(path).parent)
     _keep_both_forms_of_sites(values, file)
     chosen = {group: values.pop(group) for group in groups_of(schema) if isinstance(values.get(group), str)}
-    whole = is_whole(file)
-    base = dataclasses.asdict(schema())  # type: ignore[call-overload]
-    unknown = (k for k in [*values, *file.keys() - {"defaults", "out", "resume"}] if _hint(schema, k) is None)
-    raise_problems("Invalid configuration", (unknown_key(str(key), flatten(base)) for key in unknown))
-    if "method" in groups_of(schema):
-        base["method"] = dataclasses.asdict(MethodConfig())
+    names = [*values, *(str(key) for key in file if key not in ("defaults", "out", "resume"))]
+    unknown = (name for name in names if hint_of(schema, name.lstrip("~").split(".")) is None)
+    raise_problems("Invalid configuration", (unknown_key(name, flatten(base)) for name in unknown))
 
     def means_a_key(name: str) -> bool:
         return name.startswith(".") or name.split(".")[0] in base or OmegaConf.has_resolver(name)
 
+    whole = is_whole(file)
     file = _escaped(file_beside(schema, file, chosen), (lambda _: False) if stored else means_a_key)
     keys = _escaped(nested({key: values[key] for key in values if not key.startswith("~")}), means_a_key)
-    defaults = {group: GROUPS[group] for group in groups_of(schema)}
-    if whole and "method" in defaults:  # its method must not inherit the default one's arguments
-        defaults["method"] = None
-    tree = merged(compose_groups(defaults, chosen, file, folder), keys)
-    masks = isinstance(tree.get("data"), dict) and tree["data"].get("masks")
-    if "task" in base and tree.get("task", masks and "segmentation") == "segmentation":
-        base = merged(base, {"task": "segmentation", "data": {"image_size": MASK_SIZE}})
-        if "model" in defaults:
-            file = merged(_method_for_masks(tree.get("method")), file)
-            tree = merged(compose_groups(defaults | {"model": "unet"}, chosen, file, folder), keys)
-    if "train" in base and isinstance(tree.get("privacy"), dict) and tree["privacy"].get("epsilon"):
-        base = merged(base, {"train": PRIVATE_TRAINING})
-        if "weighting" in base:  # the counts are noisy, so they must not set the shares
-            base = merged(base, {"weighting": "equal"})
-    if "probe" in base and flatten(tree).get("method.name") in PROBING_METHODS:
-        base = merged(base, {"probe": {"enabled": True}})
-    if "task" in base:
-        found = volume_defaults(tree, tree.get("task", base["task"]))
-        base = merged(base, {key: value for key, value in found.items() if key in base})
+    groups = {group: GROUPS[group] for group in groups_of(schema)}
+    if whole and "method" in groups:  # its method must not inherit the default one's arguments
+        groups["method"] = None
+    tree = merged(compose_groups(groups, chosen, file, folder), keys)
+    if "model" in groups and has_masks(flatten(tree)):  # a group may set the task, so only now is it known
+        tree = merged(compose_groups(groups | {"model": MODEL_FOR_MASKS}, chosen, file, folder), keys)
     for key in (key[1:] for key in values if key.startswith("~")):
         if key not in flatten(tree):
             raise UserError(f"~{key}: no group or file sets that key, so there is nothing to remove.")
         tree = without(tree, nested({key: flatten(tree)[key]}))
-    foreign = (STUDY_KEYS | field_types(RunConfig).keys()) - base.keys()  # an experiment serves any command
-    keys = _resolved(merged(base, tree))
-    if "model" in defaults and not stored:
-        typed = flatten(nested(values)) | chosen
-        implied, model = backbone_keys(keys, tree, typed, whole=whole, given={*typed, *flatten(file)})
-        keys = (_resolved(merged(merged(base, implied), tree)) if implied else keys) | {"model": model}
-        keys["probe"] = probe_keys(keys["probe"], typed, whole=whole)
-    return parse(schema, {key: value for key, value in keys.items() if key not in foreign})
+    typed = {*flatten(keys), *chosen}
+    given = Given(flatten(tree), typed | flatten(file).keys(), typed, whole)
+    raise_problems("Invalid configuration", _stored_only(given, flatten(base)))
+    return tree, given
 
 
-def _method_for_masks(method: Any) -> dict[str, Any]:
-    """FedWIN's settings for segmentation, for the keys that are still at a classifier's default."""
-    if not isinstance(method, dict) or method.get("name") != "fedwin":
-        return {}
-    now, usual = flatten(method), flatten(dataclasses.asdict(RunConfig().method))
-    wanted = flatten(read_yaml(BUILT_IN / "fedwin_for_masks.yaml"))
-    return {"method": nested({key: value for key, value in wanted.items() if now.get(key) == usual[key]})}
+def _stored_only(given: Given, defaults: Tree) -> Iterator[str]:
+    """Name the keys that only a run's file may set. What `--cfg` printed may repeat their defaults."""
+    for key in sorted(defaults.keys() & STORED_ONLY):
+        is_changed = given.keys.get(key, defaults[key]) != defaults[key]
+        if key in given.typed or (is_changed and not given.whole):
+            yield f"{key} can no longer be set: only a stored run or bundle keeps its own. Leave it out"
 
 
-def _keep_both_forms_of_sites(values: dict[str, Any], file: dict[str, Any]) -> None:
-    """`data.sites` as a list chooses sites, and as a mapping gives their keys. Neither may undo the other."""
+def _keep_both_forms_of_sites(values: Tree, file: Tree) -> None:
+    """Move a list `data.sites`, which chooses sites, to `data.only` where a mapping would undo it."""
     stored = file["data"].get("sites") if isinstance(file.get("data"), dict) else None
     dotted = any(key.startswith("data.sites.") for key in values)
     if dotted or isinstance(stored, dict) or isinstance(values.get("data.sites"), dict):
@@ -134,18 +107,19 @@ def _keep_both_forms_of_sites(values: dict[str, Any], file: dict[str, Any]) -> N
             values.setdefault("data.only", stored)
 
 
-def read_config(schema: type, path: Path) -> dict[str, Any]:
+def read_config(schema: type, path: Path) -> Tree:
+    """Return the keys of a file. That of an earlier release's run gains the keys that it lacks."""
     values = _with_numbers(schema, read_yaml(path.expanduser()))
-    return with_added_keys(values) if is_whole(values) else values
+    return upgrade_settings(values) if is_whole(values) else values
 
 
-def is_whole(file: dict[str, Any]) -> bool:
-    """Only a file that a run or `--cfg` wrote has all of these."""
+def is_whole(file: Tree) -> bool:
+    """Whether a run or `--cfg` wrote the file: no other has all of these keys."""
     return {"out", "resume", "train"} <= file.keys()
 
 
-def file_beside(schema: type, file: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """What a file adds to the chosen groups: not another model's or method's keys, nor mere defaults."""
+def file_beside(schema: type, file: Tree, given: Tree) -> Tree:
+    """Return what a file adds to the chosen groups: no other model's or method's keys, nor mere defaults."""
     kept = {key: value for key, value in file.items() if key not in ("out", "resume")}
     for group in (group for group in groups_of(schema) if isinstance(given.get(group), str)):
         section, option = kept.get(group), given[group]
@@ -158,12 +132,8 @@ def file_beside(schema: type, file: dict[str, Any], given: dict[str, Any]) -> di
     return kept
 
 
-def _hint(schema: type, key: Any) -> Any:
-    return hint_of(schema, str(key).lstrip("~").split("."))
-
-
 def _with_numbers(hint: Any, value: Any) -> Any:
-    """`1e-3` as a number, unless the key takes text, as a site's name or a label does."""
+    """Return `1e-3` as a number, unless the key takes text, as a site's name or a label does."""
     if isinstance(value, dict):
         return {k: v if k == "label_map" else _with_numbers(hint_of(hint, [k]), v) for k, v in value.items()}
     if isinstance(value, list):
@@ -183,9 +153,9 @@ def _escaped(value: Any, is_live: Callable[[str], bool]) -> Any:
     return re.sub(r"(\\*)\$\{(?=([\w.]*))", lambda m: m[0] if is_live(m[2]) else m[1] * 2 + r"\${", value)
 
 
-def _resolved(tree: dict[str, Any]) -> dict[str, Any]:
+def _resolved(tree: Tree) -> Tree:
     try:
         resolved = OmegaConf.to_container(OmegaConf.create(tree), resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(f"Invalid configuration: {error.full_key}: {str(error).splitlines()[0]}") from error
-    return typing.cast(dict[str, Any], resolved)
+    return typing.cast(Tree, resolved)

@@ -7,8 +7,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, TypeAdapter
 
-from fedwin.configs.typed import Keys, Number, Positive, Share, Whole, flatten, must_be, unknown_key, validate
+from fedwin.configs.typed import Keys, Number, Positive, Share, Whole, must_be, unknown_key, validate
 from fedwin.configs.volume_schema import VolumesConfig
+from fedwin.trees import flatten
 
 # What the federation fixes, and a server may send to its nodes. Every other key is a site's own.
 SHARED_KEYS = (
@@ -113,7 +114,7 @@ def _pattern_problems(key: str, text: str) -> Iterator[str]:
 
 
 def place_of(key: str) -> str | None:
-    """For a dotted key that names a file or folder, its last part."""
+    """Return the last part of a dotted key that names a file or folder, and None for any other."""
     found = re.fullmatch(r"data\.(?:sites\..+(?<!\.columns)\.)?(path|image_root|cache)", key)
     return found[1] if found else None
 
@@ -249,10 +250,8 @@ class DataConfig(Keys):
     """Move a mask's values to the nearest known one, as is done for JPEG."""
     skip_bad: bool = False
     """Leave out bad rows and files, and count them."""
-    guess_columns: bool = True
-    """Settle by their cells the roles that headings leave open. Runs of 0.1.0 resume without."""
-    join_copies: bool = True
-    """Keep the copies of a picture on one side of a split. Runs of 0.1.0 resume without."""
+    guess_columns: bool = True  # stored only: cells settle the roles that headings leave open
+    join_copies: bool = True  # stored only: the copies of a picture stay on one side of a split
     strict: bool = True
     """Stop at doubts, ignore void, and keep a patient in one split. Runs of 0.1.0 resume without."""
     cache: str | None = None
@@ -302,7 +301,7 @@ class DataConfig(Keys):
     """The bits that deep images use. Unset, they stop the command, unless they fill 16 bits."""
     volumes: VolumesConfig = field(default_factory=VolumesConfig)
 
-    REPEATED_IN: ClassVar[str] = "sites"
+    REPEATED_IN: ClassVar[str] = "sites"  # whose entries take this class's own keys
 
     @property
     def site_keys(self) -> dict[str, dict[str, Any]]:
@@ -316,8 +315,13 @@ class DataConfig(Keys):
 
     @property
     def volume_channels(self) -> int:
-        """0 for images."""
-        return len(self.volumes.channels) * self.volumes.enabled
+        """The number of a volume's channels, or 0 for images."""
+        return len(self.volumes.channels) if self.volumes.enabled else 0
+
+    @property
+    def suits_probes(self) -> bool:
+        """Whether these are 2D images to classify, which is all that probes do."""
+        return not (self.masks or self.volumes.enabled)
 
     @property
     def input_size(self) -> Any:
@@ -328,7 +332,7 @@ class DataConfig(Keys):
 
     @property
     def input_shape(self) -> tuple[int, ...]:
-        """The same, after the channels."""
+        """The shape of the network's input for one image: the channels, then `input_size`."""
         return (self.volume_channels, *self.input_size) if self.volumes.enabled else (3, *self.image_shape)
 
     @property
@@ -378,10 +382,12 @@ class DataConfig(Keys):
                 yield f"data.structures needs a name as text, not {name!r}."
             if not classes or not all(0 < number < MOST_MASK_CLASSES for number in classes):
                 yield f"data.structures.{name}={classes} must list classes from 1 to {MOST_MASK_CLASSES - 1}."
-        for key in self.augment.used(*_MOVING, "random_erasing", "mixup", "transform") * self.volumes.enabled:
-            yield f"{key} is for images, not volumes. Switch it off."
-        for key in self.augment.used(*_MOVING) if self.masks and not self.volumes.enabled else ():
-            yield f"{key} would move an image and not its mask. Set it to 0."
+        if self.volumes.enabled:
+            for key in self.augment.used(*_MOVING, "random_erasing", "mixup", "transform"):
+                yield f"{key} is for images, not volumes. Switch it off."
+        elif self.masks:
+            for key in self.augment.used(*_MOVING):
+                yield f"{key} would move an image and not its mask. Set it to 0."
         if self.augment.transform.args and not self.augment.transform.label:
             yield "data.augment.transform.args needs data.augment.transform._target_."
         if any("_target_" in key for key in flatten(self.augment.transform.args)):

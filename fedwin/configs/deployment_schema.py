@@ -3,23 +3,14 @@
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from operator import attrgetter
+from typing import Annotated
 
 from pydantic import Field
 
-from fedwin.configs.plan import PLUG_IN_KINDS
 from fedwin.configs.privacy_schema import PrivacyConfig
-from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import DataKeys, RunConfig
-from fedwin.configs.typed import (
-    Count,
-    Device,
-    NonNegative,
-    Number,
-    Positive,
-    Threads,
-    Whole,
-)
+from fedwin.configs.typed import Count, Device, NonNegative, Number, Positive, Threads, Whole
 
 
 def _address_problems(key: str, address: str | None) -> Iterator[str]:
@@ -64,30 +55,15 @@ class ServeConfig(RunConfig):
         ):
             yield "kit= is needed: the folder `server` that fedwin.provision made"
         yield from _address_problems("listen", self.listen)
-        for kind in PLUG_IN_KINDS:
-            if getattr(self, kind)._target_:
+        for key in ("model", "method", "data.augment.transform"):
+            if attrgetter(key)(self)._target_:
                 yield (
-                    f"{kind}._target_ cannot reach a node, which runs only installed code: declare an entry "
-                    f"point in the group fedwin.{kind}s, and give its name as {kind}.name"
+                    f"{key}._target_ cannot reach a node, which runs only installed code: declare an entry "
+                    f"point in the group fedwin.{key.split('.')[-1]}s, and give its name as {key}.name"
                 )
-        if self.data.augment.transform._target_:
-            yield (
-                "data.augment.transform._target_ cannot reach a node, which runs only installed code: "
-                "declare an entry point in the group fedwin.transforms, and give its name as "
-                "data.augment.transform.name"
-            )
         for key in ("pooled", "policies", "group_by", "example_images", "evaluate_on"):
             if getattr(self, key):
                 yield f"{key} is for simulation only"
-
-
-def compose_served(schema: type[ServeConfig], values: dict[str, Any]) -> ServeConfig:
-    """As `compose_run`, except that `held_out` may name more sites when a run is resumed."""
-    if not values.get("resume"):
-        return compose_run(schema, values)
-    config = compose_run(schema, {key: value for key, value in values.items() if key != "held_out"})
-    config.held_out = sorted({*config.held_out, *values.get("held_out", [])})
-    return config
 
 
 @dataclass

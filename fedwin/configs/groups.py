@@ -7,8 +7,8 @@ import threading
 from pathlib import Path
 from typing import Any, cast
 
+import hydra
 import yaml
-from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.global_hydra import GlobalHydra
 from hydra.errors import HydraException
@@ -31,14 +31,15 @@ def group_options(group: str, folder: str | None = None) -> list[str]:
 
 
 def groups_of(schema: type) -> list[str]:
+    """Return the groups that a command takes."""
     groups = [group for group in GROUPS if dataclasses.is_dataclass(field_types(schema).get(group))]
-    return groups + ["experiment"] * ("model" in groups)
+    return [*groups, "experiment"] if "model" in groups else groups
 
 
 def compose_groups(
     defaults: dict[str, str | None], chosen: dict[str, str], primary: dict[str, Any], folder: str | None
 ) -> dict[str, Any]:
-    """The file `primary` over its groups, unresolved. It may change the `defaults`, but not the `chosen`."""
+    """Lay the file `primary` over its groups, unresolved. It may change the `defaults`, not the `chosen`."""
     if primary or folder:
         return _compose(defaults, chosen, primary, folder)
     return copy.deepcopy(_built_in(tuple(defaults.items()), tuple(chosen.items())))
@@ -48,7 +49,7 @@ def compose_groups(
 def _built_in(
     defaults: tuple[tuple[str, str | None], ...], chosen: tuple[tuple[str, str], ...]
 ) -> dict[str, Any]:
-    """Hydra takes a fifth of a second, and a study asks for the same groups again and again."""
+    """Compose built-in groups once: Hydra takes a fifth of a second, and a study asks again and again."""
     return _compose(dict(defaults), dict(chosen), {}, None)
 
 
@@ -68,13 +69,14 @@ def _compose(
         "defaults": _defaults_list(defaults, primary.get("defaults", [])),
         "hydra": {"searchpath": ["pkg://fedwin.configs"] if folder else []},
     }
+    options = [f'{group}="{option}"' for group, option in chosen.items()]
     with _ONE_HYDRA:
         outer = GlobalHydra.instance().hydra  # the caller may be a Hydra application itself
         GlobalHydra.instance().clear()
         try:
             ConfigStore.instance().store(name="fedwin_command", node=node)
-            with initialize_config_dir(str(root), version_base="1.3"):
-                composed = compose("fedwin_command", [f'{key}="{value}"' for key, value in chosen.items()])
+            with hydra.initialize_config_dir(str(root), version_base="1.3"):
+                composed = hydra.compose("fedwin_command", options)
             return cast(dict[str, Any], OmegaConf.to_container(composed))
         except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, RecursionError) as error:
             cause = " ".join(str(error).partition("\n\n")[0].split())
@@ -97,8 +99,6 @@ def _defaults_list(defaults: dict[str, str | None], own: Any) -> list[Any]:
             rest.append({group: option})
         else:
             groups[group] = option
-    return [
-        *({group: option} for group, option in groups.items()),
-        *rest,
-        *["_self_"] * ("_self_" not in rest),
-    ]
+    if "_self_" not in rest:
+        rest.append("_self_")
+    return [{group: option} for group, option in groups.items()] + rest

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from fedwin.configs.added_keys import with_added_keys, without_added_keys
 from fedwin.configs.data_schema import OWN_STEPS, SHARED_KEYS, DataConfig, TransformConfig
 from fedwin.configs.schema import RunConfig, TrainingKeys
-from fedwin.configs.typed import Share, field_types, flatten, parse
+from fedwin.configs.typed import Share, field_types, parse
 from fedwin.errors import UserError, raise_problems
+from fedwin.migrations import canonical_plan, upgrade_settings
+from fedwin.trees import flatten
 
 PLUG_IN_KINDS = ("model", "method")
 # A site checks its data by its own `strict`. The one that is sent decides the model's preprocessing.
@@ -47,16 +48,15 @@ class Plan(TrainingKeys):
         return self.data.augment.transform
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the keys that leave this machine. A plug-in goes by its name, and weights by their hash."""
         values = dataclasses.asdict(self)
         values["data"] = {key: values["data"][key] for key in SENT_KEYS}
         del values["model"]["pretrained"]
-        if self.shares == Shares():
-            del values["shares"]
+        values["probe"]["pretrained"] = None
         for kind in PLUG_IN_KINDS:
             values[kind]["name"] = values[kind].pop("_target_") or values[kind]["name"]
         values["data"]["augment"]["transform"] |= {"name": self.transform.label, "_target_": None}
-        probe = values.pop("probe") | {"pretrained": None}
-        return without_added_keys(values) | ({"probe": probe} if self.probe.enabled else {})
+        return canonical_plan(values)
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), sort_keys=True)
@@ -72,7 +72,7 @@ class Plan(TrainingKeys):
             raise UserError(f"The settings from {source} are not a mapping of keys.")
         raise_problems(f"Refused settings from {source}", _forbidden(values))
         known = {*values, *field_types(Plan)}  # some added keys are the server's alone
-        whole = {key: value for key, value in with_added_keys(values).items() if key in known}
+        whole = {key: value for key, value in upgrade_settings(values).items() if key in known}
         plan = parse(cls, whole, f"Refused settings from {source}")
         if plan.probe.enabled and not (plan.probe.image_size and plan.probe.weights_sha256):
             raise UserError(f"The settings from {source} lack probe.image_size or probe.weights_sha256.")
@@ -87,11 +87,12 @@ class Plan(TrainingKeys):
 
 
 def targets_of(config: TrainingKeys) -> dict[str, str]:
+    """Return the import paths of the user's own model and method."""
     return {kind: target for kind in PLUG_IN_KINDS if (target := getattr(config, kind)._target_)}
 
 
 def training_targets(config: TrainingKeys) -> dict[str, str]:
-    """With the transform's, which no bundle needs."""
+    """Return `targets_of` with the transform's import path, which no bundle needs."""
     transform = config.data.augment.transform._target_
     return targets_of(config) | ({"transform": transform} if transform else {})
 
@@ -100,7 +101,6 @@ def _forbidden(values: dict[str, Any]) -> Iterator[str]:
     if '"_target_"' in json.dumps(values):
         yield "they hold a _target_, which would name code to run"
     for key, value in flatten(values).items():
-        parts = key.split(".")
         names_weights = key == "model.pretrained" or (key == "probe.pretrained" and value is not None)
-        if names_weights or (parts[0] == "data" and parts[1:] and parts[1] not in SENT_KEYS):
+        if names_weights or (key.startswith("data.") and key.split(".")[1] not in SENT_KEYS):
             yield f"{key} may only be set on this machine"

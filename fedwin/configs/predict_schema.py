@@ -8,14 +8,7 @@ from pydantic import Field
 
 from fedwin.configs.data_schema import BitDepth, DataConfig, Frame, Window
 from fedwin.configs.plan import PLUG_IN_KINDS
-from fedwin.configs.typed import (
-    Count,
-    Device,
-    Keys,
-    Natural,
-    Number,
-    Whole,
-)
+from fedwin.configs.typed import Count, Device, Keys, Natural, Number, Whole
 from fedwin.configs.volume_schema import Patch
 
 

@@ -8,9 +8,6 @@ from pydantic import Field
 
 from fedwin.configs.typed import Keys, Number, Positive
 
-# The defaults under `train.` that `epsilon` changes. A preset, a file or a key outranks them.
-PRIVATE_TRAINING = {"batch_size": 64, "lr": 0.2, "clip": 0.0}
-
 # How a message that refuses a secure run ends.
 OR_PLAIN = "set privacy.secure_aggregation=false, which shows the server each site's weights"
 

@@ -8,10 +8,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedwin.configs.typed import (
-    Keys,
-    Whole,
-)
+from fedwin.configs.typed import Keys, Whole
 
 _HOST_NAME = re.compile(r"(?!-)[A-Za-z0-9_-]{1,63}(\.[A-Za-z0-9_-]{1,63})*")
 

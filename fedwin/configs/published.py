@@ -7,10 +7,10 @@ import argparse
 import functools
 import hashlib
 import json
-import pickle
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import TYPE_CHECKING, Any
 
 from fedwin.configs.schema import HUB, WEIGHT_SUFFIXES, is_local
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_UNREADABLE = (OSError, EOFError, LookupError, RuntimeError, AttributeError, UnpicklingError)
 _OFFLINE = "Without internet, copy the model's folder here and give its path."
 
 
@@ -62,6 +63,7 @@ class Published:
             self.repository = self.timm.hf_hub_id
 
     def card(self) -> Card:
+        """Read the config that comes with the weights. Without one, the card is empty."""
         if self.timm:
             record = self.timm
             return Card(size=record.input_size[-1], mean=record.mean, std=record.std, tag=record.tag)
@@ -86,7 +88,7 @@ class Published:
         return Card(None, {}, config, size, inputs.get("image_mean"), inputs.get("image_std"))
 
     def files(self) -> list[Path]:
-        """Those that hold the tensors: one, or the shards in order."""
+        """Return the files that hold the tensors: one, or the shards in order."""
         if self.path and self.path.is_file():
             return [self.path]
         if self.path and not self.path.is_dir():
@@ -119,7 +121,7 @@ class Published:
         raise UserError(f"{self.source} {where} no {' or '.join(names)}.")
 
     def sha256(self) -> str:
-        """Of the file, or of the shards end to end."""
+        """Return the digest of the file, or of the shards end to end."""
         return _sha256(tuple((file, file.stat().st_size, file.stat().st_mtime_ns) for file in self.files()))
 
     def tensors(self) -> dict[str, "Tensor"]:
@@ -176,7 +178,7 @@ class Published:
         return Path(cached) if isinstance(cached, str) else None
 
     def _outside_the_hub(self) -> Path:
-        """A few of timm's weights are at their authors' own addresses."""
+        """Fetch one of the few weights that timm keeps at their authors' own addresses."""
         from timm.models._hub import check_cached_file, download_cached_file
 
         if not self.timm.url:
@@ -227,16 +229,7 @@ def _from_file(path: Path) -> dict[str, "Tensor"]:
             for name, tensor in weights.items()
             if torch.is_tensor(tensor)
         }
-    except (
-        OSError,
-        SafetensorError,
-        pickle.UnpicklingError,
-        RuntimeError,
-        AttributeError,
-        EOFError,
-        KeyError,
-        IndexError,
-    ) as error:
+    except (SafetensorError, *_UNREADABLE) as error:
         raise UserError(f"model.pretrained: {path} is not a safetensors file or a state dict.") from error
     except MemoryError as error:
         raise UserError(f"model.pretrained: {path} is too large for this machine's memory.") from error

@@ -1,89 +1,172 @@
-"""The configuration of a resumed run: the stored one, on whatever hardware is here now."""
+"""The configuration of a run or a study, new or resumed. A resumed one starts from what it stored."""
 
+import copy
 import dataclasses
-import re
+import json
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from fedwin.configs.added_keys import with_added_keys
-from fedwin.configs.compose import compose_values, is_whole
+from fedwin.configs.compose import compose_values, file_beside, is_whole, read_config
 from fedwin.configs.data_schema import place_of
-from fedwin.configs.schema import ModelConfig, RunConfig
-from fedwin.configs.typed import field_types, flatten
+from fedwin.configs.defaults import default_method
+from fedwin.configs.groups import GROUPS
+from fedwin.configs.schema import RunConfig
+from fedwin.configs.study_schema import StudyConfig
+from fedwin.configs.typed import field_types
 from fedwin.configs.yaml_files import read_yaml
-from fedwin.errors import UserError, raise_problems
+from fedwin.errors import UserError, os_errors, raise_problems
+from fedwin.files import load_json, read_small
+from fedwin.migrations import upgrade_settings, without_stored_only
+from fedwin.trees import Tree, flatten
 
 T = TypeVar("T", bound=RunConfig)
 
+STUDY_FORMAT = 1
+UNSET = "not set"
 # They change where a run is computed, or how long it waits, and not what it learns from the same replies.
-FREE_KEYS = ["resume", "device", "workers", "runtime", "deadline", "min_sites", "data.path", "data.cache"]
-FREE_KEYS += ["train.graph", "probe.pretrained"]
-FREE_KEYS += ["group_by", "example_images", "evaluate_on", "track"]  # these change only the reports
+FREE_KEYS = {"out", "resume", "device", "workers", "runtime", "deadline", "min_sites", "config_dir"}
+FREE_KEYS |= {"train.graph", "probe.pretrained", "data.decode_threads"}
+FREE_KEYS |= {"group_by", "example_images", "evaluate_on", "track"}  # these change only the reports
 
 
-def is_free(key: str) -> bool:
-    return key in FREE_KEYS or key.split(".")[0] in FREE_KEYS or place_of(key) == "path"
+class Change(NamedTuple):
+    """A dotted key that is given with another value than the stored one."""
+
+    key: str
+    stored: Any
+    given: Any
+
+    def __str__(self) -> str:
+        return f"{self.key} was {self.stored}, and cannot become {self.given}"
 
 
-def compose_run(schema: type[T], values: dict[str, Any]) -> T:
-    """As `compose_values`; with `resume`, keys that are not free must agree with the stored ones."""
+def binding_keys(values: Tree) -> Tree:
+    """Return the dotted keys that decide what a run learns, as JSON holds them."""
+    keys = flatten(json.loads(json.dumps(values, default=str)))
+    if keys.get("data.sites") == []:  # a stored study has this beside the keys of a mapping
+        del keys["data.sites"]
+    return {
+        key: value
+        for key, value in keys.items()
+        if value != {} and not (FREE_KEYS & {key, key.split(".")[0]} or place_of(key))
+    }
+
+
+def changes(stored: Tree, given: Tree) -> list[Change]:
+    """Compare the binding keys of two whole sets of settings. The stored one may predate some."""
+    old, new = binding_keys(stored), binding_keys(given)
+    implied = flatten(dataclasses.asdict(RunConfig())) | flatten(upgrade_settings({}))
+    old = {key: implied[key] for key in new.keys() & implied.keys()} | old
+    found = (Change(key, old.get(key, UNSET), new.get(key, UNSET)) for key in new | old)
+    return [change for change in found if change.stored != change.given]
+
+
+def compose_run(schema: type[T], values: Tree) -> T:
+    """As `compose_values`; with `resume`, the binding keys must agree with the stored ones."""
     if not values.get("resume"):
         return _new_run(schema, values)
-    folder = Path(values["resume"]).expanduser()
+    folder = _resumed_folder(values, "run")
     if not (folder / "run.json").is_file():
         raise UserError(f"resume={folder} holds no run: it has no run.json. Start one with out={folder}.")
-    if values.get("out") and Path(values["out"]).expanduser().resolve() != folder.resolve():
-        raise UserError("A resumed run stays in its folder. Give resume= without out=.")
-    file = with_added_keys(read_yaml(folder / "config.yaml"))
-    config, stored = compose_values(schema, values | {"out": None}, file), flatten(file)
-    given = flatten(
-        {key: value for key, value in dataclasses.asdict(config).items() if key in field_types(RunConfig)}
+    stored = upgrade_settings(read_yaml(folder / "config.yaml"))
+    config = compose_values(schema, values | {"out": None}, stored)
+    given = {key: value for key, value in dataclasses.asdict(config).items() if key in field_types(RunConfig)}
+    weights_may_move = config.model.weights_sha256 and config.model.pretrained  # their digest is checked
+    refused = (
+        str(change)
+        for change in changes(stored, given)
+        if not (change.key == "model.pretrained" and weights_may_move)
+        and not (change.key.startswith("policies.") and change.stored == UNSET)
     )
-    changed = (
-        f"{key} was {stored.get(key, 'not set')}, and cannot become {value}"
-        for key, value in given.items()
-        if (value != stored[key] if key in stored else key.startswith("data.sites."))
-        and not (is_free(key) or (key == "model.pretrained" and config.model.weights_sha256 and value))
-    )
-    raise_problems(f"Cannot resume {folder} with other settings", changed)
+    raise_problems(f"Cannot resume {folder} with other settings", refused)
     return config
 
 
-def _new_run(schema: type[T], values: dict[str, Any]) -> T:
-    """With probes, if the images are real and flat, and the user has chosen neither method nor model."""
+def compose_served(schema: type[T], values: Tree) -> T:
+    """As `compose_run`, except that `held_out` may name more sites when a run is resumed."""
+    if not values.get("resume"):
+        return compose_run(schema, values)
+    config = compose_run(schema, {key: value for key, value in values.items() if key != "held_out"})
+    config.held_out = sorted({*config.held_out, *values.get("held_out", [])})
+    return config
+
+
+def _resumed_folder(values: Tree, kind: str) -> Path:
+    folder = Path(values["resume"]).expanduser()
+    if values.get("out") and Path(values["out"]).expanduser().resolve() != folder.resolve():
+        raise UserError(f"A resumed {kind} stays in its folder. Give resume= without out=.")
+    return folder
+
+
+def _new_run(schema: type[T], values: Tree) -> T:
+    """Compose it with the method that it gets by default, and note which of the method's keys were set."""
     config = compose_values(schema, values)
     file = read_yaml(Path(values["config"]).expanduser()) if values.get("config") else {}
-    classifies_images = config.task != "segmentation" and not config.data.volumes.enabled
-    if config.expects_real_images and classifies_images and not _has_chosen(config, flatten(file | values)):
-        # FedWIN's network cannot be trained with differential privacy.
-        default = "fedwin_plus" if config.privacy.epsilon is None else "probe"
-        own = flatten(values.get("method") or {}, "method.")
-        config = compose_values(schema, values | own | {"method": default})
-        config.method_is_default = not _asks_for_probes(flatten(file | values))
-    elif not config.probe.enabled and (idle := _asks_for_probes(flatten(values))):
+    typed, own = flatten(values), flatten(file | values)
+    if method := default_method(config, own):
+        method_keys = flatten(values.get("method") or {}, "method.")
+        config = compose_values(schema, values | method_keys | {"method": method})
+        config.method_is_default = not _asks_for_probes(own)
+    elif not config.probe.enabled and (idle := _asks_for_probes(typed)):
         raise UserError(f"{idle} has no effect on method={config.method.name}. Add probe.enabled=true.")
-    config.method_keys = _method_keys(config, values, file)
+    repeated = flatten(file) if is_whole(file) else {}  # what a run's config.yaml holds is not set anew
+    changed = {key for key, value in config.method.changed_keys().items() if value != repeated.get(key)}
+    config.method_keys = changed | {key for key in typed if key.startswith("method.")}
     return config
 
 
-def _has_chosen(config: RunConfig, given: dict[str, Any]) -> bool:
-    """Whether the `given` keys, or the groups that they bring in, settle the method or touch the model."""
-    named = given.keys() & {"method", "method.name", "method._target_", "experiment"}
-    in_defaults = re.search("method|model|experiment", str(given.get("defaults")))
-    changed = config.method.name != "fedwin" or config.model != ModelConfig()
-    model_keys = [key for key in given if key.partition(".")[0] == "model"]
-    return bool(named or in_defaults or changed or model_keys or given.get("probe.enabled") is False)
-
-
-def _asks_for_probes(given: dict[str, Any]) -> str | None:
-    """The first of the `given` keys that is about probes, unless they switch them off."""
+def _asks_for_probes(given: Tree) -> str | None:
+    """Return the first of the `given` keys that is about probes, unless they switch them off."""
     if given.get("probe.enabled") is False:
         return None
     return next((key for key in given if key.startswith("probe.")), None)
 
 
-def _method_keys(config: RunConfig, values: dict[str, Any], file: dict[str, Any]) -> set[str]:
-    """Of a run that is repeated from its config.yaml, only those that are set anew."""
-    typed = {key for key in flatten(values) if key.startswith("method.")}
-    stored = flatten(file) if is_whole(file) else {}
-    return typed | {key for key, value in config.method.changed_keys().items() if value != stored.get(key)}
+def compose_study(schema: type[StudyConfig], values: Tree) -> StudyConfig:
+    """As `compose_values`, over the keys of the file `config` and of the study `resume`."""
+    values = dict(values)
+    for one, several in (("method", "methods"), ("seed", "seeds")):
+        if one in values:
+            raise UserError(f"A study takes {several}=[...], not {one}=.")
+    if file := values.pop("config", None):
+        values = _study_keys(Path(file), values) | values
+    if values.get("resume"):
+        stored = read_study(_resumed_folder(values, "study"))["given"]
+        if values.get("report_only"):  # it reports on all that the folder holds, unless told otherwise
+            stored = {key: stored[key] for key in stored.keys() & {"compare_to", "group_by", "resamples"}}
+        values = stored | values | {"out": values["resume"]}
+    values.pop("resume", None)
+    if "${seed}" in str(values):
+        raise UserError("A study's seeds share their settings, so none can hold ${seed}.")
+    config = compose_values(schema, copy.deepcopy(values))
+    if "experiment" in values:  # `report_only` recalls these two, and not the experiment
+        values |= {"compare_to": config.compare_to, "group_by": config.group_by}
+    config.given = values
+    return config
+
+
+def read_study(folder: Path) -> Tree:
+    """Return the content of a study's `study.json`."""
+    path = folder / "study.json"
+    with os_errors(f"{folder} holds no study: {path}"):
+        values = load_json(read_small(path).decode(errors="surrogateescape"), STUDY_FORMAT, path)
+    del values["format"]
+    if not isinstance(values.get("given"), dict):
+        raise UserError(f"{path} is damaged: keys are missing or unknown.")
+    return values | {"given": without_stored_only(values["given"])}
+
+
+def _study_keys(path: Path, given: Tree) -> Tree:
+    """Return a file's keys for a study. Its `method` block applies to every method, unless it names one."""
+    file = read_config(StudyConfig, path)
+    values: Tree = {}
+    for key, value in file_beside(StudyConfig, file, given).items():
+        if key == "method" and (not isinstance(value, dict) or value.keys() & {"name", "_target_"}):
+            continue
+        if key in GROUPS and isinstance(value, dict):  # key by key, so that a group can be chosen beside it
+            values |= {f"{key}.{name}": item for name, item in value.items()}
+        elif key != "seed":
+            values[key] = value
+    if "defaults" in values:
+        values["config_dir"] = str(path.parent)
+    return without_stored_only(values) if is_whole(file) else values

@@ -24,12 +24,11 @@ from fedwin.configs.typed import (
     Share,
     Threads,
     Whole,
-    flatten,
     must_be,
     parse,
-    validate,
 )
 from fedwin.configs.yaml_files import read_yaml
+from fedwin.trees import flatten
 
 OWN_MODELS = ("small", "unet", "osnet")  # any other name is timm's, or a plug-in's
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
@@ -89,8 +88,7 @@ class ModelConfig(Keys):
     """A `transformers` model's config. It is filled in from the model's `config.json`."""
     weights_sha256: Digest | None = None
     """The SHA-256 that the file of weights must have. It is filled in for `lora` and `head`."""
-    convert_synced: bool = False
-    """Let methods treat `SyncBatchNorm` as batch norm, as 0.1.0 did not. It is switched on for plug-ins."""
+    convert_synced: bool = False  # stored only: methods treat a plug-in's `SyncBatchNorm` as batch norm
 
     @property
     def holds_weights(self) -> bool:
@@ -106,8 +104,8 @@ class ModelConfig(Keys):
 
     @property
     def weights_file(self) -> bool:
-        source = self.weights_source or ""
-        return bool(source) and is_local(source)
+        """Whether the starting weights are a file or a folder on this machine."""
+        return is_local(self.weights_source) if self.weights_source else False
 
     def conflicts(self) -> Iterator[str]:
         if self.architecture is not None:
@@ -267,17 +265,10 @@ class MethodConfig(Keys):
             key: value for key, value in flatten(asdict(self), "method.").items() if value != plain.get(key)
         }
 
-    def problems(self) -> Iterator[str]:
-        yield from validate(MethodConfig, asdict(self), "method")[1]
-
-
-def _default_method() -> MethodConfig:
-    return parse(MethodConfig, _method_file("fedwin"))
-
 
 @functools.cache
-def _method_file(option: str) -> dict[str, Any]:
-    return read_yaml(Path(__file__).parent / "method" / f"{option}.yaml")
+def _fedwin_preset() -> dict[str, Any]:
+    return read_yaml(Path(__file__).parent / "method" / "fedwin.yaml")
 
 
 @dataclass
@@ -344,7 +335,7 @@ class TrainingKeys(DataKeys):
     rounds: Annotated[Count, Field(le=1_000_000)] = 30
     """Rounds of local training and averaging."""
     model: ModelConfig = field(default_factory=ModelConfig)
-    method: MethodConfig = field(default_factory=_default_method)
+    method: MethodConfig = field(default_factory=lambda: parse(MethodConfig, _fedwin_preset()))
     train: TrainConfig = field(default_factory=TrainConfig)
     privacy: PrivacyConfig = field(default_factory=PrivacyConfig)
     probe: ProbeConfig = field(default_factory=ProbeConfig)
@@ -357,7 +348,7 @@ class TrainingKeys(DataKeys):
     def conflicts(self) -> Iterator[str]:
         if self.method.name in PROBING_METHODS and not self.probe.enabled:
             yield f"method={self.method.name} needs probe.enabled=true; method=fedwin has no probes"
-        if self.probe.enabled and (self.task == "segmentation" or self.data.volumes.enabled):
+        if self.probe.enabled and not self.data.suits_probes:
             yield "probes classify 2D images, and serve neither masks nor volumes; use method=fedwin"
         if self.model.tune == "head" and self.method.name in ("fedbn", "silobn"):
             yield f"method={self.method.name} trains each site's batch norm, which model.tune=head freezes"

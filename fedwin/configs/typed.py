@@ -11,12 +11,14 @@ import reprlib
 import types
 import typing
 from collections.abc import Iterable, Iterator
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, NamedTuple, Self, TypeVar
 
+import yaml
 from pydantic import ConfigDict, Field, GetPydanticSchema, TypeAdapter, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError, core_schema
 
 from fedwin.errors import raise_problems
+from fedwin.migrations import STORED_ONLY
 
 T = TypeVar("T")
 
@@ -73,16 +75,14 @@ class Keys:
 
 
 def parse(schema: type[T], values: Any, heading: str = "Invalid configuration") -> T:
-    """An instance of `schema`. Unknown keys, wrong types and impossible values are all named at once."""
+    """Return an instance of `schema`. Unknown keys, wrong types and impossible values are named at once."""
     result, problems = validate(schema, values)
-    if not isinstance(result, Keys) and hasattr(result, "problems"):  # a user's own command's keys
-        problems = result.problems()
     raise_problems(heading, problems)
     return result
 
 
 def validate(schema: Any, values: Any, prefix: str = "") -> tuple[Any, list[str]]:
-    """An instance of the type `schema`, or what is wrong with the values under the key `prefix`."""
+    """Return an instance of the type `schema`, or what is wrong with the values under the key `prefix`."""
     try:
         return _adapter(schema).validate_python([values])[0], []
     except ValidationError as error:
@@ -91,7 +91,7 @@ def validate(schema: Any, values: Any, prefix: str = "") -> tuple[Any, list[str]
 
 @functools.cache
 def _adapter(schema: Any) -> TypeAdapter:
-    """Of a list, since pydantic passes a `config` down to a plain dataclass but takes none for it."""
+    """Return a validator of a list: pydantic passes a `config` down to a dataclass, but takes none for it."""
     return TypeAdapter(list[schema], config=ConfigDict(extra="forbid", arbitrary_types_allowed=True))
 
 
@@ -114,14 +114,18 @@ def _worded(schema: Any, error: ErrorDetails, prefix: str) -> list[str]:
 def unknown_key(key: str, known: Iterable[str]) -> str:
     if key.split(".")[0] == "hydra":
         return f"{key:.200} is not a key: fedwin takes none of Hydra's own, and out= names where it writes"
-    close = difflib.get_close_matches(key[:200], list(known), n=1, cutoff=0.7)
+    settable = [name for name in known if name not in STORED_ONLY]
+    close = difflib.get_close_matches(key[:200], settable, n=1, cutoff=0.7)
     return f"{key:.200} is not a key" + (f"; did you mean {close[0]}?" if close else "; --help lists them")
 
 
 @functools.cache
 def field_types(schema: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(schema) if dataclasses.is_dataclass(schema) else {}
-    return {field.name: hints[field.name] for field in dataclasses.fields(schema)} if hints else {}
+    """Return the type of each field of a dataclass, and nothing for any other type."""
+    if not dataclasses.is_dataclass(schema):
+        return {}
+    hints = typing.get_type_hints(schema)
+    return {field.name: hints[field.name] for field in dataclasses.fields(schema)}
 
 
 def alternatives(hint: Any) -> tuple[Any, ...]:
@@ -135,9 +139,7 @@ def hint_of(schema: Any, path: Iterable[str]) -> Any:
     """The type of a key, given as its parts, or None if there is no such key."""
     path = list(path)
     for place, part in enumerate(path):
-        if (
-            part == getattr(schema, "REPEATED_IN", None) and path[place + 2 :]
-        ):  # its entries have its own keys
+        if part == getattr(schema, "REPEATED_IN", None) and len(path) > place + 2:
             return hint_of(schema, path[place + 2 :])
         if dataclasses.is_dataclass(schema):
             schema = field_types(typing.cast(type, schema)).get(part)
@@ -147,38 +149,31 @@ def hint_of(schema: Any, path: Iterable[str]) -> Any:
     return schema
 
 
-def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys as dotted ones."""
-    flat: dict[str, Any] = {}
-    for name, value in values.items():
-        if isinstance(value, dict) and value:
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
+class Key(NamedTuple):
+    """A key as `--help` and the manual show it."""
+
+    name: str  # dotted
+    default: str  # as YAML, on one line
+    choices: tuple[str, ...]
+    meaning: str
 
 
-def nested(values: dict[str, Any]) -> dict[str, Any]:
-    """Dotted keys as nested ones."""
-    tree: dict[str, Any] = {}
-    for key, value in values.items():
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        tree = merged(tree, value)
-    return tree
+def describe(config: Any) -> Iterator[Key]:
+    """Yield the keys of a dataclass instance, with its values as their defaults."""
+    # Pydantic reads a field's docstring only in the class that declares it, so it gets the bases too.
+    bases: Any = types.GenericAlias(tuple, tuple(filter(dataclasses.is_dataclass, type(config).__mro__)))
+    adapter = TypeAdapter[Any](bases, config=ConfigDict(use_attribute_docstrings=True))
+    return _described(config, adapter.json_schema()["$defs"], "")
 
 
-def merged(tree: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    both = {key for key in changes if isinstance(changes[key], dict) and isinstance(tree.get(key), dict)}
-    return tree | changes | {key: merged(tree[key], changes[key]) for key in both}
-
-
-def without(tree: dict[str, Any], other: dict[str, Any]) -> dict[str, Any]:
-    """`tree`, less the keys to which `other` gives the same value."""
-    return {
-        key: without(value, other[key])
-        if isinstance(value, dict) and isinstance(other.get(key), dict)
-        else value
-        for key, value in tree.items()
-        if key not in other or value != other[key]
-    }
+def _described(config: Any, classes: dict[str, Any], prefix: str) -> Iterator[Key]:
+    owners = [classes[base.__name__] for base in type(config).__mro__ if base.__name__ in classes]
+    for name, value in vars(config).items():
+        if dataclasses.is_dataclass(value):
+            yield from _described(value, classes, f"{prefix}{name}.")
+        elif name in owners[0]["properties"] and prefix + name not in STORED_ONLY:
+            entries = (owner["properties"].get(name, {}) for owner in owners)
+            entry: dict[str, Any] = next((entry for entry in entries if "description" in entry), {})
+            default = yaml.safe_dump([value], default_flow_style=True, width=10_000).strip()[1:-1]
+            meaning = " ".join(entry.get("description", "").split())
+            yield Key(prefix + name, default, tuple(entry.get("enum", ())), meaning)

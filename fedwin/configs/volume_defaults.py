@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from fedwin.configs.data_schema import MOST_MASK_CLASSES
-from fedwin.configs.typed import flatten, nested
 from fedwin.errors import UserError, os_errors
 from fedwin.files import read_small
+from fedwin.trees import Tree
 
 DATASET_FILE = "dataset.json"  # of the Medical Segmentation Decathlon and nnU-Net
 
@@ -21,10 +21,9 @@ _PICTURE = re.compile(r"\.(jpe?g|png|tiff?|bmp|p[pgbn]m|webp|gif|jp2|dcm|dicom|i
 _FILES_SEEN, _MANIFEST_BYTES = 500, 1 << 16
 
 
-def volume_defaults(tree: dict[str, Any], task: str) -> dict[str, Any]:
-    """What lies under the keys `tree`. It is empty unless they ask for volumes, or name NIfTI files."""
-    keys = flatten(tree)
-    held_out = [*map(str, tree["held_out"])] if isinstance(tree.get("held_out"), list) else []
+def for_volumes(keys: Tree, *, masks: bool) -> Tree:
+    """Return the dotted defaults for volumes if the dotted `keys` ask for those, or name NIfTI files."""
+    held_out = [*map(str, keys["held_out"])] if isinstance(keys.get("held_out"), list) else []
     paths = [
         Path(os.path.expanduser(value))  # noqa: PTH111  (Path.expanduser raises on "~name")
         for key, value in keys.items()
@@ -38,8 +37,8 @@ def volume_defaults(tree: dict[str, Any], task: str) -> dict[str, Any]:
         return {}
     declared = (declared_channels(folder) for path in paths for folder in _site_folders(path, held_out))
     channels = keys.get("data.volumes.channels") or next(filter(None, declared), ["mr"])
-    defaults: dict[str, Any] = {"data.volumes.enabled": True, "data.volumes.channels": channels}
-    if task == "segmentation":
+    defaults: Tree = {"data.volumes.enabled": True, "data.volumes.channels": channels}
+    if masks:
         defaults["train.epochs"] = 4  # an epoch takes one patch of each volume
     else:
         defaults["data.volumes.patch"] = [64, 64, 32]
@@ -48,11 +47,11 @@ def volume_defaults(tree: dict[str, Any], task: str) -> dict[str, Any]:
     if isinstance(channels, list) and "ct" in channels:  # a Hounsfield unit is the same at every hospital
         defaults |= {f"data.augment.{key}": 0.05 for key in ("brightness", "contrast", "second_gamma")}
         defaults["data.augment.channel_gain"] = 0.0
-    return nested(defaults)
+    return defaults
 
 
 def declared_channels(folder: Path) -> list[str] | None:
-    """The kind of each channel by the folder's `dataset.json`, if it has one that names them."""
+    """Return the kind of each channel by the folder's `dataset.json`, if it has one that names them."""
     stored = _dataset(folder)
     with suppress(ValueError, TypeError, AttributeError):
         names = stored.get("channel_names") or stored.get("modality")
@@ -61,7 +60,7 @@ def declared_channels(folder: Path) -> list[str] | None:
 
 
 def declared_void(folder: Path) -> int | None:
-    """The mask value that the folder's `dataset.json` says to ignore."""
+    """Return the mask value that the folder's `dataset.json` says to ignore."""
     stored = _dataset(folder)
     with suppress(ValueError, TypeError, KeyError, OverflowError):
         return min(int(stored["labels"]["ignore"]), MOST_MASK_CLASSES)

@@ -10,6 +10,7 @@ from fedwin.federation import tensors
 from fedwin.federation.rounds import RuleState
 from fedwin.federation.tensors import DamagedFile, Tensors, prefixed, under
 from fedwin.files import read_tensor_file, write_atomically
+from fedwin.migrations import upgrade_checkpoint
 
 FORMAT = 2
 LATEST, PREVIOUS = "checkpoint.safetensors", "checkpoint.previous.safetensors"
@@ -74,7 +75,7 @@ def save_checkpoint(folder: Path, state: ServerState, frozen: Collection[str] = 
 
 
 def load_checkpoint(folder: Path) -> ServerState | None:
-    """The last committed state, or None if no round was committed."""
+    """Return the last committed state, or None if no round was committed."""
     path = next((folder / name for name in (LATEST, PREVIOUS) if (folder / name).exists()), None)
     if path is None:
         return None
@@ -87,12 +88,10 @@ def load_checkpoint(folder: Path) -> ServerState | None:
                 f"{error} Delete it, and resume goes on from {PREVIOUS}, a round earlier."
             ) from error
         raise
-    if "shares" in header:  # format 1, in which only GA had a state
-        header["latest"]["values"] = {name: header.pop(name) for name in ("shares", "gaps")}
+    upgrade_checkpoint(header)
     last, left_out = header["latest"]["round"], header.pop("frozen", [])
-    frozen = (
-        {name: tensor for name, tensor in _frozen(folder).items() if name in left_out} if left_out else {}
-    )
+    common = _frozen(folder) if left_out else {}
+    frozen = {name: tensor for name, tensor in common.items() if name in left_out}
     for name in ("latest", "best"):
         source = "latest" if header[name]["round"] == last else name
         header[name] |= {part: under(f"{source}/{part}", stored) for part in TENSOR_PARTS}
@@ -103,6 +102,7 @@ def load_checkpoint(folder: Path) -> ServerState | None:
 
 
 def _unchanged(folder: Path, state: ServerState, names: Collection[str]) -> list[str]:
+    """Name the weights that are still as in the file of frozen ones, which the first checkpoint writes."""
     if not ((folder / FROZEN).exists() and any((folder / name).exists() for name in (LATEST, PREVIOUS))):
         first = {name: state.latest.weights[name] for name in names}
         write_atomically(folder / FROZEN, tensors.dump({"format": FORMAT}, first))

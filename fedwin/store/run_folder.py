@@ -7,31 +7,18 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from filelock import FileLock, Timeout
 
-from fedwin.configs.added_keys import with_added_keys
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, parse
 from fedwin.configs.yaml_files import read_yaml, to_yaml
 from fedwin.errors import UserError, os_errors
-from fedwin.files import (
-    append_line,
-    load_json,
-    make_folder,
-    read_file,
-    safe_name,
-    write_atomically,
-    write_json,
-)
+from fedwin.files import append_line, make_folder, read_json, safe_name, write_atomically, write_json
+from fedwin.migrations import upgrade_settings
 
 FORMAT = 1
-
-
-def new_folder(prefix: str = "") -> Path:
-    """A name under `runs/` that sorts by time."""
-    return Path("runs") / f"{prefix}{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
 
 
 def hold(folder: Path, if_held: str) -> AbstractContextManager[object]:
@@ -58,15 +45,41 @@ class Roster:
 
 
 @dataclass(frozen=True)
-class RunFolder:
+class OutputFolder:
+    """The folder `out=` of a run or a study. One process at a time works in it."""
+
     path: Path
 
+    MARK: ClassVar[str]  # the file without which the folder holds nothing to resume
+    PREFIX: ClassVar[str] = ""
+
     @classmethod
-    def unused(cls, out: str | None) -> "RunFolder":
-        """The folder for a new run: `out`, which must be absent or empty, or else a new one under `runs/`."""
-        if out is None:
-            return cls(new_folder())
-        folder = cls(Path(out).expanduser())
+    def named(cls, out: str | None) -> Self:
+        """Return `out`, or else a new folder under `runs/` whose name sorts by time."""
+        name = f"{cls.PREFIX}{datetime.now():%Y-%m-%d_%H-%M-%S}_{secrets.token_hex(2)}"
+        return cls(Path("runs", name) if out is None else Path(out).expanduser())
+
+    @property
+    def started(self) -> bool:
+        return (self.path / self.MARK).is_file()
+
+    def lock(self) -> AbstractContextManager[object]:
+        with os_errors(f"Cannot write to {self.path}"):
+            make_folder(self.path)
+            return hold(self.path, f"Another process is working in {self.path}. Let it finish, or stop it.")
+
+    def _entries(self) -> set[str]:
+        """Name what the folder holds, less the lock and the half-written mark that a failed start leaves."""
+        return {entry.name for entry in self.path.glob("*")} - {".lock", f".{self.MARK}.partial"}
+
+
+class RunFolder(OutputFolder):
+    MARK = "run.json"
+
+    @classmethod
+    def unused(cls, out: str | None) -> Self:
+        """Return the folder for a new run, which must be absent or empty."""
+        folder = cls.named(out)
         folder._require_unused()
         return folder
 
@@ -77,20 +90,11 @@ class RunFolder:
         self.store_roster(roster)
 
     def store_roster(self, roster: Roster) -> None:
-        write_json(self.path / "run.json", {"format": FORMAT, **dataclasses.asdict(roster)})
+        write_json(self.path / self.MARK, {"format": FORMAT, **dataclasses.asdict(roster)})
 
     def store_config(self, config: RunConfig) -> None:
         keys = {key: getattr(config, key) for key in field_types(RunConfig) if key not in ("out", "resume")}
         write_atomically(self.path / "config.yaml", to_yaml(RunConfig(**keys)))
-
-    def lock(self) -> AbstractContextManager[object]:
-        with os_errors(f"Cannot write to {self.path}"):
-            make_folder(self.path)
-            return hold(self.path, f"Another process is working in {self.path}. Let it finish, or stop it.")
-
-    @property
-    def started(self) -> bool:
-        return (self.path / "run.json").is_file()
 
     @property
     def finished(self) -> bool:
@@ -102,7 +106,7 @@ class RunFolder:
 
     @property
     def evaluation(self) -> Path:
-        """Of the bundle, on `evaluate_on`."""
+        """The folder of the bundle's scores on `evaluate_on`."""
         return self.path / "evaluation"
 
     def record_receipt(self, entry: dict[str, Any]) -> None:
@@ -119,18 +123,15 @@ class RunFolder:
         if not self.started:
             raise UserError(f"{self.path} holds no run: it has no run.json. Start one with out={self.path}.")
         path = self.path / "config.yaml"
-        return parse(RunConfig, with_added_keys(read_yaml(path)), f"Invalid {path}")
+        return parse(RunConfig, upgrade_settings(read_yaml(path)), f"Invalid {path}")
 
     def roster(self) -> Roster:
-        values = self._read("run.json")
+        values = read_json(self.path / self.MARK, FORMAT)
         del values["format"]
         return Roster(**values)
 
     def summary(self) -> dict[str, Any]:
-        return self._read("summary.json")
-
-    def _read(self, name: str) -> dict[str, Any]:
-        return load_json(read_file(self.path / name), FORMAT, self.path / name)
+        return read_json(self.path / "summary.json", FORMAT)
 
     def _require_unused(self) -> None:
         if self.started:
@@ -139,8 +140,7 @@ class RunFolder:
             )
         if self.path.exists() and not self.path.is_dir():
             raise UserError(f"out={self.path} is a file. Name a new folder.")
-        # A start that was cut short leaves its lock, and may leave its configuration.
-        ours = {".lock", ".config.yaml.partial", ".run.json.partial", "config.yaml"}
-        found = {entry.name for entry in self.path.glob("*")}
-        if found and not (".lock" in found and found <= ours):
+        # A start that was cut short may leave its configuration beside its lock.
+        ours = {"config.yaml", ".config.yaml.partial"} if (self.path / ".lock").exists() else set()
+        if self._entries() - ours:
             raise UserError(f"out={self.path} is not empty, and nothing is overwritten. Name a new folder.")

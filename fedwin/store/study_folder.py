@@ -8,14 +8,14 @@ import dataclasses
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from filelock import FileLock
 
-from fedwin.configs.study_schema import FORMAT, read_study
+from fedwin.configs.resume import STUDY_FORMAT, read_study
 from fedwin.errors import UserError, os_errors
 from fedwin.files import safe_name, write_json
-from fedwin.store.run_folder import RunFolder, new_folder
+from fedwin.store.run_folder import OutputFolder, RunFolder
 
 # An arm's kind. Only the first kind competes: the others use more than a federation and one image.
 SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL = "single_image", "many_images", "pooled", "deepall"
@@ -70,33 +70,22 @@ class Design:
         return list(dict.fromkeys(jobs))
 
 
-@dataclass(frozen=True)
-class StudyFolder:
-    path: Path
+class StudyFolder(OutputFolder):
+    MARK, PREFIX = "study.json", "study_"
 
     @classmethod
-    def at(cls, out: str | None) -> "StudyFolder":
-        """`out`, which must hold a study or nothing, or else a new folder under `runs/`."""
-        if out is None:
-            return cls(new_folder("study_"))
-        folder = cls(Path(out).expanduser())
-        others = {entry.name for entry in folder.path.glob("*")} - {".lock", ".study.json.partial"}
-        if folder.path.is_file() or (others and not folder.started):
+    def at(cls, out: str | None) -> Self:
+        """Return the folder for a study, which must hold one or nothing."""
+        folder = cls.named(out)
+        if folder.path.is_file() or (folder._entries() and not folder.started):
             raise UserError(f"out={out} is not empty and holds no study. Name a new folder.")
         return folder
 
     @classmethod
-    def holding(cls, run: Path) -> "StudyFolder | None":
+    def holding(cls, run: Path) -> Self | None:
         """The study of which the folder `run` is a run, if there is one."""
         studies = (cls(parent.parent) for parent in run.parents[2:4] if parent.name == "runs")
         return next((study for study in studies if study.started), None)
-
-    @property
-    def started(self) -> bool:
-        return (self.path / "study.json").is_file()
-
-    def lock(self) -> AbstractContextManager[object]:
-        return RunFolder(self.path).lock()
 
     def reporting(self) -> AbstractContextManager[object]:
         """Take turns at the results and tables: `report_only` may write them while the study runs."""
@@ -108,7 +97,7 @@ class StudyFolder:
         return RunFolder(self.path.joinpath("runs", *(safe_name(part) for part in parts if part)))
 
     def error_file(self, job: RunKey) -> Path:
-        """Why the run last failed. It lies beside the run's folder, which may not exist."""
+        """Return the file that says why the run last failed. It lies beside a folder that may not exist."""
         return self.run(job).path.with_suffix(".error.txt")
 
     def design(self) -> Design:
@@ -117,7 +106,7 @@ class StudyFolder:
             values["arms"] = {name: Arm(**arm) for name, arm in values["arms"].items()}
             return Design(**values)
         except (KeyError, TypeError) as error:
-            raise UserError(f"{self.path / 'study.json'} is damaged: keys are missing or unknown.") from error
+            raise UserError(f"{self.path / self.MARK} is damaged: keys are missing or unknown.") from error
 
     def store(self, design: Design) -> None:
-        write_json(self.path / "study.json", {"format": FORMAT, **dataclasses.asdict(design)})
+        write_json(self.path / self.MARK, {"format": STUDY_FORMAT, **dataclasses.asdict(design)})

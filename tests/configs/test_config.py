@@ -1,12 +1,18 @@
+import dataclasses
 import json
 
 import pytest
 
 from fedwin import __main__, simulate
-from fedwin.configs.compose import compose, to_yaml
+from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
+from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig
+from fedwin.configs.yaml_files import to_yaml
 from fedwin.errors import UserError
+from fedwin.migrations import STORED_ONLY
+from fedwin.store.run_folder import Roster, RunFolder
+from fedwin.trees import flatten, merged, nested
 
 
 @pytest.mark.parametrize(
@@ -105,3 +111,25 @@ def test_segmentation_has_its_own_fedwin_settings_and_no_other_method_gets_them(
     assert settings("task=segmentation", "method=fedwin") == (True, 0.2, "fixed")
     assert settings("task=segmentation", "method.early_win=false") == (False, 0.2, "fixed")
     assert settings("task=segmentation", "method=dcn") == (False, 0.5, "fixed")
+
+
+@pytest.mark.parametrize("key", STORED_ONLY)
+def test_only_a_stored_run_can_set_a_key_that_repeats_an_old_release(key, tmp_path, capsys):
+    defaults, file = flatten(dataclasses.asdict(RunConfig())), tmp_path / "f.yaml"
+    other = nested({key: not defaults[key]})
+    file.write_text(to_yaml(other))
+    for argument in (f"{key}={defaults[key]}", f"config={file}"):
+        with pytest.raises(UserError, match=f"{key} can no longer be set"):
+            compose(RunConfig, [argument])
+    file.write_text(to_yaml(merged(nested(defaults), other)))
+    assert flatten(dataclasses.asdict(compose(RunConfig, [f"config={file}"])))[key] is not defaults[key]
+    assert simulate.main(["--help"]) == 0 and key not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("key", ["method.args.penalty", "model.args.width", "data.label_map.a"])
+def test_a_resumed_run_refuses_a_key_that_it_did_not_have(key, tmp_path):
+    RunFolder(tmp_path).start(compose(RunConfig, ["method=fedavg"]), Roster({}, [], simulated=True))
+    free = {"resume": str(tmp_path), "workers": 2, "data.image_root": "moved"}
+    assert compose_run(RunConfig, free).workers == 2
+    with pytest.raises(UserError, match=f"{key} was not set, and cannot become 3"):
+        compose_run(RunConfig, free | {key: 3})

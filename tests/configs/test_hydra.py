@@ -12,12 +12,13 @@ from hypothesis import strategies as st
 from fedwin import __main__
 from fedwin.cli import run_command
 from fedwin.clients.policy import read_policy
-from fedwin.configs.compose import STUDY_KEYS, compose, compose_values, read_arguments, to_yaml
+from fedwin.configs.compose import compose, compose_values, read_arguments
 from fedwin.configs.plan import Plan
 from fedwin.configs.predict_schema import ExportConfig
+from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import MethodConfig, RunConfig
-from fedwin.configs.study_schema import StudyConfig, compose_study
-from fedwin.configs.typed import field_types
+from fedwin.configs.study_schema import StudyConfig
+from fedwin.configs.yaml_files import to_yaml
 from fedwin.errors import UserError
 
 BOMB = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '1'] * 10)}]\n" for n in range(10))
@@ -43,12 +44,6 @@ def jobs(line):
 def test_the_schema_and_the_command_have_the_same_defaults():
     assert compose(RunConfig) == RunConfig()
     assert compose(RunConfig, ["method=win"]).method == MethodConfig(name="win")
-    assert field_types(StudyConfig).keys() - field_types(RunConfig).keys() == STUDY_KEYS
-
-
-def test_method_settings_name_their_problems():
-    assert list(MethodConfig().problems()) == []
-    assert list(MethodConfig(keep_last=-1).problems()) == ["method.keep_last=-1 must be at least 0"]
 
 
 def test_a_file_wins_over_a_chosen_group_in_a_run_and_a_study():

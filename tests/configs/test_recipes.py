@@ -10,9 +10,11 @@ from PIL import Image
 from support import slow_but
 
 from fedwin import study
-from fedwin.configs.compose import compose, group_options, read_arguments
+from fedwin.configs.compose import compose, read_arguments
+from fedwin.configs.groups import group_options
+from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig, compose_study
+from fedwin.configs.study_schema import StudyConfig
 from fedwin.workflows.run import run_simulation
 from fedwin.workflows.study.arms import arm_configs
 

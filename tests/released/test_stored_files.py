@@ -8,16 +8,16 @@ import yaml
 from PIL import Image
 
 import fedwin
-from fedwin import predict, simulate, study
-from fedwin.configs import added_keys
+from fedwin import migrations, predict, simulate, study
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
+from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig, compose_study
-from fedwin.configs.typed import flatten
+from fedwin.configs.study_schema import StudyConfig
 from fedwin.data import open_site, split_site
 from fedwin.store.run_folder import RunFolder
 from fedwin.store.study_folder import StudyFolder
+from fedwin.trees import flatten
 from fedwin.workflows.study.design import Planner
 
 pytestmark = pytest.mark.usefixtures("released")
@@ -106,7 +106,7 @@ def test_a_study_gains_seeds_and_methods_with_its_stored_settings(capsys):
         assert changed - {"device"} == {"seed", "data.path"}
         assert all(
             new[key] == value
-            for key, value in flatten(added_keys.AS_RELEASED).items()
+            for key, value in flatten(migrations.AS_RELEASED).items()
             if "graph" not in key and method == like
         )
 
@@ -124,7 +124,7 @@ def test_the_same_settings_have_the_digest_that_a_site_approved(run, digest):
 
 
 def test_an_added_key_has_its_released_value_only_in_what_was_stored(monkeypatch):
-    monkeypatch.setitem(added_keys.AS_RELEASED, "train.graph", False)
+    monkeypatch.setitem(migrations.AS_RELEASED["train"], "graph", False)
     architecture = json.loads(Path("bundles/fedwin/bundle.json").read_text())["architecture"]
     plan = Plan.from_dict(architecture, "a bundle")
     assert plan.train.graph is False

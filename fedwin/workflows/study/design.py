@@ -3,16 +3,13 @@
 import dataclasses
 import functools
 import itertools
-import logging
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from fedwin.analysis.groups import check_column
-from fedwin.configs.data_schema import place_of
-from fedwin.configs.schema import RunConfig, is_local
+from fedwin.configs.resume import changes
+from fedwin.configs.schema import RunConfig
 from fedwin.configs.study_schema import StudyConfig
-from fedwin.configs.typed import flatten
 from fedwin.data import (
     Preprocessing,
     Site,
@@ -28,12 +25,17 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.federation.classes import check_own_sites
 from fedwin.runtime.simulation import check_runtime
 from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
+from fedwin.trees import flatten
 from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model, check_probes, check_rounds, check_task
-from fedwin.workflows.study.arms import arm_configs, describe_arm, settings_of, shared_config
-from fedwin.workflows.study.stored import completed, with_stored_settings
-
-logger = logging.getLogger(__name__)
+from fedwin.workflows.study.arms import (
+    arm_configs,
+    as_stored,
+    describe_arm,
+    portable,
+    settings_of,
+    shared_config,
+)
 
 NO_CHOICE = (
     "The sweep has no validation score to choose a setting by. A training site needs min_images validation "
@@ -42,12 +44,12 @@ NO_CHOICE = (
 
 
 class Planner:
-    """It reads the data and composes every method once, so that a mistake shows before the first run."""
+    """A study's runs. It reads the data and composes each method, so that a mistake shows before any run."""
 
     def __init__(self, study: StudyConfig, stored: Design | None = None) -> None:
         self.configs, shared = arm_configs(study), shared_config(study)
         if stored:
-            self.configs, shared = with_stored_settings(study, stored, self.configs, shared)
+            self.configs, shared = as_stored(study, stored, self.configs, shared)
         else:
             methods = [config.method for configs in self.configs.values() for config in configs.values()]
             warn_of_ignored((method, method.changed_keys()) for method in methods)
@@ -63,7 +65,7 @@ class Planner:
             arms={name: describe_arm(name, configs, shared) for name, configs in self.configs.items()},
             shared=settings_of(shared),
             sweep=flatten(study.sweep),
-            given=_portable(study.given),
+            given=portable(study.given),
         )
 
     def check(self, jobs: list[RunKey]) -> None:
@@ -93,7 +95,7 @@ class Planner:
             check_own_sites(config.data, train, [self.sites[name] for name in held_out], pooled=config.pooled)
 
     def _unscorable(self, jobs: list[RunKey]) -> Iterator[str]:
-        """Swept folds in which no training site keeps enough validation images to state a score."""
+        """Name the swept folds in which no training site keeps enough validation images to state a score."""
 
         @functools.cache
         def kept(site: str, fraction: float, seed: int) -> int:
@@ -125,7 +127,7 @@ class Planner:
 
 
 def joined(folder: StudyFolder, old: Design, new: Design) -> Design:
-    """Both designs as one. Only methods, seeds and folds can be added."""
+    """Return both designs as one. Only methods, seeds and folds can be added."""
     raise_problems(
         f"{folder.path} holds a study with other settings or data (name a new out= for this one)",
         _differences(old, new),
@@ -139,7 +141,7 @@ def joined(folder: StudyFolder, old: Design, new: Design) -> Design:
 
 
 def narrowed(design: Design, study: StudyConfig) -> Design:
-    """The part of a stored design that the user names: by default, all of it."""
+    """Return the part of a stored design that the user names: by default, all of it."""
     methods = study.methods if "methods" in study.given else list(design.arms)
     seeds = study.seeds if "seeds" in study.given else design.seeds
     if unknown := [name for name in methods if name not in design.arms]:
@@ -159,19 +161,12 @@ def _differences(old: Design, new: Design) -> Iterator[str]:
     for name, held_out in new.folds.items():
         if old.folds.get(name, held_out) != held_out:
             yield f"the fold {name} held out {old.folds[name]}, and cannot hold out {held_out}"
-    shared = dict(_changed(old.shared, new.shared))
-    yield from shared.values()
+    shared = {change.key: change for change in changes(old.shared, new.shared)}
+    yield from map(str, shared.values())
     for name in (name for name in new.arms if name in old.arms):
         for label, settings in new.arms[name].settings.items():
-            changes = _changed(old.arms[name].settings.get(label, settings), settings)
-            yield from (f"in {name}, {text}" for key, text in changes if key not in shared)
-
-
-def _changed(old: dict[str, Any], new: dict[str, Any]) -> Iterator[tuple[str, str]]:
-    old = completed(old)
-    for key in dict.fromkeys([*old, *new]):
-        if old.get(key) != new.get(key):
-            yield key, f"{key} was {old.get(key)}, and cannot become {new.get(key)}"
+            own = changes(old.arms[name].settings.get(label, settings), settings)
+            yield from (f"in {name}, {change}" for change in own if change.key not in shared)
 
 
 def _open_sites(study: StudyConfig) -> dict[str, Site]:
@@ -215,23 +210,4 @@ def _facts(site: Site) -> dict[str, Any]:
         "patients": len({patient.casefold() for patient in site.table["patient"]} - {""}),
         "classes": site.counts(),
         "fingerprint": site.fingerprint(),
-    }
-
-
-def _portable(given: dict[str, Any]) -> dict[str, Any]:
-    """The user's keys, such that `resume` works from any folder."""
-    sites = {key: given[key] for key in given if key.startswith("data.sites")}
-    given = {key: given[key] for key in given if key not in sites} | flatten(sites)
-    paths = [*filter(place_of, given), "config_dir", "evaluate_on"]
-    paths += [
-        key
-        for key in ("probe.model", "probe.pretrained")
-        if is_local(given.get(key) or "") and Path(given[key]).expanduser().exists()
-    ]
-    return {
-        key: str(Path(value).expanduser().absolute())
-        if key in paths and value and value[:2] != "${"
-        else value
-        for key, value in given.items()
-        if key not in ("out", "report_only", "example_images")
     }

@@ -3,9 +3,11 @@
 import pytest
 from support import write_sites
 
+from fedwin.configs import defaults
 from fedwin.configs.compose import compose, read_arguments
+from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig, compose_study
+from fedwin.configs.study_schema import StudyConfig
 from fedwin.errors import UserError
 from fedwin.store.study_folder import RunKey, StudyFolder
 from fedwin.study import main
@@ -106,7 +108,7 @@ def test_a_folder_takes_more_runs_but_no_other_settings_or_data(data, tmp_path):
     for changes, message in {
         ("methods=[fedavg]", "rounds=77"): "rounds was .*, and cannot become 77",
         ("variants.v=method=win method.consistency=9",): "in v, method.consistency was",
-        ("model.args.widths=[8,8]",): "model.args.widths was None",
+        ("model.args.widths=[8,8]",): "model.args.widths was not set",
         ("protocol=train_on_one",): "protocol was leave_one_out",
         ("sweep.train.lr=[0.1]",): "sweep was",
     }.items():
@@ -115,6 +117,29 @@ def test_a_folder_takes_more_runs_but_no_other_settings_or_data(data, tmp_path):
     (tmp_path / "data/b/x/scan0.png").rename(tmp_path / "data/b/y/moved.png")
     with pytest.raises(UserError, match="images or labels of b have changed"):
         again()
+
+
+def test_only_an_unchanged_command_gets_the_stored_settings(data, tmp_path, monkeypatch):
+    folder = StudyFolder(tmp_path / "study")
+    keys = [data, "methods=[v]", "variants.v=method=win", "privacy.epsilon=4", "data.sites.a.exclude=[z]"]
+    folder.store(Planner(study(*keys, "rounds=3")).design)
+
+    def again(*more):
+        planner = Planner(study(*keys, *more), folder.design())
+        joined(folder, folder.design(), planner.design)
+        return planner.configs
+
+    for changes, message in {
+        (): "rounds was 3, and cannot become 30",
+        ("rounds=3", "variants.v=method=fedavg"): "in v, method.name was win",
+        ("rounds=3", "model=osnet"): "model.name was small",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            again(*changes)
+    monkeypatch.setitem(defaults.PRIVATE, "train.lr", 0.7)
+    configs = again("rounds=3", "methods=[v,fedavg,w]", "variants.w=method=win train.lr=0.7")
+    assert [arm[""].train.lr for arm in configs.values()] == [0.2, 0.2, 0.7]
+    assert configs["v"][""].data.sites == {"a": {"exclude": ["z"]}}
 
 
 @pytest.mark.parametrize(
