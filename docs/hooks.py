@@ -5,23 +5,23 @@ from pathlib import Path
 
 from mkdocs.structure.files import File
 
-from fedwin.configs.descriptions import describe
+from fedwin.configs.typed import describe
 
 ROOT = Path(__file__).parents[1]
 KEYS = "<!-- keys -->"
 SCHEMAS = {
-    "simulate": "configs.schema.RunConfig",
-    "study": "configs.study_schema.StudyConfig",
-    "check": "check.CheckConfig",
-    "predict": "configs.predict_schema.PredictConfig",
-    "evaluate": "configs.predict_schema.EvaluateConfig",
-    "export": "configs.predict_schema.ExportConfig",
-    "provision": "configs.provision_schema.ProvisionConfig",
-    "serve": "configs.deployment_schema.ServeConfig",
-    "status": "status.StatusConfig",
-    "stop": "stop.StopConfig",
-    "node": "configs.deployment_schema.NodeConfig",
-    "audit": "audit.AuditConfig",
+    "simulate": "RunConfig",
+    "study": "StudyConfig",
+    "check": "CheckConfig",
+    "predict": "PredictConfig",
+    "evaluate": "EvaluateConfig",
+    "export": "ExportConfig",
+    "provision": "ProvisionConfig",
+    "serve": "ServeConfig",
+    "status": "StatusConfig",
+    "stop": "StopConfig",
+    "node": "NodeConfig",
+    "audit": "AuditConfig",
 }
 
 
@@ -44,10 +44,9 @@ def on_page_markdown(markdown, **_):
 def key_tables():
     """A table for each command, without the training keys that it shares with `simulate`."""
     shown = set()
-    for command, path in SCHEMAS.items():
-        module, name = f"fedwin.{path}".rsplit(".", 1)
+    for command, name in SCHEMAS.items():
         groups = {}
-        for key in describe(getattr(importlib.import_module(module), name)()):
+        for key in describe(getattr(importlib.import_module(f"fedwin.{command}"), name)()):
             if key not in shown:
                 groups.setdefault(key.name.rpartition(".")[0], []).append(key)
         yield f"\n## fedwin {command}"
@@ -61,6 +60,6 @@ def table(keys):
     yield "\n| Key | Default | Meaning |\n| --- | --- | --- |"
     for key in keys:
         if not key.meaning:
-            raise ValueError(f"{key.owner.__name__} has no docstring under {key.name}")
+            raise ValueError(f"The schema has no docstring under {key.name}")
         choices = f" One of `{'`, `'.join(key.choices)}`." if key.choices else ""
         yield f"| `{key.name}` | `{key.default}` | {key.meaning}{choices} |"

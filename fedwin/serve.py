@@ -14,8 +14,9 @@ from collections.abc import Sequence
 
 from fedwin.cli import console, run_command, show_progress
 from fedwin.cli.service import as_service
-from fedwin.configs.deployment_schema import ServeConfig, compose_served
+from fedwin.configs.deployment_schema import ServeConfig
 from fedwin.configs.plan import Plan
+from fedwin.configs.resume import compose_served
 
 
 def _serve(config: ServeConfig) -> None:

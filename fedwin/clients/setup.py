@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from flwr.app import Context
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.configs.typed import nested, parse
+from fedwin.configs.typed import parse
 from fedwin.errors import UserError
+from fedwin.trees import nested
 
 _STOCK_KEYS = ("name", "folder", "data", "device", "threads")  # any others are for the node's other apps
 

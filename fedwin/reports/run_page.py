@@ -11,7 +11,6 @@ from fedwin.analysis.groups import Groups
 from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.typed import flatten
 from fedwin.reports import sections
 from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import MOST_PANELS, Panel, line_figure, roc_figure
@@ -21,6 +20,7 @@ from fedwin.store.image_scores import AnyScores, read_image_scores, scores_path,
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Multilabel, Segmentation, Task, build_task
 from fedwin.tasks.metrics import BY_PATIENT, IN_MM, LABELS, headings_of
+from fedwin.trees import flatten
 from fedwin.words import counted
 
 ROLES = {"unseen": "unseen sites", "train": "training sites"}

@@ -15,7 +15,6 @@ from torch import nn
 from fedwin import plugins
 from fedwin.configs.compose import read_arguments, read_config
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.typed import flatten
 from fedwin.errors import UserError, raise_problems
 from fedwin.methods import Method
 from fedwin.runtime.grid import SimulationGrid
@@ -28,6 +27,7 @@ from fedwin.strategies.exchange import Exchange
 from fedwin.strategies.fedwin import FedWinStrategy
 from fedwin.strategies.release import release_model
 from fedwin.strategies.rounds import first_state
+from fedwin.trees import flatten
 from fedwin.workflows.api import compose_keys
 from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import check_model, check_probes, check_rounds

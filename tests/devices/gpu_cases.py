@@ -21,7 +21,8 @@ import fedwin
 from fedwin import study
 from fedwin.clients import handlers
 from fedwin.clients.step import Step
-from fedwin.configs.compose import compose, group_options
+from fedwin.configs.compose import compose
+from fedwin.configs.groups import group_options
 from fedwin.configs.plan import targets_of
 from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.devices import graphs, rows, streams

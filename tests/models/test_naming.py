@@ -9,9 +9,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fedwin
-from fedwin.configs.compose import compose, to_yaml
+from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
+from fedwin.configs.yaml_files import to_yaml
 from fedwin.data.tensors import MEAN, STD
 from fedwin.errors import UserError
 from fedwin.models import build_network

@@ -4,11 +4,11 @@ import pytest
 
 from fedwin import simulate
 from fedwin.configs.compose import read_arguments
-from fedwin.configs.deployment_schema import ServeConfig, compose_served
+from fedwin.configs.deployment_schema import ServeConfig
 from fedwin.configs.plan import Plan
-from fedwin.configs.resume import compose_run
+from fedwin.configs.resume import compose_run, compose_served, compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig, compose_study
+from fedwin.configs.study_schema import StudyConfig
 from fedwin.errors import UserError
 from fedwin.probes.readout import input_steps
 from fedwin.workflows.study.arms import arm_configs

@@ -10,7 +10,7 @@ from fedwin import __main__
 from fedwin.clients.policy import read_policy
 from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.typed import flatten
+from fedwin.trees import flatten
 
 API = json.loads((Path(__file__).parent / "e96c842" / "api.json").read_text())
 SMALL = ["data.path=data", "held_out=[d]", "rounds=2", "data.image_size=32", "data.val_fraction=0.4"]

@@ -11,7 +11,8 @@ from support import COMPARISONS, tap
 import fedwin
 from fedwin import check, evaluate, export, predict, study
 from fedwin import simulate as simulate_command
-from fedwin.configs.compose import compose, group_options
+from fedwin.configs.compose import compose
+from fedwin.configs.groups import group_options
 from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.errors import UserError
 from fedwin.reports.run_page import write_run_report

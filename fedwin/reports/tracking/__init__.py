@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from typing import Any, Self
 
 from fedwin import plugins
-from fedwin.configs.typed import flatten
 from fedwin.errors import UserError, require_extra
 from fedwin.files import load_json, read_file, write_json
 from fedwin.store.checkpoint import Measurement, load_checkpoint
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks.metrics import mean
 from fedwin.tracker import Tracker
+from fedwin.trees import flatten
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,6 @@ import numpy as np
 from PIL import Image
 from torch import Tensor, nn
 
-from fedwin.configs.typed import merged
 from fedwin.data import Preprocessing
 from fedwin.data.images.preprocessing import Placement
 from fedwin.data.images.reader import UnreadableImage, read_placed
@@ -39,6 +38,7 @@ from fedwin.store.bundle.network import read_plan, restore_model, restore_probes
 from fedwin.store.bundle.site_model import SiteModel, load_site_model
 from fedwin.store.bundle.volumes import VolumeOutput, file_outputs
 from fedwin.tasks import Decision, Segmentation, build_task
+from fedwin.trees import merged
 
 __all__ = ["Bundle", "Outputs", "Prediction", "save_bundle"]
 

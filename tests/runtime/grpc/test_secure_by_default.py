@@ -11,7 +11,8 @@ from PIL import Image
 import fedwin
 from fedwin import node, serve
 from fedwin.clients.policy import read_policy
-from fedwin.configs.deployment_schema import ServeConfig, compose_served
+from fedwin.configs.deployment_schema import ServeConfig
+from fedwin.configs.resume import compose_served
 from fedwin.federation import protocol
 from fedwin.federation.secure.layout import MASKED
 from fedwin.runtime.grpc.kits import certificates
