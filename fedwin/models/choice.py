@@ -10,7 +10,7 @@ from fedwin.configs.plan import Plan
 from fedwin.errors import UserError
 from fedwin.models import build_network
 from fedwin.models.synced_norms import hide_synced_norms
-from fedwin.models.volume_nets import SmallNet3d, UNet3d
+from fedwin.models.unet import SmallNet3d, UNet3d
 
 
 def network_for(plan: Plan) -> nn.Module:
