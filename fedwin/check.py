@@ -39,13 +39,13 @@ class CheckConfig(DataKeys):
 
 
 def _shown(text: str) -> str:
-    """A file's name may hold bytes that are no text, and control characters."""
+    """Escape control characters, and bytes of a file's name that are no text."""
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
 
 
 def _commonest(counts: dict[str, int]) -> str:
     lines = [f"{name} ({count})" if len(counts) > 1 else name for name, count in list(counts.items())[:3]]
-    return "\n".join(lines + [f"and {len(counts) - 3} more"] * (len(counts) > 3))
+    return "\n".join([*lines, f"and {len(counts) - 3} more"] if len(counts) > 3 else lines)
 
 
 def _table(headings: list[str], rows: list[list[str]], numbers: int) -> Table:
@@ -60,7 +60,7 @@ def _table(headings: list[str], rows: list[list[str]], numbers: int) -> Table:
     return table
 
 
-def _print(report: "CheckReport", volumes: bool = False) -> None:
+def _print(report: "CheckReport", detail: str) -> None:
     from fedwin.data import merge_classes
 
     sites = report.sites
@@ -68,7 +68,7 @@ def _print(report: "CheckReport", volumes: bool = False) -> None:
         [name, str(s.images), str(s.patients or "-"), _commonest(s.sizes), _commonest(s.depths)]
         for name, s in sites.items()
     ]
-    console.print(_table(["site", "images", "patients", "sizes", "voxels" if volumes else "depths"], rows, 2))
+    console.print(_table(["site", "images", "patients", "sizes", detail], rows, 2))
     classes = merge_classes(list(site.classes) for site in sites.values())
     for start in range(0, len(classes), _CLASSES_A_TABLE):
         some = classes[start : start + _CLASSES_A_TABLE]
@@ -91,6 +91,7 @@ def _print(report: "CheckReport", volumes: bool = False) -> None:
 
 
 def _check(config: CheckConfig) -> int:
+    from fedwin.data.inputs import inputs_of
     from fedwin.workflows.check import check_data
 
     with show_progress():
@@ -98,7 +99,7 @@ def _check(config: CheckConfig) -> int:
     if config.format == "json":
         print(json.dumps(asdict(report), indent=2))
     else:
-        _print(report, config.data.volumes.enabled)
+        _print(report, inputs_of(config.data).detail)
     return int(config.strict and bool(report.problems))
 
 

@@ -5,21 +5,18 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedwin.clients.patch_batches import patch_batches
 from fedwin.clients.sources import Source
 from fedwin.clients.step import Batch
 from fedwin.configs.data_schema import BLENDS
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import TrainConfig
+from fedwin.data.inputs import Part, TrainingRows, inputs_of
 from fedwin.data.sides import settle_flip
 from fedwin.data.tensors import CHOSEN, draw_changes, rand_augmented, with_second_draw
 from fedwin.data.transforms import Transforms, draw_blend
-from fedwin.devices.rows import DeviceRows
+from fedwin.devices import is_gpu
 from fedwin.tasks import Task
-
-Part = tuple[int, np.ndarray]  # a site's number in its client, and rows of that site
 
 
 def round_batches(
@@ -30,9 +27,14 @@ def round_batches(
     number: int,
     seed: int,
     device: torch.device,
+    *,
+    apart: bool,
 ) -> Iterator[Batch]:
-    """A batch for each of `steps`, in round `number`."""
-    augment = settle_flip(plan, [(source.site, source.images, source.train) for source in sources])
+    """Yield a batch for each of `steps`, in round `number`.
+
+    With `apart`, as differential privacy needs, no image decides how another is mirrored or cut.
+    """
+    augment = settle_flip(plan, [(source.site, source.images, source.train) for source in sources], apart)
     transforms = Transforms(augment)
     sizes = [sum(len(rows) for _, rows in parts) for parts in steps]
     generator = torch.Generator().manual_seed(seed)
@@ -40,44 +42,35 @@ def round_batches(
     if augment.twice:
         changes = with_second_draw(changes, augment, generator, plan.data.masks)
     chosen = changes[:, CHOSEN].split(sizes)
-    rates = rate_factors(plan, number, len(steps))
-    priors = [task.prior(source.targets(task)[source.train], plan.train.balance) for source in sources]
-    changes, rate, prior = (
-        part.to(device, non_blocking=True) for part in (changes, torch.tensor(rates), torch.stack(priors))
+    rates = torch.tensor(rate_factors(plan, number, len(steps)))
+    priors = torch.stack([task.prior(one.targets(task)[one.train], plan.train.balance) for one in sources])
+    # Only CUDA stages the source of a copy that does not block. MPS would read it after it is freed.
+    changes, rates, priors = (
+        part.to(device, non_blocking=is_gpu(device)) for part in (changes, rates, priors)
     )
-    if plan.data.volumes.enabled:
-        pixels, targets = patch_batches(plan, task, sources, steps, seed, device)
-    else:
-        pixels = _joined([source.on(device, source.images) for source in sources], steps)
-        targets = _joined([source.on(device, source.targets(task)) for source in sources], steps)
-    for step, (parts, images, answers, own) in enumerate(
-        zip(steps, pixels, targets, changes.split(sizes), strict=True)
+    sites = [
+        TrainingRows(one.on(device, one.images), one.on(device, one.targets(task)), one.train)
+        for one in sources
+    ]
+    batches = inputs_of(plan.data).training_batches(sites, steps, seed, device, apart)
+    for step, (parts, (images, targets), own) in enumerate(
+        zip(steps, batches, changes.split(sizes), strict=True)
     ):
         if augment.rand_augment:
             images = rand_augmented(images, chosen[step])
-        images, masks = transforms(images, answers if plan.data.masks else None)
+        images, masks = transforms(images, targets if plan.data.masks else None)
         blend = draw_blend(augment, *images.shape[1:3]).to(device) if augment.used(*BLENDS) else None
-        by_site = [prior[domain].expand(len(rows) if parts[1:] else 1, -1) for domain, rows in parts]
-        yield Batch(images, answers if masks is None else masks, own, _end_to_end(by_site), rate[step], blend)
-
-
-def _joined(arrays: list[DeviceRows], steps: list[list[Part]]) -> Iterator[Tensor]:
-    """Each step's rows, from one array for each site."""
-    by_site = [
-        array.batches([rows for parts in steps for site, rows in parts if site == domain])
-        for domain, array in enumerate(arrays)
-    ]
-    return (_end_to_end([next(by_site[domain]) for domain, _ in parts]) for parts in steps)
-
-
-def _end_to_end(pieces: list[Tensor]) -> Tensor:
-    return torch.cat(pieces) if pieces[1:] else pieces[0]
+        if len(parts) == 1:
+            prior = priors[parts[0][0]][None]
+        else:
+            prior = torch.cat([priors[site].expand(len(rows), -1) for site, rows in parts])
+        yield Batch(images, targets if masks is None else masks, own, prior, rates[step], blend)
 
 
 def draw_steps(
     rows: list[np.ndarray], by_site: bool, keys: TrainConfig, rng: np.random.Generator
 ) -> list[list[Part]]:
-    """DSBN needs pooled batches `by_site`. Batch norm would learn to rely on that, so it gets a mix."""
+    """Draw each step's rows. DSBN needs batches `by_site`; batch norm would learn to rely on that."""
     if by_site:
         return [[part] for part in draw_batches(rows, keys, rng)]
     domains, joined = np.repeat(np.arange(len(rows)), [*map(len, rows)]), np.concatenate(rows)
@@ -88,7 +81,7 @@ def draw_steps(
 
 
 def draw_batches(rows: list[np.ndarray], keys: TrainConfig, rng: np.random.Generator) -> list[Part]:
-    """(site, rows) for each step. A batch holds one site's images, and every image is used once an epoch."""
+    """Draw (site, rows) for each step. A batch holds one site's images, and each is used once an epoch."""
     batches = []
     for _ in range(keys.epochs):
         # Near-equal sizes make two shapes a site at most. A lone image goes in twice: batch norm needs two.
@@ -103,16 +96,15 @@ def draw_batches(rows: list[np.ndarray], keys: TrainConfig, rng: np.random.Gener
 
 
 def rate_factors(plan: Plan, number: int, steps: int) -> list[float]:
-    """The share of the learning rate at each step of round `number`."""
+    """Return the share of the learning rate at each step of round `number`."""
     return [rate_factor(plan.train, (number - 1 + step / steps) / plan.rounds) for step in range(steps)]
 
 
 def rate_factor(keys: TrainConfig, progress: float) -> float:
-    """The share of the learning rate at `progress`, from 0 to 1, through the whole run."""
+    """Return the share of the learning rate at `progress`, from 0 to 1, through the whole run."""
     if progress < keys.warmup:
         return progress / keys.warmup
     if keys.schedule == "cosine":
         return (1 + math.cos(math.pi * (progress - keys.warmup) / (1 - keys.warmup))) / 2
-    return keys.decay ** sum(
-        progress >= milestone for milestone in keys.milestones if keys.schedule == "step"
-    )
+    passed = sum(progress >= milestone for milestone in keys.milestones) if keys.schedule == "step" else 0
+    return keys.decay**passed

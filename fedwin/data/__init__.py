@@ -2,24 +2,20 @@
 
 from fedwin.data.checks.before_run import warn_of_data
 from fedwin.data.checks.quick import quick_problems
-from fedwin.data.federation import Federation, open_federation, open_site, site_names
+from fedwin.data.federation import Federation, open_federation, open_site
 from fedwin.data.fingerprints import same_data
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import instance_uid, read_image
 from fedwin.data.labels import default_positive, match_classes, merge_classes
 from fedwin.data.site import Site
 from fedwin.data.splits import split_site
-from fedwin.data.tensors import augment, augment_with_masks, to_tensor
-from fedwin.data.walk import find_images
+from fedwin.data.tensors import to_tensor
 
 __all__ = [
     "Federation",
     "Preprocessing",
     "Site",
-    "augment",
-    "augment_with_masks",
     "default_positive",
-    "find_images",
     "instance_uid",
     "match_classes",
     "merge_classes",
@@ -28,7 +24,6 @@ __all__ = [
     "quick_problems",
     "read_image",
     "same_data",
-    "site_names",
     "split_site",
     "to_tensor",
     "warn_of_data",

@@ -1,4 +1,4 @@
-"""Decoded images, kept in memory-mapped files outside the data folder."""
+"""Decoded images and volumes, kept in memory-mapped files outside the data folder."""
 
 import hashlib
 import json
@@ -12,24 +12,30 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 from filelock import FileLock
 
+from fedwin.data.remarks import Remark, from_json, to_json
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError, os_errors
+from fedwin.files import owner_only
 
 _CHUNK_BYTES = 1 << 20
 
 log = logging.getLogger(__name__)
 
-Result = np.ndarray | tuple[np.ndarray, list[str]]  # a row's pixels, perhaps with its traits
+Item = TypeVar("Item")
+Made = TypeVar("Made")
+Index = dict[str, Any]
+Result = np.ndarray | tuple[np.ndarray, list[Remark]]  # a row's pixels, perhaps with remarks on them
 Decode = Callable[[int], Result]  # or it raises a UserError
 
 
@@ -49,84 +55,111 @@ def digest(parts: Iterable[object]) -> str:
 
 @cache
 def decoding_code() -> str:
-    """Part of an entry's state, so that no pixels outlive a change to the code that made them."""
-    here = Path(__file__).parent
-    files = [file for folder in ("images", "masks", "volumes") for file in here.glob(f"{folder}/*.py")]
-    files += [here / "site.py", here / "duplicates.py", here / "traits.py"]
+    """Return a digest of this package and its decoders, so that no pixels outlive the code that made them."""
+    files = sorted(Path(__file__).parent.rglob("*.py"))
     libraries = map(metadata.version, ("pillow", "pydicom", "imagecodecs"))
-    return digest([*(file.read_bytes() for file in sorted(files)), *libraries])
+    return digest([*(hashlib.sha256(file.read_bytes()).digest() for file in files), *libraries])
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Files that were made from one state of their sources, and an index that vouches for them."""
+
+    base: Path
+    suffixes: tuple[str, ...] = ()
+
+    def file(self, suffix: str) -> Path:
+        return self.base.with_name(f"{self.base.name}.{suffix}")
+
+    @contextmanager
+    def current(
+        self,
+        state: str,
+        make: Callable[[], Index],
+        stale: Callable[[Index], bool] | None = None,
+        needs: str = "",
+    ) -> Iterator[Index]:
+        """Lock the entry and give its index, after `make` has written the files unless they are of `state`.
+
+        The index is renamed into place last, so an entry that has one is whole whatever killed its writer.
+        """
+        with locked(self.base, needs):
+            index = read_index(self.file("json"))
+            is_whole = index.get("state") == state and index["crc32"] == self._checksums()
+            if not is_whole or (stale and stale(index)):
+                self.file("json").unlink(missing_ok=True)
+                index = make() | {"state": state, "crc32": self._checksums()}
+                write_index(self.file("json"), index)
+            yield index
+
+    def _checksums(self) -> list[int] | None:
+        checksums = [0] * len(self.suffixes)
+        with suppress(OSError):
+            for place, suffix in enumerate(self.suffixes):
+                with self.file(suffix).open("rb") as file:
+                    while piece := file.read(_CHUNK_BYTES):
+                        checksums[place] = zlib.crc32(piece, checksums[place])
+            return checksums
+        return None
 
 
 @dataclass
 class Decoded:
+    """The rows of a listing, decoded."""
+
     pixels: np.ndarray  # of the rows that could be decoded, read-only
     failures: dict[int, str]  # the other rows, with the cause
-    traits: dict[str, list[int]] = field(default_factory=dict)  # what decoding noticed, and in which rows
+    remarks: dict[Remark, list[int]] = field(default_factory=dict)  # and the rows that each applies to
     slot: str = ""
     state: str = ""  # it changes whenever the pixels do
+    volumes: Any = None  # the `Volumes` of which the pixels show a slice each
+
+    @property
+    def rows(self) -> np.ndarray:
+        """The listing's row for each of `pixels`."""
+        return np.delete(np.arange(len(self.pixels) + len(self.failures)), list(self.failures))
 
 
 @dataclass(frozen=True)
 class Cache:
+    """Entries that hold one array each, whose rows are decoded in threads."""
+
     folder: str | None = None
     threads: int = 0
 
     def get(
         self, slot: str, state: str, rows: int, shape: tuple[int, ...], decode: Decode, title: str
     ) -> Decoded:
-        """The pixels in `slot`, decoded now unless they were stored for this `state` of their files.
+        """Return the pixels in `slot`, decoded now unless they are stored for this `state` of their files."""
+        entry = Entry(cache_folder(self.folder) / slot[:32], ("u8",))
 
-        The index is renamed into place last, so an entry that has one is whole whatever killed its writer.
-        """
-        base, needs = (
-            cache_folder(self.folder) / slot[:32],
-            f"It needs {rows * math.prod(shape) / 1e6:,.0f} MB. ",
-        )
-        with locked(base, needs), warnings.catch_warnings(action="ignore"):
-            stored = _load(base, state, rows, shape)
-            if stored and not any(_decodes(decode, row) for row in stored.failures):
-                return stored
-            return _entry(base, self._write(base, state, rows, shape, decode, title), rows, shape)
+        def make() -> Index:
+            results = self._in_parallel(decode, rows, math.prod(shape))
+            return _write_rows(entry.file("u8"), results, progress(title, rows))
 
-    def _write(
-        self, base: Path, state: str, rows: int, shape: tuple[int, ...], decode: Decode, title: str
-    ) -> dict[str, Any]:
-        failures: dict[int, str] = {}
-        traits: dict[str, list[int]] = {}
-        checksum = 0
-        base.with_suffix(".json").unlink(missing_ok=True)
-        report = progress(title, rows)
-        with private_file(base.with_suffix(".u8")) as file:
-            for row, result in enumerate(self._in_parallel(decode, rows, math.prod(shape))):
-                if isinstance(result, str):
-                    failures[row] = result
-                else:
-                    pixels, found = result if isinstance(result, tuple) else (result, [])
-                    file.write(content := pixels.tobytes())
-                    checksum = zlib.crc32(content, checksum)
-                    for trait in found:
-                        traits.setdefault(trait, []).append(row)
-                report(row + 1)
-        index = {"state": state, "failures": failures, "traits": traits, "crc32": checksum}
-        write_index(base.with_suffix(".json"), index)
-        return index
+        def reads_now(index: Index) -> bool:
+            """Whether a file that failed can be read now, for instance since its decoder was installed."""
+            return any(not isinstance(_attempt(decode, row), str) for row, _ in index["failures"])
+
+        needs = f"It needs {rows * math.prod(shape) / 1e6:,.0f} MB. "
+        with warnings.catch_warnings(action="ignore"), entry.current(state, make, reads_now, needs) as index:
+            failures = dict(index["failures"])
+            whole = (rows - len(failures), *shape)
+            pixels = (
+                np.memmap(entry.file("u8"), "u1", "r", shape=whole) if whole[0] else np.empty(whole, "u1")
+            )
+        remarks = {from_json(remark): found for remark, found in index["remarks"]}
+        return Decoded(pixels, failures, remarks, entry.base.name, digest([state, index["crc32"], failures]))
 
     def _in_parallel(self, decode: Decode, rows: int, row_bytes: int) -> Iterator[Result | str]:
-        """Results in order, with only a few chunks in memory. Decoders release the interpreter's lock."""
-        threads = self.threads or min(8, os.cpu_count() or 1)
+        """Yield each row or why it failed, with a few chunks in memory. Decoders release the global lock."""
+        threads = self.threads or usual_threads()
         step = max(1, min(64, _CHUNK_BYTES // row_bytes, rows // threads))
 
         def chunk(start: int) -> list[Result | str]:
             return [_attempt(decode, row) for row in range(start, min(start + step, rows))]
 
-        with ThreadPoolExecutor(threads) as pool:
-            pending: deque[Future[list[Result | str]]] = deque()
-            for start in range(0, rows, step):
-                pending.append(pool.submit(chunk, start))
-                if len(pending) > threads:
-                    yield from pending.popleft().result()
-            for future in pending:
-                yield from future.result()
+        return chain.from_iterable(read_ahead(chunk, range(0, rows, step), threads, threads))
 
 
 def _attempt(decode: Decode, row: int) -> Result | str:
@@ -136,31 +169,38 @@ def _attempt(decode: Decode, row: int) -> Result | str:
         return str(error)
 
 
-def _decodes(decode: Decode, row: int) -> bool:
-    """A file that failed may read now, for instance once its decoder is installed."""
-    return not isinstance(_attempt(decode, row), str)
+def _write_rows(path: Path, results: Iterable[Result | str], report: Callable[[int], None]) -> Index:
+    failures: list[tuple[int, str]] = []
+    remarks: dict[Remark, list[int]] = {}
+    with private_file(path) as file:
+        for row, result in enumerate(results):
+            if isinstance(result, str):
+                failures.append((row, result))
+            else:
+                pixels, found = result if isinstance(result, tuple) else (result, [])
+                file.write(pixels.tobytes())
+                for remark in dict.fromkeys(found):
+                    remarks.setdefault(remark, []).append(row)
+            report(row + 1)
+    return {"failures": failures, "remarks": [(to_json(remark), rows) for remark, rows in remarks.items()]}
 
 
-def _entry(base: Path, index: dict[str, Any], rows: int, shape: tuple[int, ...]) -> Decoded:
-    failures = {int(row): cause for row, cause in index["failures"].items()}
-    shape = (rows - len(failures), *shape)
-    pixels = (
-        np.memmap(base.with_suffix(".u8"), np.uint8, "r", shape=shape) if shape[0] else np.empty(shape, "u1")
-    )
-    return Decoded(
-        pixels, failures, index["traits"], base.name, digest([index["state"], index["crc32"], failures])
-    )
+def usual_threads() -> int:
+    return min(8, os.cpu_count() or 1)
 
 
-def _load(base: Path, state: str, rows: int, shape: tuple[int, ...]) -> Decoded | None:
-    try:
-        index = read_index(base.with_suffix(".json"))
-        if index["state"] != state:
-            return None
-        stored = _entry(base, index, rows, shape)
-        return stored if zlib.crc32(stored.pixels.reshape(-1).data) == index["crc32"] else None
-    except (OSError, ValueError, KeyError, TypeError):  # absent or damaged: it is made again
-        return None
+def read_ahead(
+    read: Callable[[Item], Made], items: Iterable[Item], threads: int, ahead: int
+) -> Iterator[Made]:
+    """Yield `read(item)` for each item in order, while threads work on the next `ahead` of them."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[Made]] = deque()
+        for item in items:
+            pending.append(pool.submit(read, item))
+            if len(pending) > ahead:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 @contextmanager
@@ -181,7 +221,7 @@ def write_index(path: Path, index: dict[str, Any]) -> None:
 
 
 def read_index(path: Path) -> dict[str, Any]:
-    """What `write_index` wrote, or nothing if it is absent or damaged."""
+    """Return what `write_index` wrote, or nothing if it is absent or damaged."""
     try:
         checksum, _, text = path.read_bytes()[1:-1].partition(b",")
         return json.loads(text) if int(checksum) == zlib.crc32(text) else {}
@@ -191,10 +231,10 @@ def read_index(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def private_file(path: Path) -> Iterator[BinaryIO]:
-    """A file that only its owner can read, which replaces `path` once it is whole."""
+    """Open a file that only its owner can read, which replaces `path` once it is whole."""
     partial = path.with_suffix(".partial")
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        with open(partial, "wb", opener=owner_only) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -204,7 +244,7 @@ def private_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def progress(title: str, total: int) -> Callable[[int], None]:
-    """Logs the count done: often for a terminal's bar, seldom for a log file, never for a short job."""
+    """Return a logger of the count done: often for a terminal, seldom for a file, never for a short job."""
     interval = 0.5 if sys.stderr and sys.stderr.isatty() else 30.0
     start = last = time.monotonic()
 

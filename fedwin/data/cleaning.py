@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.doubts import are_measurements
 from fedwin.data.images import dicom
 from fedwin.data.labels import (
     JOINERS,
     LIST_MARKS,
+    are_measurements,
     in_order,
     merge_classes,
     name_key,

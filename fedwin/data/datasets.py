@@ -14,6 +14,7 @@ from fedwin.configs.data_schema import DataConfig
 from fedwin.data.cache import Decoded, digest
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import read_image
+from fedwin.data.inputs import inputs_of
 from fedwin.data.listing import Listing, text_table
 from fedwin.data.site import Site
 from fedwin.errors import UserError
@@ -33,8 +34,7 @@ class DatasetSite(Site):
         data: DataConfig,
         further: Sequence[Preprocessing] = (),
     ) -> None:
-        if data.volumes.enabled:
-            raise UserError("A Dataset serves images. Give volumes in a manifest or in folders.")
+        inputs_of(data).require_images("A Dataset serves images. Give volumes in a manifest or in folders.")
         if data.masks or data.findings:
             raise UserError("A Dataset serves task=classification. Give masks or findings in a manifest.")
         count = None if isinstance(dataset, IterableDataset) else len(dataset)  # type: ignore[arg-type]
@@ -50,7 +50,9 @@ class DatasetSite(Site):
                 for steps, pixels in images.items():
                     pixels.append(read_image(_picture(item[0]), steps))
                 labels.append(_label(item[1], classes))
-                patients.append(str(np.asarray(item[2]).item()) if item[2:] and item[2] is not None else "")
+                patients.append(
+                    str(np.asarray(item[2]).item()) if len(item) == 3 and item[2] is not None else ""
+                )
             except UserError as error:
                 raise UserError(f"Item {index} of the dataset of {name}: {error}") from error
         if not labels:

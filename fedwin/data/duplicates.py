@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedwin.data.cache import Cache, Decoded, digest
+from fedwin.data.cache import Entry, Index, cache_folder, digest
+from fedwin.data.site import Site
 
 _GRID = 4  # an image's signature is the mean grey of each cell of this grid
 _SIGNATURE_TOLERANCE = 3.0  # grey levels
@@ -38,7 +39,7 @@ def _alike(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def find_duplicates(arrays: Sequence[np.ndarray]) -> list[list[Place]]:
-    """The groups that show one picture, other than a flat colour, among arrays of uint8 [N, H, W, 3]."""
+    """Find the groups that show one picture, other than a flat colour, in arrays of uint8 [N, H, W, 3]."""
     from scipy.cluster.hierarchy import DisjointSet
     from scipy.spatial import KDTree
 
@@ -72,27 +73,20 @@ def find_duplicates(arrays: Sequence[np.ndarray]) -> list[list[Place]]:
     )
 
 
-def cached_duplicates(entries: Sequence[Decoded], folder: str | None) -> list[list[Place]]:
-    """As `find_duplicates`, sought once for all the processes and runs that read these pixels."""
-    starts = np.cumsum([0, *(len(entry.pixels) for entry in entries)])
-    if not starts[-1]:
+def copies_among(sites: Sequence[Site]) -> list[list[Place]]:
+    """Return the groups of images that show one picture, as (which site, which row of its listing).
+
+    They are sought once for all the processes and runs that read these pixels.
+    """
+    real = [which for which, site in enumerate(sites) if not site.synthetic and len(site.listing.table)]
+    if not real:
         return []
+    decoded = [sites[which].decoded for which in real]
 
-    def numbered(_: int) -> np.ndarray:
-        """Each image's group, from 1; or 0."""
-        numbers = np.zeros(starts[-1], np.int32)
-        for number, group in enumerate(find_duplicates([entry.pixels[..., :3] for entry in entries]), 1):
-            numbers[[starts[which] + row for which, row in group]] = number
-        return numbers
+    def search() -> Index:
+        return {"groups": find_duplicates([one.pixels[..., :3] for one in decoded])}
 
-    slot, state = (
-        digest(["copies", *(e.slot for e in entries)]),
-        digest(e.state + str(e.failures) for e in entries),
-    )
-    stored = Cache(folder, 1).get(slot, state, 1, (4 * int(starts[-1]),), numbered, "Looking for copies")
-    numbers, groups = np.asarray(stored.pixels[0]).view(np.int32), dict[int, list[Place]]()
-    for which in range(len(entries)):
-        own = numbers[starts[which] : starts[which + 1]]
-        for row in np.flatnonzero(own).tolist():
-            groups.setdefault(own[row], []).append((which, row))
-    return list(groups.values())
+    slot, state = digest(["copies", *(one.slot for one in decoded)]), digest(one.state for one in decoded)
+    with Entry(cache_folder(sites[real[0]].data.cache) / slot[:32]).current(state, search) as index:
+        rows = [one.rows for one in decoded]
+        return [[(real[which], int(rows[which][row])) for which, row in group] for group in index["groups"]]

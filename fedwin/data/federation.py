@@ -14,7 +14,6 @@ from fedwin.data.site import SKIP_HINT, Site
 from fedwin.data.site_keys import keys_at, own_keys
 from fedwin.data.splits import divide_sites
 from fedwin.data.synthetic.hospitals import DEFAULT_HOSPITALS, SyntheticSite, hospital_names
-from fedwin.data.volumes.site import VolumeSite
 from fedwin.errors import UserError, raise_problems
 from fedwin.words import counted
 
@@ -32,8 +31,7 @@ class Federation:
 def open_federation(
     data: DataConfig, *, seed: int, num_clients: int | None, held_out: list[str]
 ) -> Federation:
-    """The training and unseen sites. `seed` matters only where `num_clients` divides sites."""
-    _require_path(data)
+    """Open the training and unseen sites. `seed` matters only where `num_clients` divides sites."""
     if data.is_synthetic:
         return _synthetic_federation(data, num_clients, held_out)
     catalogue = read_catalogue(data)
@@ -60,8 +58,7 @@ def open_federation(
 
 
 def open_site(data: DataConfig, name: str) -> Site:
-    """One site alone. Where the data hold several, it is the one called `name`, or that of `data.sites`."""
-    _require_path(data)
+    """Open one site. Where the data hold several, it is the one called `name`, or that of `data.sites`."""
     if data.is_synthetic:
         return SyntheticSite(name, data)
     if data.site_keys and not own_keys(data, name):
@@ -75,20 +72,6 @@ def open_site(data: DataConfig, name: str) -> Site:
     site = _opened(Catalogue({found: one_listing(catalogue, found)}), [found], data)[found]
     site.name = name
     return site
-
-
-def _require_path(data: DataConfig) -> None:
-    if data.is_synthetic and data.volumes.enabled:
-        raise UserError(
-            "data.volumes.enabled=true needs data.path: the synthetic hospitals have only images."
-        )
-
-
-def site_names(data: DataConfig) -> list[str]:
-    """Every site that a run could train on or hold out."""
-    if data.is_synthetic:
-        return in_order(data.chosen_sites) or hospital_names(DEFAULT_HOSPITALS + data.synthetic.unseen)
-    return chosen_names(data, read_catalogue(data))
 
 
 def chosen_names(data: DataConfig, catalogue: Catalogue) -> list[str]:
@@ -128,10 +111,10 @@ def matched_sites(key: str, asked: Iterable[object], names: list[str]) -> list[s
 
 
 def site_of(name: str, listing: Listing, data: DataConfig, **over: Any) -> Site:
-    """The listing cleaned, under the keys that hold at that site."""
+    """Make a site of the listing, cleaned under the keys that hold at that site."""
     keys = replace(keys_at(data, name), **over)
     listing, bad = cleaned(name, listing, keys)
-    return (VolumeSite if data.volumes.enabled else Site)(name, listing, keys, bad)
+    return Site(name, listing, keys, bad)
 
 
 def _opened(catalogue: Catalogue, names: list[str], data: DataConfig) -> dict[str, Site]:

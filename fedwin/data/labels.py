@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from itertools import permutations
+from statistics import median
 
 import numpy as np
 
@@ -14,6 +15,7 @@ JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
 PERSON = r"(patient|pat|pt|subject|subj|sub|case|participant)[_ -]?\d+"
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
+_FRACTION = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?")
 _DIGITS = re.compile(r"[0-9]{1,18}")
 _TOKENS = re.compile(r"[^\W\d]+|\d+|[+<>]|^-|-$")  # ER+ is not ER-, nor is 1-11 the same as 11-1
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\u200e\u200f\u2060\ufeff]")
@@ -128,6 +130,12 @@ def id_in(path: str) -> str:
     """What in a path is evidently a person's id, such as `patient_007`, or ""."""
     found = re.search(rf"(?<![a-z]){PERSON}", path, re.IGNORECASE)
     return found[0] if found else ""
+
+
+def are_measurements(counts: Counter[str]) -> bool:
+    """Whether labels are mostly decimals that few images share, as no grades are."""
+    fractions = sum(bool(_FRACTION.fullmatch(name_key(label))) for label in counts)
+    return len(counts) >= 4 and 2 * fractions > len(counts) and median(counts.values()) < 5
 
 
 def placeholders(labels: Iterable[str]) -> list[str]:

@@ -49,7 +49,7 @@ class Listing:
     def where(self, *rows: int) -> str:
         if not self.origin:
             return str(self.table.at[rows[0], "path"])
-        return f"{self.origin}, row{'s' * (len(rows) > 1)} {some(map(str, rows), 20)}"
+        return f"{self.origin}, {'rows' if len(rows) > 1 else 'row'} {some(map(str, rows), 20)}"
 
 
 @dataclass

@@ -19,7 +19,8 @@ def read_names(listing: Listing, data: DataConfig) -> None:
     """Drop the excluded rows. Then fill the patients and labels that the listing leaves blank."""
     if data.exclude:
         excluded = listing.table["path"].map(lambda path: is_excluded(path, data.exclude)).astype(bool)
-        listing.asked += [f"images that data.exclude leaves out: {excluded.sum()}."] * bool(excluded.any())
+        if excluded.any():
+            listing.asked.append(f"images that data.exclude leaves out: {excluded.sum()}.")
         listing.table = listing.table[~excluded]
     if not data.pattern:
         return

@@ -11,6 +11,7 @@ from PIL import Image
 
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.configs.plan import Plan
+from fedwin.data.inputs import inputs_of
 from fedwin.data.site import Site
 
 _SIDE = re.compile(
@@ -24,16 +25,17 @@ _OPPOSITE = -0.8  # a cosine
 _found: WeakKeyDictionary[Site, bool] = WeakKeyDictionary()  # so that a site's images are judged once a run
 
 
-def settle_flip(plan: Plan, sites: Iterable[tuple[Site, np.ndarray, np.ndarray]]) -> AugmentConfig:
-    """The run's augmentation with `flip=auto` decided, for these sites, their images and their training rows.
+def settle_flip(
+    plan: Plan, sites: Iterable[tuple[Site, np.ndarray, np.ndarray]], apart: bool = False
+) -> AugmentConfig:
+    """Decide `flip=auto` for these sites, their images and their training rows.
 
-    Any structure may be one of a pair, and a volume's sides are the patient's. In a private run no image may
-    decide what is done to another.
+    Any structure may be one of a pair. With `apart`, no image may decide what is done to another.
     """
     data = plan.data
     if data.augment.flip != "auto":
         return data.augment
-    unsafe = data.masks or data.volumes.enabled or plan.privacy.epsilon is not None
+    unsafe = apart or data.masks or not inputs_of(data).may_mirror
     unsafe = unsafe or any(map(_SIDE.search, plan.classes)) or any(_shows_sides(*site) for site in sites)
     return replace(data.augment, flip=not unsafe)
 

@@ -1,35 +1,34 @@
-"""One hospital's images and what is known about them."""
+"""One hospital's images or volumes, what is known about them, and what they leave open."""
 
 import os
-import warnings
 from bisect import bisect
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from PIL import Image
 
-from fedwin.configs.data_schema import OWN_STEPS, DataConfig
-from fedwin.data import traits
-from fedwin.data.cache import Cache, Decoded, cache_folder, decoding_code, digest
-from fedwin.data.doubts import lost_structures, own_doubts, shared_doubts
-from fedwin.data.duplicates import Place, cached_duplicates
+from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.volume_defaults import DATASET_FILE, declared_void
+from fedwin.data.cache import Decoded, cache_folder, digest
 from fedwin.data.fingerprints import Stamp, file_hashes, fingerprint_of
-from fedwin.data.images.pixels import looks_like_mask
 from fedwin.data.images.preprocessing import Preprocessing
-from fedwin.data.images.reader import describe, open_image
-from fedwin.data.labels import in_order
+from fedwin.data.images.reader import open_image
+from fedwin.data.inputs import ImageInputs, SiteFiles, inputs_of
+from fedwin.data.labels import are_measurements, in_order, name_key, placeholders
 from fedwin.data.listing import SEPARATOR, Listing, some
-from fedwin.data.masks.meaning import VOID, without_void
-from fedwin.data.masks.values import MaskReader
+from fedwin.data.remarks import GUESSES, Flag, Lost, Marked, Spacing, of_kind
+from fedwin.data.site_keys import site_entries
 from fedwin.errors import UserError, raise_problems
+from fedwin.words import counted
 
 SKIP_HINT = "data.skip_bad=true goes on without them"
+_MOST_LOST = 0.1  # of the masks that show a class
 
 
 class Site:
@@ -44,15 +43,13 @@ class Site:
     awaits_keys = False  # as a node's does before a run, whose keys may yet settle a doubt
 
     def __init__(self, name: str, listing: Listing, data: DataConfig, skipped: int = 0) -> None:
-        self.name = name
+        self.name, self.data, self.inputs = name, data, inputs_of(data)
         self.findings = list(data.findings)
-        self.listing = listing
+        self.listing = replace(listing, store=self.inputs.store(listing.store))
         self.has_masks = "mask" in listing.table and (
             data.masks or not (data.findings or listing.table["label"].any())
         )
-        self._data = data
         self._skipped = skipped
-        self._cache = Cache(data.cache, data.decode_threads)
         self._decoded: dict[Preprocessing, Decoded] = {}
         self._settled: set[Preprocessing] = set()
 
@@ -68,22 +65,17 @@ class Site:
 
     @cached_property
     def _unreadable(self) -> dict[int, str]:
-        if not (self._data.skip_bad or self._data.layout == "pacs"):
+        if not (self.data.skip_bad or self.data.layout == "pacs"):
             return {}
-        return self.decoded.failures if self._data.skip_bad or len(self.decoded.failures) == 1 else {}
-
-    @property
-    def data(self) -> DataConfig:
-        """The keys by which it is read."""
-        return self._data
+        return self.decoded.failures if self.data.skip_bad or len(self.decoded.failures) == 1 else {}
 
     @property
     def decoded(self) -> Decoded:
-        """Under the preprocessing of those keys."""
-        return self.decode(Preprocessing.of(self._data))
+        """The listing's rows under the preprocessing of the site's own keys."""
+        return self.decode(Preprocessing.of(self.data))
 
     def table_rows(self, listed: Sequence[int]) -> list[int]:
-        """Where these rows of the listing are in the table, if they are."""
+        """Return where these rows of the listing are in the table, if they are."""
         return [row - bisect(self._left_out, row) for row in listed if row not in self._unreadable]
 
     @cached_property
@@ -100,18 +92,18 @@ class Site:
         """Its labels or, with masks, the numbers from 0 to the highest class in them or in a structure."""
         if not self.has_masks:
             return in_order(set(self.table["label"]) - {""})
-        named = [number for classes in self._data.structures.values() for number in classes]
+        named = [number for classes in self.data.structures.values() for number in classes]
         highest = max(named or [1, *self.mask_counts])
         return [str(number) for number in range(max(highest, 1) + 1)]
 
     @cached_property
     def mask_counts(self) -> Counter[int]:
         """How many masks show each class."""
-        masks = self.masks(Preprocessing.of(self._data)) if len(self) else np.empty(0)
-        return Counter(number for mask in masks for number in np.flatnonzero(np.bincount(mask.flat)).tolist())
+        remarks = self._usable(Preprocessing.of(self.data)).remarks if len(self) else {}
+        return Counter({marked.number: len(rows) for marked, rows in of_kind(Marked, remarks).items()})
 
     def counts(self) -> dict[str, int]:
-        """How many images there are of each class, or that show each finding or class of a mask."""
+        """Count the images of each class, or that show each finding or class of a mask."""
         if self.has_masks:
             return {name: self.mask_counts[number] for number, name in enumerate(self.classes) if number}
         labels = Counter(self.table["label"])
@@ -128,57 +120,50 @@ class Site:
         """Why they were left out."""
         return [*self.listing.problems, *self._unreadable.values()]
 
-    def images(self, preprocessing: Preprocessing) -> np.ndarray:
-        """uint8 [N, H, W, 3], read-only and memory-mapped."""
-        return self._pixels(preprocessing)[..., :3]
+    def images(self, preprocessing: Preprocessing) -> Any:
+        """Return uint8 [N, H, W, 3], read-only and memory-mapped, or `Volumes`."""
+        return self.inputs.images(self._usable(preprocessing))
 
     def read(self, row: int, preprocessing: Preprocessing) -> np.ndarray:
-        """One row of `images`, decoded now and not cached, for sizes at which the cache would be large."""
-        steps = self._own_steps(preprocessing)
-        image = open_image(self.listing.store.fetch(self.table["path"].iat[row]), steps, traits.DOUBTS)
+        """Decode one row of `images` without the cache, for sizes at which that would be large."""
+        steps = preprocessing.with_own(self.data)
+        image = open_image(self.listing.store.fetch(self.table["path"].iat[row]), steps, may_guess=True)
         return steps.apply(image.picture, image.aspect)[0]
 
-    def masks(self, preprocessing: Preprocessing) -> np.ndarray:
-        """uint8 [N, S, S]: each pixel's class. A void pixel is in no structure, so it is 0 here."""
+    def masks(self, preprocessing: Preprocessing, keep_void: bool = False) -> Any:
+        """Return each pixel's class, uint8 [N, H, W], or `Volumes`. A void pixel is 0 unless it is kept."""
         if not self.has_masks:
             raise UserError(f"Site {self.name} has no masks: its data hold a class for each image.")
-        masks = self._pixels(preprocessing)[..., 3]
-        return without_void(masks) if traits.VOID in self.decode(preprocessing).traits else masks
+        return self.inputs.masks(self._usable(preprocessing), keep_void)
 
     def masks_with_void(self, preprocessing: Preprocessing) -> np.ndarray:
         """As `masks`, but an undecided pixel is `VOID`, so that losses and scores can leave it out."""
-        has_void = self._data.strict and traits.VOID in self.decode(preprocessing).traits
-        return self._pixels(preprocessing)[..., 3] if has_void else self.masks(preprocessing)
+        return self.masks(preprocessing, keep_void=self.data.strict)
 
     def previews(self, preprocessing: Preprocessing) -> tuple[np.ndarray, np.ndarray | None]:
-        """Pictures to look at, and any masks of theirs: as `images` and `masks`, even for volumes."""
-        return self.images(preprocessing), self.masks(preprocessing) if self.has_masks else None
+        """Return a picture of each row, and any masks of those. That of a volume is one slice."""
+        decoded, pictures = self._usable(preprocessing), ImageInputs(self.data)
+        return pictures.images(decoded), pictures.masks(decoded, keep_void=False) if self.has_masks else None
 
     def spacings(self, preprocessing: Preprocessing) -> np.ndarray:
-        """[N, 2]: the height and width in mm of a pixel of each of `masks`, or NaN where it is unknown."""
+        """Return the height and width in mm of a pixel of each of `masks`, or NaN where it is unknown."""
         spacings = np.full((len(self), 2), np.nan)
-        for trait, rows in ({} if self.synthetic else self.decode(preprocessing).traits).items():
-            if trait.startswith(traits.SPACING):
-                spacings[self.table_rows(rows)] = [*map(float, trait.split()[1:])]
+        for spacing, rows in of_kind(Spacing, self.decode(preprocessing).remarks).items():
+            spacings[self.table_rows(rows)] = spacing.height, spacing.width
         return spacings
 
     def described(self) -> list[tuple[str, str]]:
-        """Each image's size and depth, from its header."""
-        side, fetch = max(self._data.image_shape), self.listing.store.fetch
-        with warnings.catch_warnings(action="ignore"):  # decoders remark on files that they read well
-            found = [
-                (side, side, "8-bit RGB") if self.synthetic else describe(fetch(path))
-                for path in self.table["path"]
-            ]
-        return [(f"{width} x {height}", depth) for width, height, depth in found]
+        """Return each image's size and depth, or each volume's size and voxels."""
+        sources = map(self.listing.store.fetch, self.table["path"])
+        return self.inputs.described(self._usable(Preprocessing.of(self.data)), sources) if len(self) else []
 
     def named(self, rows: list[int], column: str = "path", most: int = 5) -> str:
-        """The first few of these rows of the listing, for a message."""
+        """Name the first few of these rows of the listing, for a message."""
         return some(self.listing.table[column].to_numpy()[rows], most)
 
     def require_settled(self, preprocessing: Preprocessing) -> None:
         """Stop at whatever reading had to guess, unless `data.strict` is off."""
-        if self._data.strict and preprocessing not in self._settled:
+        if self.data.strict and preprocessing not in self._settled:
             decoded = self.decode(preprocessing)
             doubts = [*own_doubts(self, decoded), *([] if self.awaits_keys else shared_doubts(self, decoded))]
             raise_problems(f"At {self.name}", doubts)
@@ -186,65 +171,36 @@ class Site:
 
     def require_learnable(self) -> None:
         """Stop if resizing erases a structure that this site would train on."""
-        if self._data.strict and not self.awaits_keys:
+        if self.data.strict and not self.awaits_keys:
             raise_problems(f"At {self.name}", (text for text, often in lost_structures(self) if often))
 
-    def _pixels(self, preprocessing: Preprocessing) -> np.ndarray:
-        decoded = self.decode(preprocessing)
+    def _usable(self, preprocessing: Preprocessing) -> Decoded:
+        """Return the table's rows, decoded, or stop at any that cannot be read or leaves a doubt."""
+        decoded, files = self.decode(preprocessing), "images or masks" if self.has_masks else "images"
         failures = (cause for row, cause in decoded.failures.items() if row not in self._unreadable)
-        raise_problems(
-            f"Site {self.name} has images{' or masks' * self.has_masks} that cannot be read ({SKIP_HINT})",
-            failures,
-        )
+        raise_problems(f"Site {self.name} has {files} that cannot be read ({SKIP_HINT})", failures)
         self.require_settled(preprocessing)
         if len(decoded.pixels) > len(self):  # some that were skipped do decode with this preprocessing
-            rows = np.delete(np.arange(len(self.listing.table)), list(decoded.failures))
-            return decoded.pixels[~np.isin(rows, list(self._unreadable))]
+            kept = ~np.isin(decoded.rows, self._left_out)
+            return replace(
+                decoded, pixels=decoded.pixels[kept], volumes=decoded.volumes and decoded.volumes[kept]
+            )
         if not len(self):
             raise_problems(f"Site {self.name} has no readable image", self.problems)
-        return decoded.pixels
+        return decoded
 
     def decode(self, preprocessing: Preprocessing) -> Decoded:
-        """The pixels of the listing's rows, and the rows that fail, which raise nothing here.
+        """Return the listing's rows, decoded. Those that fail raise nothing here."""
+        steps = preprocessing.with_own(self.data)
+        if steps not in self._decoded:
+            self._decoded[steps] = self._decode(steps)
+        return self._decoded[steps]
 
-        A mask is a fourth channel.
-        """
-        preprocessing = self._own_steps(preprocessing)
-        if preprocessing not in self._decoded:
-            self._decoded[preprocessing] = self._decode(preprocessing)
-        return self._decoded[preprocessing]
-
-    def _own_steps(self, preprocessing: Preprocessing) -> Preprocessing:
-        own = {key: value for key in OWN_STEPS if (value := getattr(self._data, key)) is not None}
-        return replace(preprocessing, **own)
-
-    def _decode(self, preprocessing: Preprocessing) -> Decoded:
-        paths, store = self.listing.table["path"].tolist(), self.listing.store
-        masks = self.listing.table["mask"].tolist() if self.has_masks else []
-        reader = MaskReader(self.name, masks, self._data, preprocessing.frame)
-
-        def read(row: int) -> tuple[np.ndarray, list[str]]:
-            image = open_image(store.fetch(paths[row]), preprocessing, traits.DOUBTS)
-            pixels, placement = preprocessing.apply(image.picture, image.aspect)
-            found = image.doubts + [traits.LIKE_A_MASK] * looks_like_mask(image.picture)
-            if not masks:
-                return pixels, found
-            whole, noticed = reader.read(masks[row], image)
-            mask = placement.squared(whole, Image.Resampling.NEAREST)
-            before, after = (set(np.flatnonzero(one.histogram()).tolist()) for one in (whole, mask))
-            lost = [f"{traits.LOST}{number}" for number in before - after - {0, VOID}]
-            if image.spacing:
-                found.append(traits.SPACING + " ".join(map(str, placement.spacing(image.spacing))))
-            return np.dstack([pixels, np.asarray(mask)]), [*dict.fromkeys(found + noticed + lost)]
-
-        return self._cache.get(
-            slot=digest([self.folder, self.name, preprocessing, masks and reader.settings]),
-            state=self._state(self._contents()),
-            rows=len(paths),
-            shape=(*preprocessing.shape, 4 if masks else 3),
-            decode=read,
-            title=f"Reading {self.name}",
-        )
+    def _decode(self, steps: Preprocessing) -> Decoded:
+        table = self.listing.table
+        paths, masks = table["path"].tolist(), table["mask"].tolist() if self.has_masks else []
+        files = SiteFiles(self.name, self.folder, self.listing.store, paths, masks, self._contents())
+        return self.inputs.decode(files, steps)
 
     @cached_property
     def folder(self) -> str:
@@ -253,24 +209,19 @@ class Site:
         return start[: start.rfind(os.sep) + 1]
 
     def _contents(self) -> list[str]:
-        """For each row of the listing, a digest of the bytes of its image and of its masks."""
+        """Return, for each row of the listing, a digest of the bytes of its image and of its masks."""
         table, store = self.listing.table, self.listing.store
         masks = table["mask"] if self.has_masks else [""] * len(table)
         rows = [
-            store.files(path) + mask.split(SEPARATOR) * bool(mask)
+            store.files(path) + (mask.split(SEPARATOR) if mask else [])
             for path, mask in zip(table["path"], masks, strict=True)
         ]
-        index = cache_folder(self._data.cache) / f"{digest([self.folder, self.name])[:32]}-files.json"
+        index = cache_folder(self.data.cache) / f"{digest([self.folder, self.name])[:32]}-files.json"
         hashes = file_hashes(chain.from_iterable(rows), index)
         return [digest(map(hashes.get, files)) for files in rows]
 
-    def _state(self, contents: list[str]) -> str:
-        """What the cached pixels rest on, beside the keys."""
-        names = self.listing.table[["path", *["mask"] * self.has_masks]].itertuples(False, None)
-        return digest(chain([decoding_code()], names, contents))
-
     def fingerprint(self) -> str:
-        """Changes with the images' and masks' bytes, names, labels, patients and splits, not their place.
+        """Return a digest of the files' bytes, names, labels, patients and splits, but not of their place.
 
         `same_data` compares two.
         """
@@ -287,20 +238,61 @@ class Site:
         return fingerprint_of(chain(images, map(size, masks)), contents)
 
     def part(self, name: str, rows: np.ndarray, *, first: bool) -> "Site":
-        """Some of the listing's rows as a site of their own. The first part answers for the skipped ones."""
+        """Make a site of some of the listing's rows. The first part answers for the skipped ones."""
         listing = replace(self.listing, table=self.listing.table.iloc[rows].reset_index(drop=True))
         if not first:
             listing.problems, listing.notes, listing.doubts, listing.asked = [], [], [], []
-        kind = type(self) if self._data.volumes.enabled else Site
-        return kind(name, listing, self._data, self._skipped if first else 0)
+        return Site(name, listing, self.data, self._skipped if first else 0)
 
 
-def copies_among(sites: Sequence[Site]) -> list[list[Place]]:
-    """The groups of images that show one picture, as (which site, which row of its listing)."""
-    real = [which for which, site in enumerate(sites) if not site.synthetic and len(site.listing.table)]
-    if not real:
-        return []
-    decoded = [sites[which].decoded for which in real]
-    rows = [np.delete(np.arange(len(one.pixels) + len(one.failures)), [*one.failures]) for one in decoded]
-    groups = cached_duplicates(decoded, sites[real[0]].data.cache)
-    return [[(real[which], int(rows[which][row])) for which, row in group] for group in groups]
+def own_doubts(site: Site, decoded: Decoded) -> Iterator[str]:
+    """Yield what the data leave open and only the site's own keys settle. Each text names the key."""
+    mapped = {name_key(str(label)) for label in site_entries(site.data.label_map, site.name).values()}
+    counts = Counter(site.table["label"])
+    for label in in_order(label for label in placeholders(counts) if name_key(label) not in mapped):
+        typed = label.replace(" ", "\\ ")
+        yield (
+            f"{label!r} seems to mean that an image has no label. 'data.label_map={{{typed}:null}}' leaves "
+            f"those out, and 'data.label_map={{{typed}:{typed}}}' makes it a class."
+        )
+    if are_measurements(counts) and not mapped >= {*map(name_key, counts)}:
+        yield (
+            f"the labels ({some(in_order(counts), 3)}) are decimal numbers, and a model learns classes. "
+            "Group them with data.label_map, or choose another column with data.columns.label."
+        )
+    if rows := decoded.remarks.get(Flag.TURNED):
+        yield (
+            f"an image and its mask have different EXIF orientations: {site.named(rows)}. If the masks lie "
+            "right in the picture of fedwin.check, set data.mask_orientation=shown; if they fit the stored "
+            "pixels, data.mask_orientation=stored."
+        )
+    if site.synthetic or not (site.has_masks and len(site)) or site_entries(site.data.mask_values, site.name):
+        return
+    if rows := decoded.remarks.get(Flag.INVERTED):
+        yield (
+            "masks whose structure fills the image up to its edges, and which may be inverted: "
+            f"{site.named(rows, 'mask')}. Correct them, or give their meaning in data.mask_values."
+        )
+    folder = Path(site.table["mask"].iat[0]).parent
+    if folder.name == "labelsTr" and (void := declared_void(folder.parent)):
+        values = "".join(f"{number}:{number}," for number in range(void))
+        yield f"its {DATASET_FILE} says to ignore {void}. Set data.mask_values={{{values}{void}:null}}."
+
+
+def shared_doubts(site: Site, decoded: Decoded) -> Iterator[str]:
+    """Yield what the data leave open and a key of the run may settle too."""
+    for guess, text in GUESSES.items():
+        if rows := decoded.remarks.get(guess):
+            yield f"{site.named(rows, most=1)}: {text}."
+
+
+def lost_structures(site: Site) -> Iterator[tuple[str, bool]]:
+    """Yield a text for each class that resizing erases, and whether that is too often for it to be learnt."""
+    remarks, size = site.decoded.remarks, site.inputs.size_key.format(site.data)
+    for lost, rows in of_kind(Lost, remarks).items():
+        drawn = {*rows, *remarks.get(Marked(lost.number), [])}
+        text = (
+            f"class {lost.number} vanishes from {counted(len(rows), 'mask')} when fitted to {size}: "
+            f"{site.named(rows, 'mask', 3)}. Set that key finer, or null it in data.mask_values."
+        )
+        yield text, len(rows) > _MOST_LOST * len(drawn)

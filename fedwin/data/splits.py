@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from fedwin.configs.data_schema import OWN_LAYOUTS
+from fedwin.data.duplicates import copies_among
 from fedwin.data.labels import id_in, name_key
-from fedwin.data.site import Site, copies_among
+from fedwin.data.site import Site
 from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 from fedwin.words import counted
@@ -129,12 +130,8 @@ def split_site(
     if by_name:
         drawn = _drawn_by_name(site, kin, val_fraction, seed)[train]
         return (train, val) if drawn.all() else (train[~drawn], train[drawn])
-    evident = _kin(_evident_patients(site), copies)
-    for together in (
-        evident,
-        kin,
-        _kin(table["patient"], []),
-    ):  # they part only if nothing else could validate
+    # Evident patients, and then copies, part only if nothing else could validate.
+    for together in (_kin(_evident_patients(site), copies), kin, _kin(table["patient"], [])):
         groups = _shuffled(train.tolist(), together, derive_seed(seed, site.name, "split"))
         if len(val := np.array(sorted(_validation_rows(groups, _strata(site), val_fraction)), np.int64)):
             break

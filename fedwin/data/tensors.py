@@ -50,12 +50,6 @@ def _unshearing(height: int, width: int) -> Tensor:
     return torch.tensor([[1, height / width, 1], [width / height, 1, 1]])
 
 
-def _on_device(images: np.ndarray | Tensor, device: Device) -> Tensor:
-    if isinstance(images, np.ndarray):
-        images = torch.from_numpy(np.require(images, requirements=["C", "W"]))
-    return images.to(device)
-
-
 def _floats(pixels: Tensor) -> Tensor:
     return pixels.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
@@ -69,43 +63,18 @@ def _normalised(pixels: Tensor) -> Tensor:
 
 
 def to_tensor(images: np.ndarray | Tensor, device: Device) -> Tensor:
-    """uint8 [N, H, W, 3] as normalised float32 [N, 3, S, S], channels last in memory.
+    """Turn uint8 [N, H, W, 3] into normalised float32 [N, 3, H, W], channels last in memory.
 
     Volumes, [N, C, z, y, x] from about 0 to 1, keep their shape.
     """
-    if images.ndim == 5:
-        return _centred(_on_device(images, device).float())
-    return _normalised(_floats(_on_device(images, device)))
-
-
-def augment(
-    images: np.ndarray | Tensor, config: AugmentConfig, generator: torch.Generator, device: Device
-) -> Tensor:
-    """`to_tensor` with random changes. The draws are made on the CPU, so every device gets the same."""
-    return _augmented(_on_device(images, device), draw_changes(len(images), config, generator), config)
-
-
-def augment_with_masks(
-    images: np.ndarray | Tensor,
-    masks: Tensor,
-    config: AugmentConfig,
-    generator: torch.Generator,
-    device: Device,
-) -> tuple[Tensor, Tensor]:
-    """As `augment`, and the masks [N, S, S] moved with their images."""
-    changes = draw_changes(len(images), config, generator)
-    moved = move_masks(masks.to(device), changes.to(device), config)
-    return _augmented(_on_device(images, device), changes, config), moved
-
-
-def _augmented(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
-    if config.rand_augment:
-        pixels = rand_augmented(pixels, changes[:, CHOSEN])
-    return apply_changes(pixels, changes.to(pixels.device), config)
+    if isinstance(images, np.ndarray):
+        images = torch.from_numpy(np.require(images, requirements=["C", "W"]))
+    images = images.to(device)
+    return _centred(images.float()) if images.ndim == 5 else _normalised(_floats(images))
 
 
 def draw_changes(count: int, config: AugmentConfig, generator: torch.Generator) -> Tensor:
-    """A row for each of `count` images, on the CPU: all that is random in its augmentation."""
+    """Draw all that is random in each image's augmentation, on the CPU so that every device gets the same."""
     draws = torch.rand(count, _DRAWS, generator=generator)
     matrices = _geometry(draws[:, :7], config), *_colour(draws[:, 8:16], config)
     exponent = torch.exp(config.gamma * (2 * draws[:, 16] - 1))
@@ -148,10 +117,7 @@ def apply_second_draw(pixels: Tensor, changes: Tensor, config: AugmentConfig) ->
 def _changed(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
     """float32 [N, H, W, 3], from 0 to 255."""
     count, height, width, _ = pixels.shape
-    planes = _moved(_floats(pixels).permute(0, 3, 1, 2), changes, config, "bilinear")
-    if config.blur:
-        planes = torch.where(changes[:, BLURRED, None, None, None] > 0, _blurred(planes), planes)
-    flat = planes.flatten(2)
+    flat = _moved_and_blurred(_floats(pixels).permute(0, 3, 1, 2), changes, config).flatten(2)
     matrix, offset = (changes[:, columns].view(count, 3, 3) for columns in (MATRIX, OFFSET))
     shift = (offset @ flat.mean(dim=2, keepdim=True)).transpose(1, 2)
     pixels = torch.baddbmm(shift, flat.transpose(1, 2), matrix.transpose(1, 2)).clamp_(0, 255)
@@ -162,13 +128,8 @@ def _changed(pixels: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
 
 def _changed_patches(patches: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
     """Every axial slice moves as an image would, and each channel changes as a grey one's would."""
-    planes = _moved(patches.float().flatten(1, 2), changes, config, "bilinear")
-    if config.blur:
-        planes = torch.where(changes[:, BLURRED, None, None, None] > 0, _blurred(planes), planes)
-    flat, colours = (
-        planes.reshape(*patches.shape[:2], -1),
-        torch.arange(patches.shape[1], device=planes.device) % 3,
-    )
+    flat = _moved_and_blurred(patches.float().flatten(1, 2), changes, config).reshape(*patches.shape[:2], -1)
+    colours = torch.arange(patches.shape[1], device=flat.device) % 3
     gain, offset = (changes[:, part].view(-1, 3, 3).sum(2, True)[:, colours] for part in (MATRIX, OFFSET))
     flat = (gain * flat + offset * flat.mean(2, True)).clamp_(min=0)
     return (flat ** changes[:, EXPONENT, None, None] if config.gamma else flat).view(patches.shape)
@@ -224,11 +185,15 @@ def rand_augmented(pixels: Tensor, chosen: Tensor) -> Tensor:
     return result
 
 
-def _blurred(planes: Tensor) -> Tensor:
-    """A 3 x 3 binomial blur."""
+def _moved_and_blurred(planes: Tensor, changes: Tensor, config: AugmentConfig) -> Tensor:
+    """Move each image, and give those that were chosen for it a 3 x 3 binomial blur."""
+    planes = _moved(planes, changes, config, "bilinear")
+    if not config.blur:
+        return planes
     soft = F.pad(planes, (1, 1, 1, 1), mode="replicate")
     soft = soft[..., :-2].add(soft[..., 1:-1], alpha=2).add_(soft[..., 2:])
-    return soft[..., :-2, :].add(soft[..., 1:-1, :], alpha=2).add_(soft[..., 2:, :]).div_(16)
+    soft = soft[..., :-2, :].add(soft[..., 1:-1, :], alpha=2).add_(soft[..., 2:, :]).div_(16)
+    return torch.where(changes[:, BLURRED, None, None, None] > 0, soft, planes)
 
 
 def _colour(draws: Tensor, config: AugmentConfig) -> tuple[Tensor, Tensor]:

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -14,23 +13,8 @@ from fedwin.data.volumes.names import is_later_channel, is_nifti, is_slice, with
 from fedwin.errors import UserError
 
 PICTURE_SUFFIXES = frozenset(
-    {
-        "jpg",
-        "jpeg",
-        "jpe",
-        "jfif",
-        "png",
-        "tif",
-        "tiff",
-        "bmp",
-        "ppm",
-        "pgm",
-        "pbm",
-        "pnm",
-        "webp",
-        "gif",
-        "jp2",
-    }
+    {"jpg", "jpeg", "jpe", "jfif", "png", "tif", "tiff", "bmp", "webp", "gif", "jp2"}
+    | {"ppm", "pgm", "pbm", "pnm"}
 )
 IMAGE_SUFFIXES = PICTURE_SUFFIXES | {"j2k", "j2c", "jpx", "jpf", "dcm", "dicom", "ima"}
 NO_IMAGE = "folders with no readable image"
@@ -131,7 +115,8 @@ def walk(
     found = entries(folder)
     stems = {stem_of(entry.name) for entry in found}
     is_series = bool(channels) and any(is_slice(entry.path) for entry in found)
-    yield from [str(folder)] * is_series
+    if is_series:
+        yield str(folder)
     for entry in found:
         suffix = suffix_of(entry.name)
         if is_folder(entry):
@@ -171,11 +156,3 @@ def walk(
             passed["broken links", ""] += 1
         elif suffix:
             passed[f"files of no readable image format (.{suffix})", ""] += 1
-
-
-def find_images(file_or_dir: str | os.PathLike[str]) -> Iterator[Path]:
-    """A file itself, or the images under a folder in order of name, without junk and masks."""
-    path = Path(os.path.expanduser(file_or_dir))  # noqa: PTH111  (Path.expanduser raises on "~name")
-    if not path.exists():
-        raise UserError(f"{path} does not exist.")
-    return map(Path, walk(path, Counter())) if path.is_dir() else iter([path])

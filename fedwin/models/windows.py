@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedwin.data import to_tensor
+from fedwin.data.tensors import to_tensor
 from fedwin.data.volumes.cached import Volume, Volumes
 from fedwin.data.volumes.patches import cut, draw_region, patch_shape
 
@@ -18,7 +18,7 @@ AT_ONCE = 4  # patches
 
 @dataclass(frozen=True)
 class VolumeBatches:
-    """As batches it is one patch of each volume, always the same: statistics are taken from those."""
+    """Volumes for a network. Iterating gives one fixed patch of each, from which statistics are taken."""
 
     volumes: Volumes
     device: torch.device
@@ -32,7 +32,7 @@ class VolumeBatches:
             yield to_tensor(np.stack([*itertools.islice(patches, len(part))]), self.device)
 
     def whole(self, predict: Callable[[Tensor], Sequence[Tensor]]) -> Iterator[Sequence[Tensor]]:
-        """For each volume, what `predict` gives for a batch: logits, then any number for each image.
+        """Yield for each volume what `predict` gives for a batch: logits, then any number for each image.
 
         The windows' logits are blended, and their numbers averaged.
         """

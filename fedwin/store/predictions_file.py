@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from fedwin.data.images.reader import UnreadableImage
 from fedwin.errors import UserError
 from fedwin.files import csv_line, make_folder, owner_only
 from fedwin.store.bundle.predictor import Prediction
@@ -16,25 +17,18 @@ OK = "ok"
 _START = b"path,prediction,"
 
 
-def header(task: Task) -> list[str]:
-    return [
-        "path",
-        "prediction",
-        *_answers(task),
-        "status",
-        "unfamiliar",
-        "distance",
-        "model_hash",
-        "instance_uid",
-    ]
+def header_row(task: Task) -> list[str]:
+    checks = "status", "unfamiliar", "distance", "model_hash", "instance_uid"
+    return ["path", "prediction", *_answers(task), *checks]
 
 
-def row(
-    path: str, result: Prediction | str, task: Task, model: str, uid: str | None, mask: str | None = None
+def prediction_row(
+    path: str, result: Prediction | UnreadableImage, task: Task, model: str, uid: str | None, mask: str | None
 ) -> list[object]:
-    """`result` is the prediction, or why there is none. `mask` is the file of its mask."""
-    if isinstance(result, str):
-        return [path, None, *[None] * len(_answers(task)), f"unreadable: {result}", None, None, model, uid]
+    """Return the cells for a prediction, or for why there is none. `mask` is the file of its mask."""
+    if isinstance(result, UnreadableImage):
+        status = f"unreadable: {result.cause}"
+        return [path, None, *[None] * len(_answers(task)), status, None, None, model, uid]
     flag = None if result.unfamiliar is None else str(result.unfamiliar).lower()
     answers = [mask, *result.areas.values()] if mask else [*result.probabilities.values()]
     return [path, result.prediction, *answers, OK, flag, result.distance, model, uid]
@@ -69,7 +63,7 @@ def write_predictions(path: Path, rows: Iterable[Sequence[object]]) -> Path | No
 
 
 def _holds_predictions(path: Path) -> bool:
-    """False if there is nothing to lose. Anything else than predictions is refused."""
+    """Whether there are predictions to keep. Anything else that could be lost is refused."""
     if not path.exists():
         return False
     if not path.is_file():

@@ -4,25 +4,33 @@ import io
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data import Federation, Preprocessing, Site, match_classes, merge_classes, open_federation
-from fedwin.data.cache import cache_folder, digest, private_file
+from fedwin.data.cache import cache_folder, digest
 from fedwin.data.checks.contact_sheet import contact_sheet
 from fedwin.data.checks.copies import copies_by_kind
 from fedwin.data.checks.decoded import decoded_notes, decoded_problems
 from fedwin.data.checks.quick import table_problems
 from fedwin.data.duplicates import is_flat
-from fedwin.data.federation import chosen_names, matched_sites, site_of, unused_entries
-from fedwin.data.listing import Listing, OneSiteError, some, text_table
+from fedwin.data.federation import (
+    Federation,
+    chosen_names,
+    matched_sites,
+    open_federation,
+    site_of,
+    unused_entries,
+)
+from fedwin.data.images.preprocessing import Preprocessing
+from fedwin.data.labels import match_classes, merge_classes
+from fedwin.data.listing import Listing, OneSiteError, Passed, some, text_table
 from fedwin.data.readers import read_catalogue
-from fedwin.data.walk import absolute, find_images
-from fedwin.errors import UserError, os_errors
+from fedwin.data.site import Site
+from fedwin.data.walk import absolute, walk
+from fedwin.errors import UserError
 from fedwin.federation.classes import check_own_sites
-from fedwin.files import make_folder
+from fedwin.files import write_atomically
 
 
 @dataclass
@@ -72,7 +80,7 @@ def check_data(data: DataConfig, held_out: list[str], sheet: str | None = None) 
         name = f"contact-sheet-{digest([site.folder for site in drawn])[:8]}.png"
         path, content = absolute(sheet) if sheet else cache_folder(data.cache) / name, io.BytesIO()
         contact_sheet(drawn, preprocessing).save(content, "PNG")
-        _write_sheet(path, content.getvalue())
+        write_atomically(path, content.getvalue())  # for its owner alone, as it shows patients' images
     classes = merge_classes(site.classes for site in sites.values())
     return CheckReport(
         sites={name: _site_report(site, classes) for name, site in sites.items()},
@@ -89,25 +97,17 @@ def _notes(listing: Listing) -> list[str]:
 
 
 def _unlabelled(data: DataConfig) -> list[Site]:
-    """Images that are in no class's folder cannot be trained on, and are still worth seeing."""
+    """Make a site of images that are in no class's folder, and are still worth seeing."""
     root = absolute(data.path or "")
-    if data.masks or data.volumes.enabled or not data.path or not root.is_dir():
+    if data.masks or not data.path or not root.is_dir():
         return []
-    listing = Listing(text_table({"path": [*map(str, find_images(root))]}))
+    listing = Listing(text_table({"path": list(walk(root, Passed(), channels=data.volume_channels))}))
     site = Site(root.name, listing, replace(data, skip_bad=True, findings=[]))
     return [site] if len(listing.table) and len(site) else []
 
 
-def _write_sheet(path: Path, content: bytes) -> None:
-    """It shows patients' images, so only its owner can read it."""
-    with os_errors(f"Cannot write {path}"):
-        make_folder(path.parent)
-        with private_file(path) as file:
-            file.write(content)
-
-
 def _open_leniently(data: DataConfig, held_out: list[str]) -> tuple[Federation, list[str]]:
-    """As training opens them, but a single site's folder will do, and so will a site with no good row."""
+    """Open the sites as training does, but accept a single site's folder, and a site with no good row."""
     if data.is_synthetic:
         return open_federation(data, seed=0, num_clients=None, held_out=held_out), []
     try:

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 from data.trees import class_folders, federation, pixels
 
-from fedwin.data import Preprocessing, cache
-from fedwin.data import site as site_module
+from fedwin.data import Preprocessing, cache, inputs
 from fedwin.data.cache import Cache
+from fedwin.data.remarks import Flag, Lost, Marked, Meaning, Spacing
 from fedwin.errors import UserError
 
 AS_IS = Preprocessing(16)
@@ -31,8 +31,8 @@ def get(folder, decode=numbered, state="state", threads=1):
 def test_images_are_decoded_once_until_a_file_changes(tmp_path, monkeypatch):
     root, read = class_folders(tmp_path / "data"), []
     before = sorted(root.rglob("*"))
-    original = site_module.open_image
-    monkeypatch.setattr(site_module, "open_image", lambda *args: read.append(args) or original(*args))
+    original = inputs.open_image
+    monkeypatch.setattr(inputs, "open_image", lambda *a, **keys: read.append(a) or original(*a, **keys))
 
     def images():
         return federation(root, cache=str(tmp_path / "cache")).train["a"].images(AS_IS)
@@ -72,9 +72,9 @@ def test_flipped_bits_are_noticed(tmp_path):
 def test_pixels_do_not_outlive_the_code_that_decoded_them(tmp_path, monkeypatch):
     root, read = class_folders(tmp_path), []
     federation(root).train["a"].images(AS_IS)
-    original = site_module.open_image
-    monkeypatch.setattr(site_module, "open_image", lambda *args: read.append(args) or original(*args))
-    monkeypatch.setattr(site_module, "decoding_code", lambda: "changed")
+    original = inputs.open_image
+    monkeypatch.setattr(inputs, "open_image", lambda *a, **keys: read.append(a) or original(*a, **keys))
+    monkeypatch.setattr(inputs, "decoding_code", lambda: "changed")
     federation(root).train["a"].images(AS_IS)
     assert len(read) == 6
 
@@ -134,3 +134,10 @@ def test_processes_at_once_decode_once(tmp_path):
 
     assert in_processes(job, 3) == [0, 0, 0]
     assert len((tmp_path / "calls").read_text()) == 200
+
+
+def test_remarks_come_back_from_the_cache_with_their_kinds(tmp_path):
+    remarks = [Flag.VOID, Spacing(0.5, 0.25), Meaning("255/0/0", 2), Marked(2), Lost(2)]
+    for _ in range(2):
+        found = get(tmp_path, lambda row: (numbered(row), remarks if row in (3, 7) else []))
+        assert found.remarks == {remark: [3, 7] for remark in remarks} and len(found.remarks) == 5

@@ -15,8 +15,8 @@ from fedwin.configs.compose import compose
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.volume_schema import VolumesConfig
 from fedwin.data import Preprocessing, open_site, same_data
-from fedwin.data import site as site_module
 from fedwin.data.datasets import DatasetSite
+from fedwin.data.volumes.cached import Volume
 from fedwin.workflows.run import run_simulation
 
 
@@ -59,8 +59,8 @@ def test_a_repeat_reads_only_the_files_that_were_touched(root, monkeypatch):
     fingerprint, _ = opened(root).fingerprint(), opened(root).decoded
     read, file_digest = [], hashlib.file_digest
     monkeypatch.setattr(hashlib, "file_digest", lambda *args: read.append(args) or file_digest(*args))
-    monkeypatch.setattr(site_module, "open_image", None)
-    monkeypatch.setattr("fedwin.data.volumes.cached.open_volume", None)
+    monkeypatch.setattr("fedwin.data.inputs.open_image", None)
+    monkeypatch.setattr(f"{Volume.__module__}.open_volume", None)
     for touched in range(2):
         site = opened(root)
         assert len(site.images(Preprocessing.of(site.data))) == 2 and site.classes == ["0", "1"]

@@ -8,15 +8,21 @@ from data.trees import BUNDLED_DICOM, config
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from fedwin.data import Preprocessing, find_images, instance_uid, open_site, read_image, split_site
+from fedwin.data import Preprocessing, instance_uid, open_site, read_image, split_site
 from fedwin.data.images import dicom
+from fedwin.data.listing import Passed
+from fedwin.data.walk import walk
 from fedwin.errors import UserError
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 
+def shown(path, frame):
+    return np.asarray(dicom.open_frame(path, frame).picture)
+
+
 def bundled(name, frame="middle"):
-    return dicom.decode(BUNDLED_DICOM / f"{name}.dcm", frame).astype(int)
+    return shown(BUNDLED_DICOM / f"{name}.dcm", frame).astype(int)
 
 
 def changed(path, name, **values):
@@ -59,7 +65,7 @@ def test_sixteen_bit_lossless_jpeg(tmp_path):
     dataset["PixelData"].VR = "OB"
     dataset.file_meta.TransferSyntaxUID = uid.JPEGLosslessSV1
     dataset.save_as(tmp_path / "a.dcm")
-    assert np.array_equal(dicom.decode(tmp_path / "a.dcm", "middle"), bundled("MR_small"))
+    assert np.array_equal(shown(tmp_path / "a.dcm", "middle"), bundled("MR_small"))
 
 
 def test_twelve_bit_jpeg_shows_the_scan_that_jpeg_2000_does():
@@ -77,7 +83,7 @@ def test_rescale_then_the_first_window(tmp_path):
     path = changed(tmp_path / "a", "CT_small", WindowCenter=[40, 700], WindowWidth=[400, 3000])
     hounsfield = pydicom.dcmread(path).pixel_array - 1024.0
     expected = np.clip((hounsfield - 39.5) / 399 + 0.5, 0, 1) * 255
-    assert np.abs(dicom.decode(path, "middle") - expected).max() <= 0.51
+    assert np.abs(shown(path, "middle") - expected).max() <= 0.51
 
 
 def test_a_window_in_an_enhanced_file(tmp_path):
@@ -85,7 +91,7 @@ def test_a_window_in_an_enhanced_file(tmp_path):
     window.WindowCenter, window.WindowWidth, group.FrameVOILUTSequence = 40, 400, [window]
     enhanced = changed(tmp_path / "a", "CT_small", SharedFunctionalGroupsSequence=[group])
     plain = changed(tmp_path / "b", "CT_small", WindowCenter=40, WindowWidth=400)
-    assert np.array_equal(dicom.decode(enhanced, "middle"), dicom.decode(plain, "middle"))
+    assert np.array_equal(shown(enhanced, "middle"), shown(plain, "middle"))
 
 
 def test_a_voi_table(tmp_path):
@@ -93,9 +99,7 @@ def test_a_voi_table(tmp_path):
     table.add_new("LUTDescriptor", "US", [2, 500, 8])
     table.add_new("LUTData", "US", [10, 200])
     path = changed(tmp_path / "a", "MR_small", VOILUTSequence=[table])
-    assert np.array_equal(
-        dicom.decode(path, "middle"), np.where(pydicom.dcmread(path).pixel_array > 500, 200, 10)
-    )
+    assert np.array_equal(shown(path, "middle"), np.where(pydicom.dcmread(path).pixel_array > 500, 200, 10))
 
 
 def test_with_no_window_the_whole_range_is_kept():
@@ -105,7 +109,7 @@ def test_with_no_window_the_whole_range_is_kept():
 
 def test_monochrome1_is_inverted(tmp_path):
     path = changed(tmp_path / "a", "MR_small", PhotometricInterpretation="MONOCHROME1")
-    assert np.array_equal(dicom.decode(path, "middle"), 255 - bundled("MR_small"))
+    assert np.array_equal(shown(path, "middle"), 255 - bundled("MR_small"))
 
 
 def test_frames():
@@ -120,8 +124,8 @@ def test_a_file_with_no_preamble_or_meta(tmp_path):
     dataset = pydicom.dcmread(BUNDLED_DICOM / "MR_small_implicit.dcm")
     dataset.preamble, dataset.file_meta = None, pydicom.dataset.FileMetaDataset()
     dataset.save_as(tmp_path / "IM1", implicit_vr=True, little_endian=True)
-    assert list(find_images(tmp_path)) == [tmp_path / "IM1"]
-    assert np.array_equal(dicom.decode(tmp_path / "IM1", "middle"), bundled("MR_small"))
+    assert list(walk(tmp_path, Passed())) == [str(tmp_path / "IM1")]
+    assert np.array_equal(shown(tmp_path / "IM1", "middle"), bundled("MR_small"))
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 from data.trees import class_folders, config, everything, federation, pixels, put, rows
 
-from fedwin.data import Preprocessing, find_images, merge_classes, open_site, quick_problems
+from fedwin.data import Preprocessing, merge_classes, open_site, quick_problems
+from fedwin.data.listing import Passed
+from fedwin.data.walk import walk
 from fedwin.errors import UserError
 
 
@@ -104,9 +106,7 @@ def test_sites_are_not_mistaken_for_classes_at_a_node(tmp_path):
     assert open_site(config(tmp_path, layout="folders"), "c").classes == ["a", "b"]
 
 
-def test_find_images(tmp_path):
+def test_a_walk_finds_images_and_no_junk_or_masks(tmp_path):
     put(tmp_path, "b/2.png", "b/2_mask.png", "a/deep/1.JPG", "._0.png", "0.png")
-    assert list(find_images(tmp_path)) == [tmp_path / name for name in ("0.png", "a/deep/1.JPG", "b/2.png")]
-    assert list(find_images(tmp_path / "b/2_mask.png")) == [tmp_path / "b/2_mask.png"]
-    with pytest.raises(UserError, match="does not exist"):
-        find_images(tmp_path / "c")
+    expected = [str(tmp_path / name) for name in ("0.png", "a/deep/1.JPG", "b/2.png")]
+    assert list(walk(tmp_path, Passed())) == expected

@@ -2,13 +2,11 @@
 
 import numpy as np
 import pytest
-import torch
-from data.trees import federation, pixels, write_manifest
+from data.trees import augmented, federation, pixels, write_manifest
 from PIL import Image
 
 from fedwin.configs.data_schema import AugmentConfig
-from fedwin.data import Preprocessing, augment_with_masks, to_tensor
-from fedwin.data.images.reader import read_placed
+from fedwin.data import Preprocessing, to_tensor
 from fedwin.errors import UserError
 
 SIDE = 64
@@ -147,7 +145,7 @@ def test_a_changed_mask_is_read_again(tmp_path):
 def test_a_mask_goes_to_the_square_and_back_with_its_image(fit):
     mask = np.zeros((60, 120), np.uint8)
     mask[10:40, 40:70] = 1
-    square, placement = read_placed(mask * 255, Preprocessing(60, fit))
+    square, placement = Preprocessing(60, fit).apply(Image.fromarray(mask * 255))
     small = np.asarray(placement.squared(Image.fromarray(mask), Image.Resampling.NEAREST))
     np.testing.assert_array_equal(small, square[..., 0] > 127)
     np.testing.assert_array_equal(placement.restored(np.stack([1 - small, small])), mask)
@@ -162,7 +160,7 @@ def test_augmentation_moves_a_mask_with_its_image():
         np.repeat(masks[..., None] * 255, 3, 3),
         AugmentConfig(0.5, rotation=90, hue=0, **colourless),
     )
-    moved, targets = augment_with_masks(images, torch.from_numpy(masks), keys, torch.Generator(), "cpu")
+    moved, targets = augmented(images, keys, masks)
     bright = moved[:, 0] > to_tensor(np.full((1, 1, 1, 3), 127, np.uint8), "cpu")[0, 0]
     assert (bright != targets).float().mean() < 0.005
     assert (targets.numpy() != masks).mean() > 0.05

@@ -17,7 +17,7 @@ from fedwin.data import Preprocessing
 from fedwin.data.tensors import GEOMETRY, draw_changes, move_masks
 from fedwin.errors import UserError
 from fedwin.models import OSNet
-from fedwin.store.bundle import onnx_file
+from fedwin.store.bundle.onnx_file import open_session
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_from_files_to_predictions_and_onnx(tmp_path, keys):
     assert predict.main([bundle, f"images={data / 'b'}", f"out={tmp_path / 'found.csv'}"]) == 0
     assert len((tmp_path / "found.csv").read_text().splitlines()) == 13
     assert export.main([bundle, f"out={tmp_path / 'model.onnx'}"]) == 0
-    session = onnx_file.open_session((tmp_path / "model.onnx").read_bytes())
+    session = open_session((tmp_path / "model.onnx").read_bytes())
     assert session.get_inputs()[0].shape[1:] == [3, 32, 16]
 
 

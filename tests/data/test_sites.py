@@ -15,7 +15,6 @@ from fedwin.data import (
     open_site,
     quick_problems,
     read_image,
-    site_names,
     split_site,
 )
 from fedwin.errors import UserError
@@ -74,7 +73,6 @@ def test_choosing_sites(tmp_path):
     class_folders(tmp_path, "abcd", each=1)
     opened = federation(tmp_path, held_out=["C"], sites=["c", "b", "a"])
     assert (list(opened.train), list(opened.unseen)) == (["a", "b"], ["c"])
-    assert site_names(config(tmp_path)) == list("abcd")
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,6 @@ from fedwin.data import (
     open_federation,
     open_site,
     quick_problems,
-    site_names,
 )
 from fedwin.errors import UserError
 
@@ -24,7 +23,7 @@ def opened(data=SMALL, seed=0, num_clients=None, held_out=()):
 def test_the_default_hospitals():
     federation = opened(DataConfig())
     assert list(federation.train) == [f"hospital_0{n}" for n in range(1, 8)]
-    assert list(federation.unseen) == ["hospital_08", "hospital_09"] == site_names(DataConfig())[7:]
+    assert list(federation.unseen) == ["hospital_08", "hospital_09"]
     sites = [*federation.train.values(), *federation.unseen.values()]
     assert all(site.synthetic and 150 <= len(site) <= 300 for site in sites)
     assert all(default_positive(site.classes) == "glaucoma" for site in sites)
@@ -69,7 +68,8 @@ def test_held_out_names_the_unseen_hospitals():
 
 def test_labels_masks_and_pictures_agree():
     site, size = open_site(SMALL, "hospital_01"), Preprocessing(128)
-    masks, green = site.masks(size), site.images(size)[..., 1]
+    masks = open_site(replace(SMALL, masks=True), "hospital_01").masks(size)
+    green = site.images(size)[..., 1]
     ratios = (masks == 2).any(axis=2).sum(axis=1) / (masks > 0).any(axis=2).sum(axis=1)
     stated = site.table["cup_to_disc"].astype(float)
     assert np.abs(ratios - stated).max() < 0.04

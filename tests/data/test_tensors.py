@@ -4,10 +4,10 @@ from dataclasses import fields, replace
 import numpy as np
 import pytest
 import torch
-from data.trees import pixels
+from data.trees import augmented, pixels
 
 from fedwin.configs.data_schema import AugmentConfig
-from fedwin.data import augment, to_tensor
+from fedwin.data import to_tensor
 from fedwin.data.tensors import MEAN, STD
 
 OFF = AugmentConfig(**{field.name: field.name == "crop" for field in fields(AugmentConfig)})
@@ -17,7 +17,7 @@ COPIES = np.stack([IMAGE] * 64)
 
 def levels(images, seed=0, **keys):
     """Augmented images, back on the scale from 0 to 255."""
-    result = augment(images, replace(OFF, **keys), torch.Generator().manual_seed(seed), "cpu")
+    result = augmented(images, replace(OFF, **keys), seed=seed)
     assert result.dtype == torch.float32 and result.is_contiguous(memory_format=torch.channels_last)
     return (result.permute(0, 2, 3, 1).numpy() * STD + MEAN) * 255
 
@@ -82,5 +82,5 @@ def test_hue_turns_colours_by_about_its_share_of_the_circle():
 
 def test_one_image_and_the_input_is_left_alone():
     images = torch.tensor(COPIES[:1])
-    assert augment(images, AugmentConfig(blur=0.01), torch.Generator(), "cpu").shape == (1, 3, 16, 16)
+    assert augmented(images, AugmentConfig(blur=0.01)).shape == (1, 3, 16, 16)
     assert np.array_equal(images, COPIES[:1])

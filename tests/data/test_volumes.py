@@ -1,6 +1,7 @@
 """Reading synthetic CT and MRI volumes."""
 
 import gzip
+import itertools
 import json
 import struct
 from pathlib import Path
@@ -16,6 +17,7 @@ from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.configs.schema import RunConfig
 from fedwin.data import Federation, Preprocessing, open_site, warn_of_data
+from fedwin.data.remarks import Flag, Marked
 from fedwin.data.tensors import apply_changes, draw_changes, move_masks
 from fedwin.data.volumes.cached import Volume
 from fedwin.data.volumes.nifti import mask_file
@@ -29,10 +31,12 @@ TURNS = [[[0, -1], [1, 1], [2, -1]], [[2, 1], [0, -1], [1, 1]], [[1, -1], [0, -1
 
 @pytest.fixture
 def read(tmp_path):
+    numbers = itertools.count()
+
     def opened(path, mask="", channels=("mr",), spacing=(3, 1.5, 2), window=(0, 2000), values=None):
         steps = VolumeSteps(channels, spacing, (4, 8, 8), True, window)
-        volume = Volume(str(path), steps, tmp_path / "cache", mask, values or {})
-        volume.read()
+        volume = Volume(str(path), steps, tmp_path / f"cache{next(numbers)}", mask, values or {})
+        assert volume.shape  # which reads it
         return volume
 
     return opened
@@ -64,7 +68,7 @@ def test_ct_keeps_its_units_and_mri_is_scaled_for_each_volume(tmp_path, read):
     units = np.resize(np.array([-1000, -160, 40, 140, 3000], np.int16), IMAGE.shape)
     ct = read(save(tmp_path / "ct.nii", units), channels=("ct",), window=(40, 400))
     np.testing.assert_array_equal(ct.image[0], standard(np.resize([0, 0, 0.5, 0.75, 1], IMAGE.shape)))
-    assert read(ct.path).traits == ["like CT"]
+    assert read(ct.path).remarks == [Flag.LIKE_CT]
     dim, bright = read(save(tmp_path / "a.nii", IMAGE)), read(save(tmp_path / "b.nii", IMAGE * 30 + 100))
     np.testing.assert_allclose(dim.image, bright.image, atol=1e-3)
 
@@ -171,7 +175,7 @@ def test_a_mask_on_another_grid_is_resampled_or_refused(tmp_path, read):
     finer = AFFINE @ nibabel.affines.from_matvec(np.diag([1 / 3, 1, 1]), [-1 / 3, 1, 0])
     volume = read(image, save(tmp_path / "fine.nii", MASK.repeat(3, 0)[:, 1:] * 255, finer, TURNS[1]))
     np.testing.assert_array_equal(volume.own_mask, standard(MASK))
-    assert volume.traits == ["resampled"]
+    assert volume.remarks == [Flag.RESAMPLED, Marked(1)]
     far = AFFINE + np.outer([0, 0, 90, 0], [0, 0, 0, 1])
     for affine, cause in ((far, "100% of its structure outside"), (np.eye(4), "no place in the patient")):
         with pytest.raises(UserError, match=f"another grid .*{cause}"):

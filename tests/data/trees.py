@@ -5,10 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pydicom
+import torch
 from PIL import Image
 
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data import open_federation
+from fedwin.data.tensors import apply_changes, draw_changes, move_masks
 from fedwin.workflows.check import check_data
 
 BUNDLED_DICOM = Path(pydicom.__file__).parent / "data" / "test_files"
@@ -59,3 +61,10 @@ def everything(opened, root):
 def write_manifest(root, *lines):
     (root / "manifest.csv").write_text("\n".join(lines) + "\n", encoding="utf-8")
     return root
+
+
+def augmented(images, keys, masks=None, seed=0):
+    """Images with the changes of a training step and, if there are any, their masks."""
+    changes = draw_changes(len(images), keys, torch.Generator().manual_seed(seed))
+    changed = apply_changes(torch.as_tensor(images), changes, keys)
+    return changed if masks is None else (changed, move_masks(torch.as_tensor(masks), changes, keys))

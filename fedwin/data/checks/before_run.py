@@ -38,4 +38,4 @@ def warn_of_data(federation: Federation) -> list[str]:
         notes.append(f"{kind}: {count}.")
     for warning in warnings:
         log.warning(warning)
-    return notes + ["The data drew other warnings, which fedwin.check lists."] * (others > 0)
+    return [*notes, "The data drew other warnings, which fedwin.check lists."] if others > 0 else notes

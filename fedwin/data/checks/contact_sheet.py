@@ -12,6 +12,7 @@ from fedwin.data.site import Site
 
 _TILE, _GAP, _BLOCK_GAP, _NAMES, _HEADING = 96, 3, 14, 150, 26
 _COLUMNS, _MOST_CLASSES, _MOST_SITES = 12, 20, 200
+_FRAME = "#b0b8c4"  # around each tile, so that a white one shows
 _MASK_COLOURS = ("#00e5ff", "#ffe600", "#ff2bd6", "#39ff14", "#ff7a00", "#7a5cff", "#ff3131", "#ffffff")
 
 
@@ -26,8 +27,8 @@ def _rows_of(site: Site, blocks: list[str]) -> list[np.ndarray]:
 
 
 def _examples(site: Site, rows: np.ndarray, count: int) -> list[int]:
-    """Spread evenly, but with one of each rare trait: an odd file is the one to look at."""
-    odd = sorted((held for held in site.decoded.traits.values() if 2 * len(held) <= len(site)), key=len)
+    """Choose rows evenly, but with one of each rare remark: an odd file is the one to look at."""
+    odd = sorted((held for held in site.decoded.remarks.values() if 2 * len(held) <= len(site)), key=len)
     firsts = [row for held in odd for row in site.table_rows(held[:1]) if row in rows][: count // 2]
     rest = np.setdiff1d(rows, firsts)
     spread = np.linspace(0, len(rest) - 1, min(count - len({*firsts}), len(rest))).astype(int)
@@ -46,14 +47,13 @@ def _colour(number: int) -> str:
 def _overlaid(pixels: np.ndarray, mask: np.ndarray) -> Image.Image:
     painted = pixels.astype(np.float32)
     for number in np.unique(mask[mask > 0]).tolist():
-        painted[mask == number] = 0.4 * painted[mask == number] + 0.6 * np.array(
-            ImageColor.getrgb(_colour(number))
-        )
+        colour = np.array(ImageColor.getrgb(_colour(number)))
+        painted[mask == number] = 0.4 * painted[mask == number] + 0.6 * colour
     return _tile(painted.astype(np.uint8))
 
 
 def contact_sheet(sites: Sequence[Site], preprocessing: Preprocessing) -> Image.Image:
-    """A gap is a class that the site lacks. With masks, each image is followed by itself under its mask."""
+    """Draw the sheet. A gap is a class that the site lacks, and a mask is laid over a copy of its image."""
     import matplotlib
 
     font = ImageFont.truetype(Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSans.ttf"), 14)
@@ -85,22 +85,17 @@ def contact_sheet(sites: Sequence[Site], preprocessing: Preprocessing) -> Image.
         for place, rows in enumerate(_rows_of(site, blocks)):
             tiles = []
             for row in _examples(site, rows, examples // 2 if has_masks else examples):
-                tiles += [
-                    _tile(images[row]),
-                    *([] if masks is None else [_overlaid(images[row], masks[row])]),
-                ]
+                tiles.append(_tile(images[row]))
+                if masks is not None:
+                    tiles.append(_overlaid(images[row], masks[row]))
             for column, tile in enumerate(tiles):
                 left = _NAMES + place * block_width + column * pitch
-                pen.rectangle(
-                    (left - 1, top - 1, left + _TILE, top + _TILE), "#b0b8c4"
-                )  # so that white shows
+                pen.rectangle((left - 1, top - 1, left + _TILE, top + _TILE), _FRAME)
                 sheet.paste(tile, (left, top))
     height, width = preprocessing.shape
-    size = height if height == width else f"{height} x {width}"
-    caption = f"As the model sees them, at {size} pixels, before augmentation."
-    if preprocessing.volumes:
-        caption = "One axial slice of each volume's first channel, as the model sees it, before augmentation."
-    caption += " Each image, then its mask laid over it." * has_masks
+    caption = sites[0].inputs.caption.format(size=height if height == width else f"{height} x {width}")
+    if has_masks:
+        caption += " Each image, then its mask laid over it."
     if len(shown) < len(sites):
         caption += f" {len(shown)} of {len(sites)} sites."
     if len(blocks) < len(classes) and not has_masks:

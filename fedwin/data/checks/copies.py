@@ -4,17 +4,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from fedwin.data.duplicates import copies_among
 from fedwin.data.federation import Federation
 from fedwin.data.labels import merge_classes
 from fedwin.data.listing import some
-from fedwin.data.site import Site, copies_among
+from fedwin.data.site import Site
 
 ACROSS_SITES = "Duplicate images across"  # how such a description starts
 OF_HELD_OUT = "so a training site has images of the held-out"
 
 
 def copies_by_kind(federation: Federation) -> dict[str, list[list[str]]]:
-    """For each description, which holds no path, the groups of paths that it fits."""
+    """Return the groups of paths that show one picture, under descriptions that hold no path."""
     sites = [*federation.train.values(), *federation.unseen.values()]
     names = ["path", "label", "split"]
     tables = [{key: s.listing.table[key].to_numpy() for key in (*names, *s.findings)} for s in sites]

@@ -4,75 +4,52 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedwin.data import traits
-from fedwin.data.doubts import lost_structures, own_doubts, shared_doubts
 from fedwin.data.listing import some
 from fedwin.data.masks.meaning import without_void
-from fedwin.data.site import Site
+from fedwin.data.remarks import MASK_LIKE, MOST_LIKE_MASKS, ODD_FILES, Flag, Meaning, of_kind
+from fedwin.data.site import Site, lost_structures, own_doubts, shared_doubts
 from fedwin.data.site_keys import site_key
 from fedwin.words import counted
 
-MASK_LIKE = "files that look like masks, and are read as images"
-_MOST_SITES_SHARE = 0.95  # where more of a site's images have few values, that is what its images are like
-
 _REMEDY = f"Say what each means with data.mask_values, or {site_key('SITE', 'mask_values')}."
 _NOTES = {
-    traits.VOID: "255 beside class numbers is taken for void, and is neither trained on nor scored. If it is "
+    Flag.VOID: "255 beside class numbers is taken for void, and is neither trained on nor scored. If it is "
     "a class, set data.mask_values",
-    traits.SOFT_EDGE: "a thin line of 128 is taken for a soft edge, and joins the structure. "
+    Flag.SOFT_EDGE: "a thin line of 128 is taken for a soft edge, and joins the structure. "
     "data.snap_masks=true says so; if it is a class, set data.mask_values",
-    traits.RESAMPLED: "the grid is not the image's, so the mask is resampled to it by nearest neighbour",
+    Flag.RESAMPLED: "the grid is not the image's, so the mask is resampled to it by nearest neighbour",
 }
-VOLUME_PROBLEMS = {
-    traits.UNPLACED: "volumes whose header gives no orientation, and which are taken as left, front, up: {}.",
-    traits.NOT_FINITE: "volumes with NaN or infinite voxels, which get the lowest value: {}.",
-    traits.UNLIKE_CT: "volumes that are taken for CT and have no negative Hounsfield unit: {}.",
-}
-
-
-def is_odd(count: int, total: int) -> bool:
-    return 0 < count <= _MOST_SITES_SHARE * total
 
 
 def decoded_notes(sites: list[Site]) -> Iterator[str]:
-    """The guesses that were made."""
+    """Yield the guesses that were made about masks."""
     for site in sites:
-        for trait, text in _NOTES.items():
-            if (rows := site.decoded.traits.get(trait)) and not (
-                trait == traits.VOID and site.data.mask_values
-            ):
+        for flag, text in _NOTES.items():
+            rows = site.decoded.remarks.get(flag)
+            if rows and not (flag is Flag.VOID and site.data.mask_values):
                 yield f"{site.name}: in {counted(len(rows), 'mask')}, {text}."
 
 
 def decoded_problems(sites: list[Site]) -> Iterator[str]:
     for site in sites:
-        yield from (f"{site.name}: {problem}" for problem in _within(site))
+        yield from (f"{site.name}: {problem}" for problem in _pixel_problems(site))
     yield from masks_disagree(sites)
-    shown = {
-        site.name: set(site.mask_counts) - {0} for site in sites if site.has_masks and not site.synthetic
-    }
+    shown = {site.name: set(site.mask_counts) for site in sites if site.has_masks and not site.synthetic}
     for name, own in shown.items():
         if absent := sorted(set().union(*shown.values(), [1]) - own):
             yield f"{name}: no mask has class {some(map(str, absent))}. Is it another value here? {_REMEDY}"
 
 
-def _holders(sites: list[Site], kind: str) -> dict[str, dict[Site, list[int]]]:
-    """For each trait of this kind, its sites and their rows."""
-    found: dict[str, dict[Site, list[int]]] = {}
-    for site in sites:
-        for trait, rows in site.decoded.traits.items():
-            if trait.startswith(kind):
-                found.setdefault(trait.removeprefix(kind), {})[site] = rows
-    return found
-
-
-def _within(site: Site) -> Iterator[str]:
-    found, total = site.decoded.traits, len(site.decoded.pixels)
+def _pixel_problems(site: Site) -> Iterator[str]:
+    remarks, total = site.decoded.remarks, len(site.decoded.pixels)
     yield from own_doubts(site, site.decoded)
     yield from shared_doubts(site, site.decoded)
-    if is_odd(len(rows := found.get(traits.LIKE_A_MASK, [])), total):
+    rows = remarks.get(Flag.LIKE_A_MASK, [])
+    if 0 < len(rows) <= MOST_LIKE_MASKS * total:
         yield f"{MASK_LIKE}: {site.named(rows)}. Leave them out, as in data.exclude=[*_lesion.png,labels]."
-    yield from (text.format(site.named(found[key])) for key, text in VOLUME_PROBLEMS.items() if key in found)
+    yield from (
+        f"{text}: {site.named(remarks[flag])}." for flag, text in ODD_FILES.items() if flag in remarks
+    )
     yield from (text for text, _ in lost_structures(site))
     if site.has_masks and not site.synthetic and total > 1:
         drawn = without_void(site.decoded.pixels[:: max(1, total // 50), ..., 3]) > 0
@@ -81,14 +58,17 @@ def _within(site: Site) -> Iterator[str]:
 
 
 def masks_disagree(sites: list[Site]) -> Iterator[str]:
-    """Whether a value or colour is one class everywhere, and a class one colour."""
-    classes: dict[str, dict[str, str]] = {}
-    colours: dict[str, dict[str, str]] = {}
-    for trait, at in _holders(sites, traits.MEANS).items():
-        (look, number), names = trait.split(), some(site.name for site in at)
-        classes.setdefault(look, {})[number] = names
-        if "/" in look:
-            colours.setdefault(number, {})[look] = names
+    """Yield each value or colour that is not one class everywhere, and each class of several colours."""
+    holders: dict[Meaning, list[str]] = {}
+    for site in sites:
+        for meaning in of_kind(Meaning, site.decoded.remarks):
+            holders.setdefault(meaning, []).append(site.name)
+    classes: dict[str, dict[int, str]] = {}
+    colours: dict[int, dict[str, str]] = {}
+    for meaning, at in holders.items():
+        classes.setdefault(meaning.look, {})[meaning.number] = some(at)
+        if "/" in meaning.look:
+            colours.setdefault(meaning.number, {})[meaning.look] = some(at)
     for look, read in classes.items():
         if len(read) > 1:
             ways = ", and ".join(f"class {number} at {names}" for number, names in read.items())

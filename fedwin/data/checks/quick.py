@@ -7,9 +7,16 @@ from itertools import permutations
 from statistics import median
 
 from fedwin.configs.data_schema import OWN_LAYOUTS
-from fedwin.data.doubts import are_measurements
 from fedwin.data.federation import Federation
-from fedwin.data.labels import PERSON, id_in, look_alikes, match_classes, merge_classes, name_key
+from fedwin.data.labels import (
+    PERSON,
+    are_measurements,
+    id_in,
+    look_alikes,
+    match_classes,
+    merge_classes,
+    name_key,
+)
 from fedwin.data.listing import some
 from fedwin.data.site import Site
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedwin.data import traits
 from fedwin.data.images.pixels import Opened, Window, check_size, scaled
+from fedwin.data.remarks import Flag, Remark
 
 HEAD_BYTES = 132
 _BULK, _REACH = (0.5, 99.5), 0.25  # percentiles, and the share of their span by which a stray lies beyond
@@ -57,15 +57,10 @@ def _frames(header: Any) -> int:
     return max(1, int(header.get("NumberOfFrames") or 1))
 
 
-def decode(path: File, frame: str) -> np.ndarray:
-    """One frame as uint8 [H, W] or [H, W, 3]."""
-    return np.asarray(open_frame(path, frame).picture)
-
-
 def open_frame(
     path: File, frame: str | None, window: Window | None = None, clip_strays: bool = True
 ) -> Opened:
-    """The other frames are not decoded. `window` takes the place of the file's own."""
+    """Decode one frame, and no other. `window` takes the place of the file's own."""
     header = header_of(path)
     if not header.get("Rows") or not header.get("Columns"):
         raise ValueError("it is a DICOM file with no image in it, such as a report or a plan")
@@ -74,9 +69,9 @@ def open_frame(
         raise ValueError(f"it has {_frames(header)} frames; choose one with data.frame=middle or first")
     index = _frames(header) // 2 if frame != "first" else 0
     shown = _shown(_stored_values(path, header, index), header, index, window, clip_strays)
-    doubts = [traits.FRAMES] * (_frames(header) > 1 and frame is None)
+    guesses: list[Remark] = [Flag.FRAMES] if _frames(header) > 1 and frame is None else []
     return Opened(
-        Image.fromarray(shown), doubts, aspect=_aspect(header, index), spacing=_spacing(header, index)
+        Image.fromarray(shown), guesses, aspect=_aspect(header, index), spacing=_spacing(header, index)
     )
 
 

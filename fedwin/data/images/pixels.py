@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from fedwin.data import traits
+from fedwin.data.remarks import Flag, Remark
 
 MOST_PIXELS = 80_000_000
 _DEPTHS = (8, 10, 12, 14, 16)
@@ -20,7 +20,7 @@ class Opened:
     """An 8-bit grey or RGB picture, and what was made of its file to get it."""
 
     picture: Image.Image
-    doubts: list[str] = field(default_factory=list)  # what had to be guessed, as keys of `traits.DOUBTS`
+    guesses: list[Remark] = field(default_factory=list)  # what reading it had to guess
     aspect: float = 1.0  # a pixel's height over its width
     orientation: int = 1  # the EXIF orientation that was applied
     spacing: tuple[float, float] | None = None  # a pixel's height and width in the patient, in mm
@@ -43,8 +43,8 @@ def scaled(values: np.ndarray, black: float, white: float) -> np.ndarray:
     return np.rint(levels.clip(0, 255)).astype(np.uint8)
 
 
-def _guessed_range(values: np.ndarray) -> tuple[float, float, str]:
-    """Black, white, and the doubt about them if there is one.
+def _guessed_range(values: np.ndarray) -> tuple[float, float, Flag | None]:
+    """Return black, white, and why they are a guess if they are.
 
     Fractions run from 0 to 1. Files seldom say that their 16 bits carry 12, so whole numbers are beyond doubt
     only if they fill 16 bits. The guess is the least usual depth that holds them, or else their own range.
@@ -52,13 +52,13 @@ def _guessed_range(values: np.ndarray) -> tuple[float, float, str]:
     low, high, kind = float(values.min()), float(values.max()), values.dtype.kind
     slack = _OVERSHOOT * (kind == "f")
     if kind in "fb" and -slack <= low and high <= 1 + slack:
-        return 0, 1, ""
+        return 0, 1, None
     if kind == "f" and high < 32 and (values != values.round()).any():  # as 8 bits, it would be black
-        return min(low, 0), high, traits.NO_RANGE
+        return min(low, 0), high, Flag.NO_RANGE
     for depth in _DEPTHS:
         if -slack * high <= low and high <= 2**depth * (1 + slack):  # some sensors saturate at 2**depth
-            return 0, 2**depth - 1, "" if depth == 16 and _exceeds(values, 14) else traits.NO_DEPTH
-    return low, high, traits.NO_RANGE
+            return 0, 2**depth - 1, None if depth == 16 and _exceeds(values, 14) else Flag.NO_DEPTH
+    return low, high, Flag.NO_RANGE
 
 
 def _exceeds(values: np.ndarray, depth: int) -> bool:
@@ -66,7 +66,7 @@ def _exceeds(values: np.ndarray, depth: int) -> bool:
 
 
 def from_array(values: np.ndarray, bit_depth: int | None = None, window: Window | None = None) -> Opened:
-    """Of an array [H, W] or [H, W, channels]."""
+    """Convert an array [H, W] or [H, W, channels]."""
     if values.ndim == 3 and values.shape[2] == 1:
         values = values[..., 0]
     if not values.size or not (values.ndim == 2 or (values.ndim == 3 and values.shape[2] in (3, 4))):
@@ -78,16 +78,17 @@ def from_array(values: np.ndarray, bit_depth: int | None = None, window: Window 
         return from_picture(Image.fromarray(values))
     if not np.isfinite(values).all():
         raise ValueError("some of its pixels are not finite numbers")
-    black, white, doubt = _guessed_range(values)
+    black, white, guess = _guessed_range(values)
     if bit_depth and white != 1:
-        black, white, doubt = 0, 2**bit_depth - 1, traits.TOO_DEEP * _exceeds(values, bit_depth)
-    elif window and doubt == traits.NO_RANGE:
-        black, white, doubt = window[0] - window[1] / 2, window[0] + window[1] / 2, ""
-    return Opened(from_picture(Image.fromarray(scaled(values, black, white))).picture, [doubt] * bool(doubt))
+        black, white, guess = 0, 2**bit_depth - 1, Flag.TOO_DEEP if _exceeds(values, bit_depth) else None
+    elif window and guess == Flag.NO_RANGE:
+        black, white, guess = window[0] - window[1] / 2, window[0] + window[1] / 2, None
+    picture = from_picture(Image.fromarray(scaled(values, black, white))).picture
+    return Opened(picture, [guess] if guess else [])
 
 
 def from_picture(picture: Image.Image, bit_depth: int | None = None, window: Window | None = None) -> Opened:
-    """Of a picture of any mode. What is transparent becomes black."""
+    """Convert a picture of any mode. What is transparent becomes black."""
     if picture.mode.startswith(("I", "F")):
         return from_array(np.asarray(picture), bit_depth, window)
     if picture.has_transparency_data:
@@ -97,13 +98,13 @@ def from_picture(picture: Image.Image, bit_depth: int | None = None, window: Win
 
 
 def turned(picture: Image.Image, orientation: int) -> Image.Image:
-    """As an EXIF orientation asks."""
+    """Turn the picture as an EXIF orientation asks."""
     picture.getexif()[ExifTags.Base.Orientation] = orientation
     return ImageOps.exif_transpose(picture)
 
 
 def looks_like_mask(picture: Image.Image) -> bool:
-    """It has two to four values or, as JPEG leaves such a picture, is white on black and little else."""
+    """Whether it has two to four values or, as JPEG leaves those, is white on black and little else."""
     if values := picture.getcolors(4):
         return len(values) > 1
     levels = picture.resize((32, 32), Image.Resampling.NEAREST).convert("L").histogram()

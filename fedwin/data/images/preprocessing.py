@@ -1,7 +1,7 @@
 """From a decoded picture to the pixels that a model sees."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,7 +9,6 @@ from PIL import Image
 
 from fedwin.configs.data_schema import OWN_STEPS, DataConfig, height_and_width
 from fedwin.configs.typed import parse
-from fedwin.data.volumes.steps import VolumeSteps
 from fedwin.errors import UserError
 
 _BORDER_LEVEL = 0.1  # of a picture's bright level: darker pixels may be border
@@ -65,7 +64,6 @@ class Preprocessing:
     frame: str | None = None
     window: tuple[float, float] | None = None
     bit_depth: int | None = None
-    volumes: VolumeSteps | None = None  # they take the place of the rest; a bundle has them in its settings
     clip_strays: bool = True  # whether hot pixels stay out of a DICOM frame's own range; 0.1.0 let them in
 
     def __post_init__(self) -> None:
@@ -78,8 +76,8 @@ class Preprocessing:
         return height_and_width(self.image_size)
 
     def to_dict(self) -> dict[str, Any]:
-        """Without the steps that are unset, so that a release which lacks them can read the rest."""
-        steps = asdict(self) | {"window": self.window and list(self.window), "volumes": None}
+        """Return the steps that are set, so that a release which lacks the others can read them."""
+        steps = asdict(self) | {"window": self.window and list(self.window)}
         steps["clip_strays"] = self.clip_strays or None
         if not isinstance(self.image_size, int):
             steps["image_size"] = list(self.shape)
@@ -90,12 +88,11 @@ class Preprocessing:
         steps = {
             field.name: getattr(data, field.name) for field in fields(cls) if field.name != "clip_strays"
         }
-        steps["volumes"] = VolumeSteps.of(data) if data.volumes.enabled else None
         return cls(**steps, clip_strays=data.strict)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """The inverse of `to_dict`, for values that came from elsewhere."""
+        """Undo `to_dict`, checking values that came from elsewhere."""
         heading = "The stored preprocessing cannot be used"
         if not isinstance(stored, Mapping) or "image_size" not in stored:
             raise UserError(f"{heading}: it gives no image_size.")
@@ -104,7 +101,6 @@ class Preprocessing:
             "bit_depth": int,
             "frame": str,
         }
-        del kinds["volumes"]
         optional = (*OWN_STEPS, "volumes")
         stored = {key: value for key, value in stored.items() if value is not None or key not in optional}
         for key, value in stored.items():
@@ -115,6 +111,11 @@ class Preprocessing:
         clip_strays = stored.pop("clip_strays", False)
         parse(DataConfig, dict(stored), heading)
         return cls(**stored, clip_strays=clip_strays)
+
+    def with_own(self, keys: Any) -> Self:
+        """Return these steps with the window, depth and frame that a site's or a command's `keys` set."""
+        own = {key: getattr(keys, key) for key in OWN_STEPS if getattr(keys, key) is not None}
+        return replace(self, **own)
 
     def apply(self, picture: Image.Image, aspect: float = 1.0) -> tuple[np.ndarray, Placement]:
         """An 8-bit grey or RGB picture as uint8 [H, W, 3], and how it was placed there.

@@ -1,17 +1,24 @@
 """The one image reader, for training, prediction and nodes."""
 
 import os
-from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
-from fedwin.data import traits
-from fedwin.data.images import deep, dicom
+from fedwin.data.images import dicom
+from fedwin.data.images.deep import (
+    Tags,
+    colour_values,
+    has_deep_colour,
+    has_more_pages,
+    tiff_tags,
+    tiff_values,
+)
 from fedwin.data.images.pixels import MOST_PIXELS, Opened, check_size, from_array, from_picture, turned
-from fedwin.data.images.preprocessing import Placement, Preprocessing
+from fedwin.data.images.preprocessing import Preprocessing
+from fedwin.data.remarks import GUESSES, Flag
 from fedwin.errors import UserError
 
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
@@ -39,22 +46,17 @@ class UnreadableImage(UserError):
 
 
 def read_image(source: ImageSource, preprocessing: Preprocessing) -> np.ndarray:
-    """A file, picture or array as the model's input, uint8 [S, S, 3]."""
-    return read_placed(source, preprocessing)[0]
-
-
-def read_placed(source: ImageSource, preprocessing: Preprocessing) -> tuple[np.ndarray, Placement]:
-    """As `read_image`, and where in that square the image lies."""
+    """Read a file, picture or array as the model's input, uint8 [H, W, 3]."""
     opened = open_image(source, preprocessing)
-    return preprocessing.apply(opened.picture, opened.aspect)
+    return preprocessing.apply(opened.picture, opened.aspect)[0]
 
 
-def open_image(source: ImageSource, preprocessing: Preprocessing, guesses: Collection[str] = ()) -> Opened:
-    """Decoded, and still at its own size. It is refused for any doubt that is not among `guesses`."""
+def open_image(source: ImageSource, preprocessing: Preprocessing, may_guess: bool = False) -> Opened:
+    """Decode an image at its own size. Unless it `may_guess`, one that needs a guess is refused."""
     try:
         opened = _decode(source, preprocessing)
-        if doubts := [doubt for doubt in opened.doubts if doubt not in guesses]:
-            raise ValueError(traits.DOUBTS[doubts[0]])
+        if opened.guesses and not may_guess:
+            raise ValueError(GUESSES[opened.guesses[0]])
         return opened
     except Exception as error:  # decoders raise almost anything on a damaged file
         raise unreadable(
@@ -67,7 +69,7 @@ def unreadable(name: str, source: ImageSource, error: Exception) -> UnreadableIm
 
 
 def open_picture(path: str | os.PathLike[str]) -> ImageFile.ImageFile:
-    """With its header read and its size checked, and nothing decoded yet."""
+    """Open a file with its header read and its size checked, and nothing decoded yet."""
     picture = Image.open(path, formats=_FORMATS)
     try:
         check_size(*picture.size)
@@ -87,10 +89,10 @@ def describe(source: str | np.ndarray) -> tuple[int, int, str]:
     try:
         picture = open_picture(source)
     except UnidentifiedImageError:
-        return describe(deep.tiff_values(Path(source), deep.tiff_tags(Path(source))))
+        return describe(tiff_values(Path(source), tiff_tags(Path(source))))
     with picture:
         mode = picture.mode
-        if mode.startswith("I;16") or (mode, picture.format) == ("I", "PPM") or deep.has_deep_colour(picture):
+        if mode.startswith("I;16") or (mode, picture.format) == ("I", "PPM") or has_deep_colour(picture):
             bits = 16
         else:
             bits = {"1": 1, "I": 32, "F": 32}.get(mode, 8)
@@ -119,7 +121,8 @@ def _decode(source: ImageSource, steps: Preprocessing) -> Opened:
     if dicom.is_dicom(source):
         return dicom.open_frame(source, steps.frame, steps.window, steps.clip_strays)
     opened, has_more = _first_page(Path(source), steps)
-    opened.doubts += [traits.PAGES] * (has_more and steps.frame != "first")
+    if has_more and steps.frame != "first":
+        opened.guesses.append(Flag.PAGES)
     return opened
 
 
@@ -129,16 +132,16 @@ def _first_page(path: Path, steps: Preprocessing) -> tuple[Opened, bool]:
     try:
         picture = open_picture(path)
     except UnidentifiedImageError:
-        if not (tags := deep.tiff_tags(path)):
+        if not (tags := tiff_tags(path)):
             raise
         _refuse_preview(tags)
-        opened = from_array(deep.tiff_values(path, tags), *scale)
-        return _as_shown(opened, tags, tags.get(Tag.Orientation, 1), None), deep.has_more_pages(path)
+        opened = from_array(tiff_values(path, tags), *scale)
+        return _as_shown(opened, tags, tags.get(Tag.Orientation, 1), None), has_more_pages(path)
     with picture:
         tags = dict(getattr(picture, "tag_v2", {}))  # Pillow turns a TIFF as it loads it, and drops the tag
         _refuse_preview(tags)
-        has_more = deep.has_more_pages(path, picture)
-        if (values := deep.colour_values(picture, path)) is not None:
+        has_more = has_more_pages(path, picture)
+        if (values := colour_values(picture, path)) is not None:
             orientation = picture.getexif().get(Tag.Orientation, 1)
             return _as_shown(from_array(values, *scale), tags, orientation, picture.info.get("dpi")), has_more
         picture.load()
@@ -150,13 +153,13 @@ def _first_page(path: Path, steps: Preprocessing) -> tuple[Opened, bool]:
         return _as_shown(opened, tags, orientation, picture.info.get("dpi"), is_turned=True), has_more
 
 
-def _refuse_preview(tags: deep.Tags) -> None:
+def _refuse_preview(tags: Tags) -> None:
     if Tag.DNGVersion in tags or tags.get(Tag.NewSubfileType, 0) & 1:
         raise ValueError("it is a camera's raw file, or its first page is a thumbnail; export the picture")
 
 
 def _as_shown(
-    opened: Opened, tags: deep.Tags, orientation: int, dpi: tuple | None, *, is_turned: bool = False
+    opened: Opened, tags: Tags, orientation: int, dpi: tuple | None, *, is_turned: bool = False
 ) -> Opened:
     if tags.get(Tag.PhotometricInterpretation) == 0:  # WhiteIsZero
         opened.picture = ImageOps.invert(opened.picture)

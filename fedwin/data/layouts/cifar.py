@@ -82,12 +82,12 @@ def corrupted_folder(root: Path) -> Path:
 def read_corrupted(root: Path) -> Corrupted:
     """The standard corruptions that are there. The four extra ones do not count towards the mean."""
     folder = corrupted_folder(root)
-    labels = _array(folder / "labels.npy")
+    labels = _mapped(folder / "labels.npy")
     if labels.ndim != 1 or labels.dtype.kind not in "iu" or not len(labels) or len(labels) % SEVERITIES:
         raise UserError(
             f"{folder / 'labels.npy'} must list whole numbers for each of {SEVERITIES} severities."
         )
-    images = {name: _array(file) for name in CORRUPTIONS if (file := folder / f"{name}.npy").exists()}
+    images = {name: _mapped(file) for name in CORRUPTIONS if (file := folder / f"{name}.npy").exists()}
     if not images:
         raise UserError(f"{folder} holds none of {', '.join(f'{name}.npy' for name in CORRUPTIONS[:3])}, ...")
     for name, array in images.items():
@@ -99,7 +99,7 @@ def read_corrupted(root: Path) -> Corrupted:
     return Corrupted(folder, np.array(labels, np.int64), images)
 
 
-def _array(file: Path) -> np.ndarray:
+def _mapped(file: Path) -> np.ndarray:
     try:
         open_regular(file).close()  # NumPy would wait for ever on a pipe
         array = np.load(file, mmap_mode="r", allow_pickle=False)

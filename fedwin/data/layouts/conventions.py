@@ -45,12 +45,8 @@ def by_convention(
             f"passed over images in {unlabelled[0].parent.name} that have no mask: {len(unlabelled)}."
         )
         images = [image for image in images if not is_unlabelled(image)]
-    return (
-        images,
-        masks,
-        splits | {image: "test" for image in images if image.parent.name == "imagesTs"},
-        notes,
-    )
+    splits |= {image: "test" for image in images if image.parent.name == "imagesTs"}
+    return images, masks, splits, notes
 
 
 def _listed(root: Path, side: str) -> list[str]:

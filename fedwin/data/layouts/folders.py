@@ -118,7 +118,7 @@ def unlabelled_catalogue(root: Path, alone: str | None, channels: int = 0) -> Ca
 
 
 def read_folders(root: Path, alone: str | None, *, guess: bool = True, channels: int = 0) -> Catalogue:
-    """A federation's folder or, with `alone`, the folder of the site of that name.
+    """Read a federation's folder or, with `alone`, the folder of the site of that name.
 
     Unless `guess` is off, a federation's folder given for one site is still read as sites.
     """

@@ -64,7 +64,7 @@ def sort_files(
 def read_mask_folders(
     root: Path, alone: str | None, data: DataConfig, unused: Iterable[str] = ()
 ) -> Catalogue:
-    """A folder for each site or, with `alone`, the folder of the site of that name."""
+    """Read a folder for each site or, with `alone`, the folder of the site of that name."""
     passed: Passed = Counter()
     images, masks = sort_files(root, passed, data.mask_folder, data.volume_channels)
     if patterns := [*data.exclude, *unused]:
@@ -126,7 +126,8 @@ def _paired(root: Path, images: list[Path], masks: list[Path], data: DataConfig)
             f"the masks were taken from {some(sorted(used))}, and none in {some(sorted(unused))} has an "
             "image's name. If those are the right ones, rename them. Choose with data.mask_folder."
         )
-        raise_problems(f"In {root}", doubts * (data.strict and not data.mask_folder))
+        if data.strict and not data.mask_folder:
+            raise_problems(f"In {root}", doubts)
     if shared := [cell for cell, count in Counter(columns["mask"]).items() if count > 1]:
         doubts.append(
             f"several images have one mask: {some(shared, 3)}. If some of those images are masks, name their "
@@ -156,12 +157,13 @@ def _masks_of(images: list[Path], masks: list[Path]) -> tuple[dict[Path, list[Pa
         owners = named.get(place) or _nearest(mask, [image for own in named.values() for image in own])
         for owner in owners:
             found[owner].append(mask)
-        lone += [] if owners else [mask]
+        if not owners:
+            lone.append(mask)
     return found, lone
 
 
 def _nearest(mask: Path, images: list[Path]) -> list[Path]:
-    """With a mask for train/images/1.png alone, test/images/1.png must not take it too."""
+    """Choose the images whose folders are most like the mask's, so that no namesake elsewhere takes it."""
     likeness = [len({*image.parent.parts} & {*mask.parent.parts}) for image in images]
     best = max(likeness, default=0)
     return [image for image, like in zip(images, likeness, strict=True) if like == best]

@@ -46,10 +46,8 @@ def _camelyon17(root: Path, data: DataConfig) -> Catalogue:
             patient = patient.zfill(3)
             name = f"patient_{patient}_node_{node}"
             path = f"patches/{name}/patch_{name}_x_{x}_y_{y}.png"
-            label, split = (
-                {"0": "normal", "1": "tumor"}.get(tumor, ""),
-                {"0": "train", "1": "val"}.get(split, split),
-            )
+            label = {"0": "normal", "1": "tumor"}.get(tumor, "")
+            split = {"0": "train", "1": "val"}.get(split, split)
             yield number, [path, center and f"center_{center}", label, patient, split, slide]
 
     header = ["path", "site", "label", "patient", "split", "slide"]
@@ -57,7 +55,7 @@ def _camelyon17(root: Path, data: DataConfig) -> Catalogue:
 
 
 def _pacs_rows(file: Path, domain: str, split: str) -> list[Row]:
-    """The class is the image's folder, and the list's number must agree. Some copies count from 0."""
+    """Read a list, whose class numbers must agree with the images' folders. Some copies count from 0."""
     try:
         lines = file.read_text(encoding="utf-8-sig", errors="replace").splitlines()
     except OSError as error:
@@ -92,12 +90,10 @@ def _pacs(root: Path, data: DataConfig) -> Catalogue:
             files = {split: file for split, file in files.items() if split != "test"}
         else:
             files = {"": files.get("test") or files["crossval"]}
-        parts = [
-            catalogue_of_rows(str(file), images, header, _pacs_rows(file, domain, split), data, None).sites[
-                domain
-            ]
-            for split, file in files.items()
-        ]
+        parts = []
+        for split, file in files.items():
+            rows = _pacs_rows(file, domain, split)
+            parts.append(catalogue_of_rows(str(file), images, header, rows, data, None).sites[domain])
         table = pd.concat([part.table for part in parts], ignore_index=True)
         catalogue.sites[domain] = Listing(table, problems=[text for part in parts for text in part.problems])
     unlisted = [e.name for e in entries(images) if is_folder(e) and e.name not in (*lists, "splits")]
@@ -132,12 +128,13 @@ def _digits_dg(root: Path, data: DataConfig) -> Catalogue:
 
 
 def _dofe(root: Path, data: DataConfig) -> Catalogue:
-    """Its makers train on the crops in `ROIs`. Some copies have the whole photographs beside them."""
+    """Read the crops in `ROIs`, as its makers do. Some copies have the whole photographs beside them."""
     root = inside(root, "fundus")
     folders = [folder for rois in root.glob("*/*/ROIs") for folder in rois.parent.iterdir() if folder != rois]
     whole = [glob.escape(folder.relative_to(root).as_posix()) for folder in folders if folder.is_dir()]
     catalogue = read_mask_folders(root, None, data, unused=whole)
-    catalogue.notes += [f"passed over what lies beside ROIs: {some(sorted(whole))}."] * bool(whole)
+    if whole:
+        catalogue.notes.append(f"passed over what lies beside ROIs: {some(sorted(whole))}.")
     return catalogue
 
 

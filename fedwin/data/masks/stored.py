@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
-from fedwin.data.images import deep
+from fedwin.data.images.deep import has_more_pages, tiff_tags, tiff_values
 from fedwin.data.images.reader import open_picture, unreadable
 
 COLOUR = 1 << 24  # a colour is this plus its 24 bits; smaller values are grey levels or palette indices
@@ -20,9 +20,7 @@ _NEAR = 48  # a lossy file's flat areas lie this near to their value
 @dataclass
 class Stored:
     values: np.ndarray  # [H, W]
-    colours: dict[int, int] = field(
-        default_factory=dict
-    )  # of each value, where those are a palette's indices
+    colours: dict[int, int] = field(default_factory=dict)  # of each value, if those are a palette's indices
     orientation: int = 1
     has_more_pages: bool = False
 
@@ -33,14 +31,12 @@ def read_stored(path: str, levels: Collection[int], *, snap: bool, by_colour: bo
         try:
             file = open_picture(path)
         except UnidentifiedImageError:
-            if not (tags := deep.tiff_tags(Path(path))) or tags.get(Tag.SamplesPerPixel, 1) > 1:
+            if not (tags := tiff_tags(Path(path))) or tags.get(Tag.SamplesPerPixel, 1) > 1:
                 raise
-            return Stored(
-                _whole(deep.tiff_values(Path(path), tags)), has_more_pages=deep.has_more_pages(Path(path))
-            )
+            return Stored(_whole(tiff_values(Path(path), tags)), has_more_pages=has_more_pages(Path(path)))
         with file:
             kind, orientation = file.format, file.getexif().get(Tag.Orientation, 1)
-            has_more = deep.has_more_pages(Path(path), file)
+            has_more = has_more_pages(Path(path), file)
             picture = ImageOps.exif_transpose(file) if turn else file.copy()
         if kind in ("JPEG", "MPO") or (snap and _may_be_soft(picture, levels)):
             stored = Stored(_snapped(np.asarray(picture.convert("RGB")), [*levels]))

@@ -8,11 +8,11 @@ import numpy as np
 from PIL import Image
 
 from fedwin.configs.data_schema import MOST_MASK_CLASSES, DataConfig, mask_value
-from fedwin.data import traits
 from fedwin.data.images.pixels import Opened, turned
 from fedwin.data.listing import SEPARATOR, some
 from fedwin.data.masks.meaning import MIDDLE, VOID, Survey, edge_of, indices_mislead, infer, without_void
 from fedwin.data.masks.stored import Stored, packed, read_stored, spelt
+from fedwin.data.remarks import Flag, Meaning, Remark
 from fedwin.data.site_keys import site_entries, site_key
 from fedwin.errors import UserError
 
@@ -27,7 +27,7 @@ class MaskReader:
         self._paths = [path for cell in cells for path in cell.split(SEPARATOR)]
         self._given = given_values(site_entries(data.mask_values, site))
         self._snap, self._orientation = data.snap_masks, data.mask_orientation
-        self._highest = max((max(parts) for parts in data.structures.values()), default=None)
+        self._highest = highest_class(data)
         self._inferred: dict[int, int] | None = None
         self._by_colour = False
         self._lock = threading.Lock()
@@ -37,20 +37,22 @@ class MaskReader:
         """All that decides how a file is read, beside the files."""
         return self._given, self._snap, self._highest, self._orientation
 
-    def read(self, cell: str, image: Opened) -> tuple[Image.Image, list[str]]:
-        """The classes of `image`, and the traits of its masks. Where masks overlap, the highest wins."""
-        found: list[str] = []
+    def read(self, cell: str, image: Opened) -> tuple[Image.Image, list[Remark]]:
+        """Return the classes of `image`, and remarks on its masks. Where masks overlap, the highest wins."""
+        found: list[Remark] = []
         classes = np.maximum.reduce([self._classes(path, image, found) for path in cell.split(SEPARATOR)])
-        found += [traits.VOID] * bool(classes.max() == VOID)
+        if classes.max() == VOID:
+            found.append(Flag.VOID)
         drawn = without_void(classes) > 0
         if edge_of(drawn).mean() > 0.75 and 0.5 < drawn.mean() < 1:
-            found.append(traits.INVERTED)
-        return Image.fromarray(classes), list(dict.fromkeys(found))
+            found.append(Flag.INVERTED)
+        return Image.fromarray(classes), found
 
-    def _classes(self, path: str, image: Opened, noticed: list[str]) -> np.ndarray:
+    def _classes(self, path: str, image: Opened, noticed: list[Remark]) -> np.ndarray:
         meaning = self._given or self._meaning()
         mask = self._stored(path)
-        noticed += [traits.PAGES] * (mask.has_more_pages and self._frame != "first")
+        if mask.has_more_pages and self._frame != "first":
+            noticed.append(Flag.PAGES)
         values = self._aligned(mask, image, noticed)
         if values.shape[::-1] != image.picture.size:
             raise UserError(
@@ -75,18 +77,15 @@ class MaskReader:
             noticed += _readings(found, mask, meaning)
         return classes[places].reshape(values.shape)
 
-    def _aligned(self, mask: Stored, image: Opened, noticed: list[str]) -> np.ndarray:
+    def _aligned(self, mask: Stored, image: Opened, noticed: list[Remark]) -> np.ndarray:
         """Some tools draw on an image as its EXIF orientation shows it, and some on its stored pixels."""
         as_stored = self._orientation == "stored"
         if self._orientation is None and mask.orientation != image.orientation:
-            if (
-                image.picture.width != image.picture.height
-                and mask.orientation == 1
-                and image.orientation > 4
-            ):
+            is_oblong = image.picture.width != image.picture.height
+            if is_oblong and mask.orientation == 1 and image.orientation > 4:
                 as_stored = mask.values.shape == image.picture.size  # only one way fits
             else:
-                noticed.append(traits.TURNED)
+                noticed.append(Flag.TURNED)
         return (
             np.asarray(turned(Image.fromarray(mask.values), image.orientation)) if as_stored else mask.values
         )
@@ -107,11 +106,10 @@ class MaskReader:
         numbers = found if max(found) < MOST_MASK_CLASSES else range(len(found))
         example = ",".join(f"{spelt(value)}:{number}" for value, number in zip(found, numbers, strict=True))
         soft = not self._snap and any(MOST_MASK_CLASSES <= value < 255 for value in unknown)
+        edge = " For a soft edge, set data.snap_masks=true." if soft else ""
         return (
             f"{_listed(unknown)}{cause}. Give each value its class, in data.mask_values or for this site "
-            f"alone, as in {site_key(self._site, 'mask_values')}={{{example}}}."
-            + " For a soft edge, set data.snap_masks=true."
-            * soft
+            f"alone, as in {site_key(self._site, 'mask_values')}={{{example}}}.{edge}"
         )
 
     def _stored(self, path: str) -> Stored:
@@ -136,13 +134,18 @@ class MaskReader:
                 continue
 
 
-def _readings(found: list[int], mask: Stored, meaning: dict[int, int]) -> Iterator[str]:
+def _readings(found: list[int], mask: Stored, meaning: dict[int, int]) -> Iterator[Remark]:
     """How each value was read, so that sites can be compared."""
     for value in found:
         if value in MIDDLE and max(meaning.values()) == 1:
-            yield traits.SOFT_EDGE
+            yield Flag.SOFT_EDGE
         elif meaning[value] != VOID:
-            yield f"{traits.MEANS}{spelt(mask.colours.get(value, value))} {meaning[value]}"
+            yield Meaning(spelt(mask.colours.get(value, value)), meaning[value])
+
+
+def highest_class(data: DataConfig) -> int | None:
+    """Return the last class that `data.structures` names, if it is set."""
+    return max((max(parts) for parts in data.structures.values()), default=None)
 
 
 def given_values(entries: Mapping[Any, Any]) -> dict[int, int]:

@@ -54,14 +54,14 @@ class Cells:
         self.notes.append(f"the {role} is taken from the column {heading!r} (data.columns.{role} chooses).")
 
     def fault(self, place: int, cause: str, *, alone: bool = False) -> None:
-        """After a fault that stands `alone`, the row's others would only be its consequences."""
+        """Record a row's fault. After one that stands `alone`, others would only be its consequences."""
         if place not in self._void:
             self.faults.setdefault(place, []).append(cause)
         if alone:
             self._void.add(place)
 
     def blank_errors(self, name: str, mapped: set[str]) -> None:
-        """A spreadsheet's error is no value, unless `data.label_map` has it among the `mapped` labels."""
+        """Blank a spreadsheet's errors, but for those that `data.label_map` has among the `mapped` labels."""
         column = self.columns[name]
         errors = {text for text in set(column) if text == UNSAVED or _ERROR.fullmatch(text)}
         unknown = []

@@ -34,7 +34,7 @@ _FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "": 0}
 
 
 def settle_path(cells: Cells, locator: Locator) -> None:
-    """A column of file names takes the place of ids that name no file."""
+    """Take a column of file names in the place of ids that name no file."""
 
     def names_files(heading: str) -> bool:
         texts = [text for text in cells.columns[heading][:_SAMPLE] if text]
@@ -60,7 +60,7 @@ def settle_path(cells: Cells, locator: Locator) -> None:
 
 
 def settle_site(cells: Cells) -> None:
-    """In many tables `site` is the part of the body."""
+    """Check that `site` names hospitals, since in many tables it is the part of the body."""
     sites, heading = cells.columns["site"], cells.headings["site"]
     values = {name_key(text) for text in set(sites)} - {""}
     of_body = 2 * sum(bool(_BODY.search(value)) for value in values) > len(values)
@@ -86,7 +86,7 @@ def settle_site(cells: Cells) -> None:
 
 
 def settle_patient(cells: Cells) -> None:
-    """Where no patient is given, images of one lesion, slide or visit must still stay together."""
+    """Where no patient is given, find a lesion, slide or visit whose images must stay together."""
     patients = cells.columns.get("patient") or [""] * len(cells.numbers)
     unknown = {text for text in set(patients) if not patient_named(text)}
     groups = []
@@ -97,7 +97,8 @@ def settle_patient(cells: Cells) -> None:
             values = [
                 text for text, patient in zip(column, patients, strict=True) if text and patient in unknown
             ]
-            groups += [name] * (len({*column} - {""}) > (1 if is_id else 2) and len({*values}) < len(values))
+            if len({*column} - {""}) > (1 if is_id else 2) and len({*values}) < len(values):
+                groups.append(name)
     known = [name for name in groups if _GROUP.fullmatch(heading_key(name))]
     if len(known) == 1 and unknown >= {*patients}:
         cells.use("patient", known[0])
@@ -128,7 +129,7 @@ def settle_split(cells: Cells) -> None:
 
 
 def settle_classes(cells: Cells) -> None:
-    """Columns of 0 and 1, among which most rows have a single 1, are the classes. Other rows are bad."""
+    """Take the classes from columns of 0 and 1, among which most rows have a single 1."""
     flags = {name: _flags(column) for name, column in cells.extras.items() if any(column)}
     names = [
         name for name, own in flags.items() if (own < 0).sum() < 0.3 * sum(map(bool, cells.columns[name]))
@@ -139,7 +140,7 @@ def settle_classes(cells: Cells) -> None:
 
 
 def label_from(cells: Cells, classes: list[str]) -> None:
-    """A column a class, as in ISIC's ground truth."""
+    """Make the label from a column for each class, as in ISIC's ground truth."""
     flags = np.stack([_flags(cells.columns[name]) for name in classes], axis=1)
     single = (flags.sum(axis=1) == 1) & (flags.min(axis=1) == 0)
     cells.headings["label"] = "+".join(classes)
@@ -155,7 +156,7 @@ def label_from(cells: Cells, classes: list[str]) -> None:
 
 
 def _flags(column: list[str]) -> np.ndarray:
-    """1, 0, or -1 for anything else."""
+    """Read each cell as 1, 0, or -1 for anything else."""
     texts = list(set(column))
     numbers = pd.to_numeric(pd.Series(texts, dtype=object), errors="coerce")
     flags = {

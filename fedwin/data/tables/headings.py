@@ -63,7 +63,7 @@ def listed(header: list[str]) -> str:
 
 
 def find_columns(origin: str, header: list[str], data: DataConfig) -> Columns:
-    """By their headings. A role that none names is left out."""
+    """Find the columns by their headings. A role that none names is left out."""
     keys = [heading_key(heading) for heading in header]
 
     def place(heading: str, key: str) -> int:
@@ -77,7 +77,8 @@ def find_columns(origin: str, header: list[str], data: DataConfig) -> Columns:
 
     given, label = dict(data.columns), data.columns.get("label", "")
     classes = label.split("+") if "+" in label and heading_key(label) not in keys else []
-    given |= {"label": ""} if classes else {}
+    if classes:
+        given["label"] = ""
     roles = {role: place(heading, f"data.columns.{role}") for role, heading in given.items() if heading}
     in_one_column = not {*map(heading_key, data.findings)} & {*keys} and (
         "label" in roles or ("label" not in given and "label" in map(role_of, keys))

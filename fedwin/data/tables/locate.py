@@ -27,7 +27,7 @@ def _folded(name: str) -> str:
 
 
 def _id_key(name: str) -> str:
-    """A spreadsheet turns the id 007 into 7, and pandas into 7.0."""
+    """Return a file's id, in a form that survives a spreadsheet's turning 007 into 7 or 7.0."""
     stem = tidy(_folded(stem_of(name)))
     return stem.lstrip("0") if stem.isdigit() else stem
 
@@ -94,7 +94,7 @@ class Locator:
         return found[0]
 
     def _from_above(self, folders: list[str]) -> list[tuple[str, list[str]]]:
-        """Paths may start above the manifest: at its own folder's name, or beside it."""
+        """List the places for a path that starts above the manifest: at its folder's name, or beside it."""
         start = [*map(_folded, folders)]
         repeated = [
             n for n in range(len(folders), 0, -1) if start[:n] == [*map(_folded, self._root_parts[-n:])]
@@ -102,7 +102,7 @@ class Locator:
         return [*((self.root, folders[count:]) for count in repeated), (self._parent, folders)]
 
     def _under_new_name(self, folders: list[str], name: str) -> list[str]:
-        """The folder that the paths start with may be the root, renamed since."""
+        """Seek the file as if the folder that its path starts with were the root, renamed since."""
         top = folders[0]
         if name_key(top) in self._sites or split_named(top) or _folded(top) in self._folder(self.root)[0]:
             return []
@@ -125,14 +125,12 @@ class Locator:
             for entry in filter(is_folder, found):
                 subfolders.setdefault(_folded(entry.name), []).append(entry.name)
             has_series = self._channels and not self._masks
-            self._folders[folder] = (
-                subfolders,
-                _indexed(e.path for e in found if has_series or not is_folder(e)),
-            )
+            files = _indexed(entry.path for entry in found if has_series or not is_folder(entry))
+            self._folders[folder] = subfolders, files
         return self._folders[folder]
 
     def _within(self, start: str, folders: list[str], name: str) -> list[str]:
-        """Whatever the case, as on the Windows machine where the manifest was written."""
+        """Seek the file whatever its case, as on a Windows machine where the manifest was written."""
         for folder in folders:
             if folder != "..":
                 names = self._folder(start)[0].get(_folded(folder), [])

@@ -10,8 +10,16 @@ from fedwin.configs.data_schema import DataConfig
 from fedwin.data.labels import LIST_MARKS, name_key, patient_named, spellings, split_named
 from fedwin.data.listing import SEPARATOR, Catalogue, Listing, OneSiteError, some, text_table
 from fedwin.data.patterns import fields_of
-from fedwin.data.tables import contents
 from fedwin.data.tables.cells import Cells
+from fedwin.data.tables.contents import (
+    findings_from_label,
+    label_from,
+    settle_classes,
+    settle_path,
+    settle_patient,
+    settle_site,
+    settle_split,
+)
 from fedwin.data.tables.headings import Columns, find_columns, header_score, listed
 from fedwin.data.tables.locate import Locator
 from fedwin.data.tables.sheets import Row, open_sheet
@@ -37,7 +45,7 @@ def read_manifest(path: Path, data: DataConfig, alone: str | None) -> Catalogue:
 def catalogue_of_rows(
     origin: str, root: Path, header: list[str], rows: Iterable[Row], data: DataConfig, alone: str | None
 ) -> Catalogue:
-    """The sites of a table whose paths start at `root`. With no site column, it is the site `alone`."""
+    """List the sites of a table whose paths start at `root`. With no site column, it is the site `alone`."""
     found = find_columns(origin, header, data)
     cells = Cells.gather(header, rows, found)
     root = absolute(data.image_root) if data.image_root else root
@@ -46,7 +54,8 @@ def catalogue_of_rows(
     if cells.numbers:
         _settle_columns(origin, header, cells, found, root, data)
     _require_roles(origin, header, cells, data, alone)
-    raise_problems(f"In {origin}", cells.questions * data.strict)
+    if data.strict:
+        raise_problems(f"In {origin}", cells.questions)
     sites = cells.columns.pop("site", [])
     if alone is not None and not any(sites):
         sites = [alone] * len(cells.numbers)
@@ -90,29 +99,27 @@ def _settle_columns(
     is_open = {"path", "site", "label", "patient", "split"} - {*data.columns} - fields_of(data.pattern)
     guessed = is_open if data.guess_columns else set()
     if "site" in guessed and "site" in cells.headings:
-        contents.settle_site(cells)
+        settle_site(cells)
     if "path" in guessed:
-        contents.settle_path(
-            cells, Locator(root, set(cells.columns.get("site", [])), channels=data.volume_channels)
-        )
+        settle_path(cells, Locator(root, set(cells.columns.get("site", [])), channels=data.volume_channels))
     if "patient" in guessed:
-        contents.settle_patient(cells)
+        settle_patient(cells)
     if "split" in guessed and "split" not in cells.headings:
-        contents.settle_split(cells)
+        settle_split(cells)
     mapped = {name_key(str(label)) for label in data.label_map}
     for name in [*cells.headings, *found.classes, *(name for name in data.findings if name in cells.columns)]:
         cells.blank_errors(name, mapped if name == "label" else set())
     if found.classes:
-        contents.label_from(cells, found.classes)
+        label_from(cells, found.classes)
     elif data.findings and data.findings[0] not in cells.columns:
-        named = contents.findings_from_label(cells, data)
+        named = findings_from_label(cells, data)
         if "label" in is_open and not any("1" in cells.columns[name] for name in data.findings):
             raise UserError(
                 f"{origin} has no columns {some(map(repr, data.findings))}, which data.findings names, and "
                 f"{cells.headings['label']!r} holds only {some(sorted(named), 20)}. {listed(header)}"
             )
     elif "label" in guessed and not (data.findings or data.masks or {"label", "mask"} & {*cells.headings}):
-        contents.settle_classes(cells)
+        settle_classes(cells)
 
 
 def _has_labels(cells: Cells, data: DataConfig) -> bool:
@@ -120,14 +127,17 @@ def _has_labels(cells: Cells, data: DataConfig) -> bool:
 
 
 def _require_roles(origin: str, header: list[str], cells: Cells, data: DataConfig, alone: str | None) -> None:
-    answered = data.findings or "mask" in cells.headings or _has_labels(cells, data)
-    for role in ("path", *(["mask"] if data.masks else [] if answered else ["label"])):
+    def missing(role: str, more: str = "") -> UserError:
+        remedy = f"Name it with data.columns.{role}=HEADING.{more}"
+        return UserError(f"{origin} has no {role} column. {listed(header)} {remedy}")
+
+    for role in ("path", "mask") if data.masks else ("path",):
         if role not in cells.headings:
-            others = " For a column a class, give A+B+C; for a column a finding, data.findings=[A,B,C]."
-            raise UserError(
-                f"{origin} has no {role} column. {listed(header)} Name it with data.columns.{role}=HEADING."
-                + others * (role == "label")
-            )
+            raise missing(role)
+    if not (data.findings or "mask" in cells.headings or _has_labels(cells, data)):
+        raise missing(
+            "label", " For a column a class, give A+B+C; for a column a finding, data.findings=[A,B,C]."
+        )
     if "site" not in cells.headings and alone is None:
         raise OneSiteError(
             f"{origin} has no site column. Add one, name it with data.columns.site=HEADING, or give the file "
@@ -154,7 +164,7 @@ def _check_paths(cells: Cells, sites: list[str], locator: Locator, data: DataCon
         "(data.columns.path), and start at data.image_root."
     )
     for place, cause in missing.items():
-        cells.fault(place, cause + hint * (2 * len(missing) > len(paths)))
+        cells.fault(place, cause + hint if 2 * len(missing) > len(paths) else cause)
         hint = ""
 
 
@@ -185,7 +195,7 @@ def _check_cells(cells: Cells, sites: list[str], data: DataConfig) -> None:
 
 
 def _check_masks(cells: Cells, sites: list[str], locator: Locator) -> None:
-    """A cell may name several, a lesion each."""
+    """Find each row's mask files. A cell may name several, a lesion each."""
     masks, used = cells.columns["mask"], set[str]()
     for place, (text, image, site) in enumerate(zip(masks, cells.columns["path"], sites, strict=True)):
         try:

@@ -30,7 +30,7 @@ class Sheet:
 
 
 def open_sheet(path: Path, score: Score, *, sheet: str | None, encoding: str | None) -> Sheet:
-    """The header is the first of the early rows with the highest `score`."""
+    """Open a table. Its header is the first of the early rows with the highest `score`."""
     try:
         if path.exists() and not path.is_file():  # opening a pipe would wait for ever
             raise UserError(f"{path} is not an ordinary file.")

@@ -20,7 +20,7 @@ Score = Callable[[list[str]], int]
 
 
 def _cell_text(cell: Any) -> str:
-    """As the spreadsheet shows it, where that is an id padded with zeros."""
+    """Return a cell's value as text, with the zeros that pad an id where the spreadsheet shows them."""
     value = cell.value
     if isinstance(value, int | float) and not isinstance(value, bool) and float(value).is_integer():
         pattern = cell.number_format or ""
@@ -36,7 +36,7 @@ def _sheet_rows(sheet: Any) -> Iterator[Row]:
 
 
 def _shown_rows(sheet: Any) -> Iterator[Row]:
-    """A cell that is merged over several rows has its value in each."""
+    """Yield the rows, with the value of a cell that is merged over several in each."""
     merged, unsaved = _structure(sheet)
     filling: dict[int, tuple[int, str]] = {}  # by column: the last row, and the text
     for number, cells in _sheet_rows(sheet):
@@ -48,7 +48,7 @@ def _shown_rows(sheet: Any) -> Iterator[Row]:
         for column, text in shown.items():
             cells[column] = text
         filling |= {
-            column: (last, cells[column]) for column, last in merged.get(number, []) if cells[column:]
+            column: (last, cells[column]) for column, last in merged.get(number, []) if column < len(cells)
         }
         yield number, cells
 

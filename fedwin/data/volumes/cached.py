@@ -1,10 +1,8 @@
 """Volumes as a network sees them. Each is read once, into files of which only a patch is mapped at a time."""
 
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedwin.data import traits
-from fedwin.data.cache import decoding_code, digest, locked, private_file, read_index, write_index
-from fedwin.data.fingerprints import file_hashes
-from fedwin.data.listing import SEPARATOR
+from fedwin.data.cache import Entry, Index, decoding_code, digest, private_file
 from fedwin.data.masks.meaning import VOID
+from fedwin.data.remarks import Flag, Lost, Marked, Remark, from_json, to_json
 from fedwin.data.volumes.grid import Grid, likeliest, oriented
 from fedwin.data.volumes.masks import read_mask
-from fedwin.data.volumes.names import VolumeStore
 from fedwin.data.volumes.reader import as_seen, open_volume
 from fedwin.data.volumes.steps import Shape, VolumeSteps
 
@@ -36,11 +31,7 @@ class Volume:
     folder: Path
     masks: str = ""
     mask_values: Mapping[int, int] = field(default_factory=dict)
-    content: str = ""  # a digest of its files' bytes, if that is known already
-
-    def read(self) -> None:
-        """Raise now the `UnreadableImage` that its first use would."""
-        _ = self._facts
+    content: str = ""  # a digest of its files' bytes, which a `folder` needs if it outlives them
 
     @property
     def image(self) -> np.ndarray:
@@ -60,13 +51,13 @@ class Volume:
     @property
     def own_mask(self) -> np.ndarray:
         """uint8 [z, y, x], on `grid`."""
-        with np.load(self._file("own.npz", self._facts)) as stored:
+        with self._array("own", "npz") as stored:
             return stored["mask"]
 
     @property
     def shape(self) -> Shape:
         """That of `image`, without its channels."""
-        return tuple(self._facts["shape"])
+        return tuple(self._index["shape"])
 
     @property
     def grid(self) -> Grid:
@@ -79,92 +70,79 @@ class Volume:
         return self._grid("stored")
 
     @property
-    def classes(self) -> list[int]:
-        """Those in its mask, without the background."""
-        return self._facts["classes"]
+    def remarks(self) -> list[Remark]:
+        return [from_json(remark) for remark in self._index["remarks"]]
 
     @property
-    def traits(self) -> list[str]:
-        return self._facts["traits"]
+    def classes(self) -> list[int]:
+        """Those in its mask, without the background."""
+        return [remark.number for remark in self.remarks if isinstance(remark, Marked)]
 
     def on_own_grid(self, logits: Tensor | np.ndarray) -> np.ndarray:
-        """From [classes, z, y, x] to each voxel's likeliest class on `grid`."""
+        """Turn logits [classes, z, y, x] into each voxel's likeliest class on `grid`."""
         return likeliest(enumerate(torch.as_tensor(logits).softmax(0)), self.grid.shape)
 
+    def restored(self, chances: np.ndarray) -> np.ndarray:
+        """Turn probabilities [classes, z, y, x] into each voxel's likeliest class on `stored`."""
+        return self.as_stored(likeliest(enumerate(torch.from_numpy(chances)), self.grid.shape))
+
     def as_stored(self, mask: np.ndarray) -> np.ndarray:
-        """From `grid` to `stored`."""
+        """Turn a mask from `grid` to `stored`."""
         return oriented(torch.from_numpy(mask)[None], self.grid, self.stored.axes)[0][0].numpy()
 
     def _grid(self, key: str) -> Grid:
-        shape, affine = self._facts[key]
+        shape, affine = self._index[key]
         return Grid(tuple(shape), np.array(affine))
 
-    def _array(self, name: str) -> np.ndarray:
-        return np.load(self._file(f"{name}.npy", self._facts), "r")
-
-    def _file(self, name: str, facts: Mapping[str, Any]) -> Path:
-        return self.folder / f"{facts['slot']}-{name}"
+    def _array(self, name: str, kind: str = "npy") -> Any:
+        _ = self._index  # its first use writes the files
+        return np.load(self._entry.file(f"{name}.{kind}"), "r")
 
     @cached_property
-    def _facts(self) -> dict[str, Any]:
-        """They are written last, so that an entry which has them is whole."""
+    def _entry(self) -> Entry:
         steps = self.steps
         settings = steps.channels, steps.spacing or steps.patch, steps.window, self.masks, self.mask_values
-        new: dict[str, Any] = {"slot": digest([self.path, *settings])[:32]}
-        new["state"] = digest([decoding_code(), self.content or self._own_content(new)])
-        with locked(index := self._file("facts.json", new)):
-            stored = read_index(index)
-            if stored.get("state") == new["state"] and self._is_whole(stored):
-                return stored
-            index.unlink(missing_ok=True)
-            self._write(new)
-            write_index(index, new)
-        return new
+        files = ("image.npy", "mask.npy", "centres.npy", "own.npz") if self.masks else ("image.npy",)
+        return Entry(self.folder / digest([self.path, *settings])[:32], files)
 
-    def _own_content(self, facts: Mapping[str, Any]) -> str:
-        files = VolumeStore(len(self.steps.channels)).files(self.path) + self.masks.split(SEPARATOR)
-        return digest(file_hashes(files, self._file("files.json", facts)).values())
+    @cached_property
+    def _index(self) -> Index:
+        with self._entry.current(digest([decoding_code(), self.content]), self._write) as index:
+            return index
 
-    def _is_whole(self, facts: Mapping[str, Any]) -> bool:
-        return all(_checksum(self._file(name, facts)) == crc32 for name, crc32 in facts["crc32"].items())
-
-    def _write(self, facts: dict[str, Any]) -> None:
+    def _write(self) -> Index:
         volume = open_volume(self.path, self.steps)
-        arrays = {"image.npy": as_seen(volume, self.steps)}
+        arrays, remarks = {"image": as_seen(volume, self.steps)}, volume.remarks
         volume.values = torch.empty(0)  # free before the mask is read
-        shape = arrays["image.npy"].shape[1:]
-        facts |= {"shape": shape, "classes": [], "traits": volume.traits, "crc32": {}}
-        for key, grid in (("grid", volume.grid), ("stored", volume.stored)):
-            facts[key] = grid.shape, grid.affine.tolist()
+        shape = arrays["image"].shape[1:]
         if self.masks:
             own, noticed = read_mask(self.masks, volume, self.mask_values)
-            counts = dict(
-                zip(*(found.tolist() for found in np.unique(own[own > 0], return_counts=True)), strict=True)
-            )
-            mask = likeliest(((number, torch.from_numpy(own == number)) for number in (0, *counts)), shape)
-            classes = [number for number in counts if number != VOID]
-            places = {number: np.flatnonzero(mask == number) for number in classes}
-            rng = np.random.default_rng(0)
-            centres = [rng.choice(found, _CENTRES) for found in places.values() if len(found)]
-            least = _LEAST_KEPT * mask.size / own.size
-            noticed += [f"{traits.LOST}{n}" for n in classes if len(places[n]) < least * counts[n]]
-            noticed += [traits.VOID] * (VOID in counts)
-            arrays |= {"mask.npy": mask, "centres.npy": np.array(centres, np.int64).ravel(), "own.npz": own}
-            facts |= {"classes": classes, "traits": volume.traits + noticed}
+            arrays["mask"], arrays["centres"], found = _resampled(own, shape)
+            remarks = remarks + noticed + found
+            with private_file(self._entry.file("own.npz")) as file:
+                np.savez_compressed(file, mask=own)
         for name, array in arrays.items():
-            with private_file(self._file(name, facts)) as file:
-                if name.endswith(".npz"):
-                    np.savez_compressed(file, mask=array)
-                else:
-                    np.save(file, array)
-            facts["crc32"][name] = _checksum(self._file(name, facts))
+            with private_file(self._entry.file(f"{name}.npy")) as file:
+                np.save(file, array)
+        return {
+            "shape": shape,
+            "grid": (volume.grid.shape, volume.grid.affine.tolist()),
+            "stored": (volume.stored.shape, volume.stored.affine.tolist()),
+            "remarks": [to_json(remark) for remark in remarks],
+        }
 
 
-def _checksum(path: Path) -> int | None:
-    """The CRC-32 of a file, read a piece at a time. None if it cannot be read."""
-    with suppress(OSError), path.open("rb") as file:
-        return reduce(lambda crc32, piece: zlib.crc32(piece, crc32), iter(lambda: file.read(1 << 20), b""), 0)
-    return None
+def _resampled(own: np.ndarray, shape: Shape) -> tuple[np.ndarray, np.ndarray, list[Remark]]:
+    """Return the mask at `shape`, the centres for its patches, and remarks on its classes."""
+    numbers, sizes = np.unique(own[own > 0], return_counts=True)
+    counts = dict(zip(numbers.tolist(), sizes.tolist(), strict=True))
+    mask = likeliest(((number, torch.from_numpy(own == number)) for number in (0, *counts)), shape)
+    places = {number: np.flatnonzero(mask == number) for number in counts if number != VOID}
+    rng, least = np.random.default_rng(0), _LEAST_KEPT * mask.size / own.size
+    centres = [rng.choice(found, _CENTRES) for found in places.values() if len(found)]
+    remarks: list[Remark] = [Flag.VOID if number == VOID else Marked(number) for number in counts]
+    remarks += [Lost(number) for number, found in places.items() if len(found) < least * counts[number]]
+    return mask, np.array(centres, np.int64).ravel(), remarks
 
 
 @dataclass(frozen=True)
@@ -180,4 +158,4 @@ class Volumes:
         return iter(self.members)
 
     def __getitem__(self, rows: Any) -> "Volumes":
-        return replace(self, members=[self.members[row] for row in np.arange(len(self))[rows].ravel()])
+        return Volumes([self.members[row] for row in np.arange(len(self))[rows].ravel()])

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from fedwin.configs.data_schema import MOST_MASK_CLASSES
-from fedwin.data import traits
 from fedwin.data.listing import SEPARATOR, some
+from fedwin.data.remarks import Flag, Remark
 from fedwin.data.volumes.grid import Grid, moved, oriented, sides
 from fedwin.data.volumes.names import is_nifti
 from fedwin.data.volumes.nifti import read_nifti
@@ -17,9 +17,9 @@ _MOST_OUTSIDE = 0.01  # of a mask's structure
 _VOXELS_TRIED = 10_000
 
 
-def read_mask(cell: str, image: OpenVolume, meaning: Mapping[int, int]) -> tuple[np.ndarray, list[str]]:
-    """uint8 [z, y, x], and its traits. Where a cell's several masks overlap, the highest class wins."""
-    found: list[str] = []
+def read_mask(cell: str, image: OpenVolume, meaning: Mapping[int, int]) -> tuple[np.ndarray, list[Remark]]:
+    """Return uint8 [z, y, x], and remarks on it. Where several masks overlap, the highest class wins."""
+    found: list[Remark] = []
     joined = np.zeros(image.grid.shape, np.uint8)
     for path in cell.split(SEPARATOR):
         with reading(f"The mask {path}"):
@@ -27,7 +27,7 @@ def read_mask(cell: str, image: OpenVolume, meaning: Mapping[int, int]) -> tuple
     return joined, found
 
 
-def _on_image(path: str, image: OpenVolume, meaning: Mapping[int, int], found: list[str]) -> np.ndarray:
+def _on_image(path: str, image: OpenVolume, meaning: Mapping[int, int], found: list[Remark]) -> np.ndarray:
     if not is_nifti(path):
         raise ValueError("a volume's mask is a .nii or .nii.gz file")
     scan = read_nifti(path, 1, "A mask holds one class number for each voxel")
@@ -36,16 +36,16 @@ def _on_image(path: str, image: OpenVolume, meaning: Mapping[int, int], found: l
         return classes[0].numpy()
     differs = f"it lies on another grid ({_described(scan.grid)}) than its image ({_described(image.stored)})"
     remedy = "save it with its image's affine"
-    if not scan.placed or traits.UNPLACED in image.traits or _is_blank(scan.grid) or _is_blank(image.stored):
+    if not scan.placed or Flag.UNPLACED in image.remarks or _is_blank(scan.grid) or _is_blank(image.stored):
         raise ValueError(f"{differs}, and one of the two has no place in the patient; {remedy}")
     if (share := _share_outside(classes[0].numpy(), grid, image.grid)) > _MOST_OUTSIDE:
         raise ValueError(f"{differs}, with {share:.0%} of its structure outside the image; {remedy}")
-    found.append(traits.RESAMPLED)
+    found.append(Flag.RESAMPLED)
     return moved(classes, grid, image.grid, "nearest")[0].byte().numpy()
 
 
 def _is_blank(grid: Grid) -> bool:
-    """As a script leaves it that saves an array with `np.eye(4)`."""
+    """Whether the affine is `np.eye(4)`, as a script leaves it that saves a bare array."""
     return bool(np.array_equal(np.abs(grid.affine), np.eye(4)))
 
 

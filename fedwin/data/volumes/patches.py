@@ -9,7 +9,7 @@ from fedwin.data.volumes.steps import Shape
 
 
 def patch_shape(volumes: Sequence[Volume]) -> Shape:
-    """One for all of these, so that they can share a batch. It may shrink to their median."""
+    """Return one shape for all these volumes, so that they share a batch. It may shrink to their median."""
     median = np.quantile([volume.shape for volume in volumes], 0.5, axis=0, method="lower")
     return volumes[0].steps.patch_for(median.tolist())
 
@@ -17,7 +17,7 @@ def patch_shape(volumes: Sequence[Volume]) -> Shape:
 def draw_region(
     volume: Volume, shape: Shape, foreground: float, rng: np.random.RandomState
 ) -> tuple[slice, ...]:
-    """It is centred on a structure with the chance `foreground`, and else anywhere."""
+    """Draw a patch's place: centred on a structure with the chance `foreground`, and else anywhere."""
     from monai.transforms import SpatialCrop
     from monai.transforms.utils import generate_pos_neg_label_crop_centers
 
@@ -29,7 +29,7 @@ def draw_region(
 
 
 def cut(array: np.ndarray, region: tuple[slice, ...], shape: Shape) -> np.ndarray:
-    """The region of [..., z, y, x]. Where that is smaller than `shape`, its outer voxels are repeated."""
+    """Cut the region from [..., z, y, x]. Where it is smaller than `shape`, its outer voxels are repeated."""
     depth, height, width = region
     part = array[..., depth, height, width]
     lacking = np.subtract([*part.shape[:-3], *shape], part.shape)

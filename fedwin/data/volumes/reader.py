@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fedwin.configs.volume_defaults import DATASET_FILE, declared_channels
-from fedwin.data import traits
 from fedwin.data.images.reader import unreadable
+from fedwin.data.remarks import Flag, Remark
 from fedwin.data.volumes.grid import Grid, Scan, check_voxels, oriented, resized, sides
 from fedwin.data.volumes.names import is_nifti, parts_of
 from fedwin.data.volumes.nifti import read_nifti
@@ -38,7 +38,7 @@ class OpenVolume:
     values: Tensor
     grid: Grid
     stored: Grid
-    traits: list[str]
+    remarks: list[Remark]
 
 
 def require_libraries() -> None:
@@ -47,7 +47,7 @@ def require_libraries() -> None:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Whatever goes wrong inside is an `UnreadableImage` of this name."""
+    """Raise whatever goes wrong inside as an `UnreadableImage` of this name."""
     try:
         yield
     except Exception as error:  # decoders raise almost anything on a damaged file
@@ -55,7 +55,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 def open_volume(path: str, steps: VolumeSteps) -> OpenVolume:
-    """Its channels, still at their own spacing and in their own units."""
+    """Read a volume's channels, at their own spacing and in their own units."""
     require_libraries()
     with reading(path):
         parts, wanted = parts_of(path, len(steps.channels)), [*steps.channels]
@@ -70,9 +70,9 @@ def open_volume(path: str, steps: VolumeSteps) -> OpenVolume:
         for part, other in zip(parts[1:], others, strict=True):
             if not other.grid.matches(first.grid):
                 raise ValueError(f"its channel {part} lies on another grid; register the sequences first")
-        first.traits += [trait for other in others for trait in other.traits]
+        first.remarks += [remark for other in others for remark in other.remarks]
         if declared or steps.window[0] >= steps.window[1] / 2:  # CT is vouched for, or has no negative value
-            first.traits = [traits.UNLIKE_CT if one == traits.NOT_CT else one for one in first.traits]
+            first.remarks = [Flag.UNLIKE_CT if one == Flag.NOT_CT else one for one in first.remarks]
         if others:
             first.values = torch.cat([first.values, *(other.values for other in others)])
         if len(first.values) != len(wanted):
@@ -90,16 +90,19 @@ def _open_part(path: str, kinds: list[str], place: int, parts: int) -> OpenVolum
     check_voxels((*scan.values.shape[1:], parts))
     if scan.modality in ("CT", "MR") and (scan.modality == "CT") != (kinds[place] == "ct"):
         raise ValueError(f"it is {scan.modality}, and data.volumes.channels={_listed(kinds)}")
-    found = [traits.UNPLACED] * (not scan.placed)
+    found: list[Remark] = [] if scan.placed else [Flag.UNPLACED]
     for channel, kind in zip(scan.values, kinds[place:], strict=False):
         if not (finite := np.isfinite(channel)).all():  # some tools write NaN outside the body
             if not finite.any():
                 raise ValueError("none of its voxels is a finite number")
             channel[~finite] = channel[finite].min()
-            found.append(traits.NOT_FINITE)
-        found += [traits.LIKE_CT] * (kind == "mr" and scan.modality != "MR" and _is_like_ct(channel))
-        found += [traits.NOT_CT] * bool(kind == "ct" and scan.modality != "CT" and channel.min() >= 0)
-        found += [traits.LIKE_A_MASK] * _is_like_mask(channel)
+            found.append(Flag.NOT_FINITE)
+        if kind == "mr" and scan.modality != "MR" and _is_like_ct(channel):
+            found.append(Flag.LIKE_CT)
+        if kind == "ct" and scan.modality != "CT" and channel.min() >= 0:
+            found.append(Flag.NOT_CT)
+        if _is_like_mask(channel):
+            found.append(Flag.LIKE_A_MASK)
     return OpenVolume(*oriented(torch.from_numpy(scan.values), scan.grid), scan.grid, found)
 
 
@@ -121,7 +124,7 @@ def _scan(path: str, channels: int) -> Scan:
 
 
 def as_seen(volume: OpenVolume, steps: VolumeSteps) -> np.ndarray:
-    """float16 [C, z, y, x] at the network's spacing, from about 0 to 1."""
+    """Return float16 [C, z, y, x] at the network's spacing, from about 0 to 1."""
     values = resized(volume.values, steps.resampled(volume.grid.shape, volume.grid.spacing)).numpy()
     result = np.empty(values.shape, np.float16)
     for place, kind in enumerate(steps.channels):

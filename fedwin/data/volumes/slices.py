@@ -9,7 +9,7 @@ from fedwin.data.volumes.grid import Grid
 
 
 def shown(plane: np.ndarray, grid: Grid, side: int, resampling: Image.Resampling) -> np.ndarray:
-    """uint8 [y, x], which covers the extent of `grid`, in true proportions inside a square."""
+    """Fit uint8 [y, x], which covers the extent of `grid`, into a square in true proportions."""
     extent = np.multiply(grid.shape, grid.spacing)[:0:-1]
     width, height = np.maximum(1, np.rint(extent * side / extent.max())).astype(int).tolist()
     square = Image.new("L", (side, side))
@@ -19,7 +19,7 @@ def shown(plane: np.ndarray, grid: Grid, side: int, resampling: Image.Resampling
 
 
 def grey(plane: np.ndarray, grid: Grid, side: int) -> np.ndarray:
-    """Of values from 0 to 1, as RGB."""
+    """As `shown`, from values between 0 and 1 to RGB."""
     return np.dstack([shown(scaled(plane, 0, 1), grid, side, Image.Resampling.BICUBIC)] * 3)
 
 

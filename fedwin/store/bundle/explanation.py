@@ -21,13 +21,14 @@ MOST_FINDINGS = 5
 
 
 def check_explainable(task: Task) -> None:
+    """Refuse a task that has no maps, and say how to install Captum if it is absent."""
     if not isinstance(task, Classification | Multilabel):
         raise UserError("explain=true shows where a class was seen, and this model's masks say that already.")
     require_extra("explain", "explain=true", "captum")
 
 
 class Explainer:
-    """For `model`, which is in the view that predicts."""
+    """Draws the pictures for `model`, which is in the view that predicts."""
 
     def __init__(
         self, model: nn.Module, task: Task, decision: Decision, steps: Preprocessing, device: torch.device
@@ -41,7 +42,7 @@ class Explainer:
     def picture(
         self, source: ImageSource, probabilities: dict[str, float], steps: Preprocessing | None = None
     ) -> Image.Image:
-        """`probabilities` are those that the model gave this image, read with `steps` or the bundle's."""
+        """Draw an image, read with `steps` or the bundle's, to which the model gave `probabilities`."""
         opened, chances = open_image(source, steps or self.steps), np.array([*probabilities.values()])
         pixels, placement = self.steps.apply(opened.picture, opened.aspect)
         width, height = opened.picture.width, opened.picture.height * opened.aspect
@@ -64,7 +65,7 @@ class Explainer:
         return self._sheet(panels)
 
     def _cut(self, answer: int) -> str:
-        """Without it, a class that is predicted at p = 0.3 looks like a mistake."""
+        """Word the threshold, without which a class that is predicted at p = 0.3 looks like a mistake."""
         cut = self.decision.cuts(self.task.classes)[answer]
         if self.task.positive is not None:
             cut = self.decision.threshold if answer == self.task.positive else 1 - self.decision.threshold
@@ -76,7 +77,7 @@ class Explainer:
         return to_tensor(pixels[None], self.device)[0]
 
     def _answers(self, chances: np.ndarray) -> tuple[list[int], Tensor, str]:
-        """The classes to explain, and for each a weighting of the logits."""
+        """Choose the classes to explain, and for each a weighting of the logits."""
         said, directions = self.task.predicted(chances[None], self.decision)[0], torch.eye(len(chances))
         if isinstance(self.task, Multilabel):
             likeliest = np.argsort(-chances, kind="stable").tolist()
@@ -101,7 +102,7 @@ class Explainer:
 
 
 def overlay(plain: Image.Image, heat: np.ndarray, placement: Placement, seen: tuple[int, ...]) -> Image.Image:
-    """The map in colour over the image in grey. What the model was not shown is dark.
+    """Draw the map in colour over the image in grey. What the model was not shown is dark.
 
     `plain` is the whole image at any scale, and `seen` the height and width of the model's input.
     """

@@ -1,16 +1,12 @@
 """How far an image lies from what the training sites showed the model."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedwin.devices.graphs import Replayer
-from fedwin.models.running import Collect, joined, predictions_of
 from fedwin.nn import conditioned_layers, kernels, record_conditioning
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.nn.statistics import relative
@@ -18,7 +14,7 @@ from fedwin.probes.model import WithProbes
 
 
 def logits_and_distance(model: nn.Module, images: Tensor) -> tuple[Tensor, Tensor | None]:
-    """One pass in the unseen view. The distance is the probes' or, without them, that from any bank.
+    """Return the logits, and the probes' distance or else, in the unseen view, that from any bank.
 
     DCN's rescaler reads two numbers for each channel: the image's mean in deviations from the
     bank's, and the log of its variance over the bank's. Ordinary batch norm gives the same two against
@@ -33,7 +29,7 @@ def logits_and_distance(model: nn.Module, images: Tensor) -> tuple[Tensor, Tenso
         return model(images).float(), None
     with record_conditioning(model) as seen, _record_batch_norms(model) as by_area:
         logits = model(images).float()
-    if not seen:  # a plug-in that predicts in the site view
+    if not seen:  # the model is in the site view
         return logits, None
     found = [
         relative(own.mean, own.var, banks[name][0], banks[name][1], layers[name].eps)
@@ -47,7 +43,7 @@ def logits_and_distance(model: nn.Module, images: Tensor) -> tuple[Tensor, Tenso
 
 @contextmanager
 def _record_batch_norms(model: nn.Module) -> Iterator[dict[int, list[tuple[Tensor, Tensor]]]]:
-    """`relative` at each ordinary batch norm, by the area of its map."""
+    """Record `relative` at each ordinary batch norm, by the area of its map."""
     by_area: dict[int, list[tuple[Tensor, Tensor]]] = {}
 
     def note(bn: AnyBatchNorm, inputs: tuple[Tensor]) -> None:
@@ -61,23 +57,3 @@ def _record_batch_norms(model: nn.Module) -> Iterator[dict[int, list[tuple[Tenso
             if isinstance(module, AnyBatchNorm):
                 hooks.enter_context(module.register_forward_pre_hook(note))
         yield by_area
-
-
-@torch.no_grad()
-def outputs_of(
-    model: nn.Module, batches: Iterable[Tensor], collect: Collect = joined, replayer: Replayer | None = None
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """`logits_and_distance` over batches, as arrays."""
-    distances: list[Tensor] = []
-
-    def predict(batch: Tensor) -> list[Tensor]:
-        return [part for part in logits_and_distance(model, batch) if part is not None]
-
-    def logits() -> Iterator[Tensor]:
-        for found, *distance in predictions_of(
-            partial(replayer.run, predict) if replayer else predict, batches
-        ):
-            distances.extend(distance)
-            yield found
-
-    return collect(logits()), joined(distances) if distances else None

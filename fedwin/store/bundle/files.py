@@ -15,8 +15,8 @@ from fedwin.data import Preprocessing
 from fedwin.errors import UserError, os_errors
 from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.files import read_tensor_file, write_atomically, write_json
-from fedwin.methods import build_method
 from fedwin.probes.readout import input_steps
+from fedwin.recipe import Recipe
 from fedwin.store.bundle.metadata import (
     FORMAT,
     REMEDY,
@@ -27,7 +27,7 @@ from fedwin.store.bundle.metadata import (
     read_description,
 )
 from fedwin.store.bundle.model_card import model_card
-from fedwin.tasks import Decision, build_task
+from fedwin.tasks import Decision
 
 DESCRIPTION, WEIGHTS, CARD = "bundle.json", "weights.safetensors", "MODEL_CARD.md"
 BANK, PROBES, BACKBONE = "/bank", "/probes", "/backbone"  # no tensor of a model has such a name
@@ -41,22 +41,20 @@ def save_bundle(
     decision: Decision,
     training: Training | None = None,
 ) -> None:
-    """`weights` are the network's, with any `probe_tensors`."""
-    probed = bool(under(PROBES, weights))
+    """Write a bundle. `weights` are the network's, with any `probe_tensors`."""
+    recipe, probed = Recipe.of(plan), bool(under(PROBES, weights))
     content = safetensors.torch.save(weights | ({} if bank is None else {BANK: bank}))
     settings = plan.to_dict()
-    libraries = [
-        "torch",
-        "timm",
-        "flwr",
-        *["transformers"] * bool(plan.model.architecture or plan.probe.architecture),
-    ]
-    libraries += ["peft"] * (plan.model.tune == "lora")
-    libraries += ["segmentation-models-pytorch"] * bool(plan.model.decoder)
+    used = {
+        "transformers": plan.model.architecture or plan.probe.architecture,
+        "peft": plan.model.tune == "lora",
+        "segmentation-models-pytorch": plan.model.decoder,
+    }
+    libraries = ["torch", "timm", "flwr", *(name for name, needed in used.items() if needed)]
     description = BundleMetadata(
         format=FORMAT if probed else 1,
         classes=settings.pop("classes"),
-        positive_class=build_task(plan).positive_class,
+        positive_class=recipe.task.positive_class,
         architecture=settings,
         preprocessing=(input_steps(plan) if probed else Preprocessing.of(plan.data)).to_dict(),
         decision=decision,
@@ -65,11 +63,12 @@ def save_bundle(
         versions={"fedwin": __version__, **{name: version(name) for name in libraries}},
         training=training,
     )
-    write_bundle(folder, description.sealed(), plan, content, has_bank=bank is not None)
+    write_atomically(folder / WEIGHTS, content)
+    write_description(folder, description.sealed(), recipe)
 
 
 def probe_tensors(probes: Tensors, backbone: Tensors) -> Tensors:
-    """The solved probes, and their frozen network under its published names, as a bundle holds them."""
+    """Name the solved probes, and their frozen network's published tensors, as a bundle holds them."""
     return prefixed(PROBES, probes) | prefixed(BACKBONE, backbone)
 
 
@@ -77,18 +76,11 @@ def stored_probes(folder: Path) -> Tensors:
     return under(PROBES, read_tensors(folder, read_description(folder / DESCRIPTION))[0])
 
 
-def write_bundle(
-    folder: Path, description: BundleMetadata, plan: Plan, content: bytes, has_bank: bool
-) -> None:
-    """`bundle.json` comes last: a folder with it holds a bundle."""
-    write_atomically(folder / WEIGHTS, content)
-    write_description(folder, description, plan, has_bank)
-
-
-def write_description(folder: Path, description: BundleMetadata, plan: Plan, has_bank: bool) -> None:
-    """Write the card and `bundle.json`."""
-    single_image = build_method(plan.method).single_image
-    write_atomically(folder / CARD, model_card(description, plan, single_image, has_bank))
+def write_description(folder: Path, description: BundleMetadata, recipe: Recipe) -> None:
+    """Write the card beside the weights, and `bundle.json` last: a folder with that holds a bundle."""
+    with safe_open(folder / WEIGHTS, "pt") as stored:
+        has_bank = BANK in set(stored.keys())
+    write_atomically(folder / CARD, model_card(description, recipe, has_bank))
     write_json(folder / DESCRIPTION, description.model_dump(mode="json"))
 
 
@@ -116,11 +108,8 @@ def record_run(folder: Path, plan: Plan, summary: dict[str, Any], grouped_by: st
         grouped_by=grouped_by,
     )
     probes = ProbesRecord(**summary["probes"]) if summary.get("probes") else None
-    description = read_description(folder / DESCRIPTION).model_copy(
-        update={"training": training, "probes": probes}
-    )
-    with safe_open(folder / WEIGHTS, "pt") as stored:
-        write_description(folder, description, plan, has_bank=BANK in set(stored.keys()))
+    description, run = read_description(folder / DESCRIPTION), {"training": training, "probes": probes}
+    write_description(folder, description.model_copy(update=run), Recipe.of(plan))
 
 
 def read_weights(folder: Path, description: BundleMetadata) -> bytes:
@@ -133,7 +122,7 @@ def read_weights(folder: Path, description: BundleMetadata) -> bytes:
 
 
 def read_tensors(folder: Path, description: BundleMetadata) -> tuple[Tensors, Tensor | None]:
-    """The shared weights with any `probe_tensors`, and the bank if there is one."""
+    """Read the shared weights with any `probe_tensors`, and the bank if there is one."""
     content = read_weights(folder, description)
     try:
         weights = safetensors.torch.load(content)

@@ -5,75 +5,61 @@ one before pooling. In a transformer it is the last normalised set of patches th
 a class token, the one that enters the last attention.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from itertools import count, product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fedwin.errors import UserError, require_extra
+from fedwin.errors import UserError
 from fedwin.nn import use_reference
+from fedwin.nn.blocks import Layout, token_layout
 from fedwin.probes.backbone import LAST
 from fedwin.probes.model import Probed, WithProbes
 from fedwin.probes.readout import resized
 
-MOST_EXTRA_TOKENS = 8  # class, distillation and register tokens, which come before the patches
-
-Grid = tuple[int, int]
+Grid = tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class FeatureMap:
-    """What `module` gives at its call number `call`: [N, C, H, W], [N, H, W, C] or [N, tokens, C]."""
+class FeatureMap(NamedTuple):
+    """What `module` gives at its call number `call`, and how that holds a map."""
 
     module: nn.Module
     call: int
-    grid: Grid
-    channels_first: bool
-
-    def as_image(self, output: Tensor) -> Tensor:
-        """[N, C, H, W], without any extra token."""
-        if self.channels_first:
-            return output
-        patches = output.flatten(1, -2)[:, -self.grid[0] * self.grid[1] :]
-        return patches.transpose(1, 2).unflatten(2, self.grid)
-
-    def put_back(self, image: Tensor, output: Tensor) -> Tensor:
-        """Undo `as_image`, into a new tensor that a later layer may overwrite."""
-        if self.channels_first:
-            return image.clone()
-        patches, tokens = image.flatten(2).transpose(1, 2), output.flatten(1, -2)
-        return torch.cat([tokens[:, : -patches.shape[1]], patches], 1).view(output.shape)
+    layout: Layout
 
 
 class GradCam:
-    """For a model in evaluation mode. It computes on the layers' plain path, which has every gradient."""
+    """Maps of a model in evaluation mode. It computes on the layers' plain path, which has every gradient."""
 
     def __init__(self, model: nn.Module, example: Tensor) -> None:
-        require_extra("explain", "explain=true", "captum")
         self.model, self.features = model, find_feature_map(model, example)
 
     def maps(self, image: Tensor, directions: Tensor) -> Tensor:
-        """For one image [3, H, W], what raises `logits @ direction`: [directions, *grid], none negative."""
+        """Map what raises `logits @ direction` in one image [3, H, W]: [directions, *grid], none negative."""
         from captum.attr import LayerGradCam
 
-        found, probe, calls = self.features, nn.Identity(), Counter[None]()
+        found, probe = self.features, nn.Identity()
 
-        def through_probe(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
-            calls[None] += 1
-            if calls[None] != found.call:
-                return output
-            return found.put_back(probe(found.as_image(output).detach().requires_grad_()), output)
+        def probed(features: Tensor) -> Tensor:
+            return probe(features.detach().requires_grad_()).clone()  # a later layer may overwrite it
 
         def scores(images: Tensor) -> Tensor:
-            calls.clear()
-            return self.model(images).float() @ directions.T
+            calls = count(1)
+
+            def through_probe(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+                return found.layout.apply(probed, output) if next(calls) == found.call else output
+
+            with found.module.register_forward_hook(through_probe):
+                return self.model(images).float() @ directions.T
 
         method = LayerGradCam(scores, probe)
-        with _input_gradients_only(self.model), found.module.register_forward_hook(through_probe):
+        with _input_gradients_only(self.model):
             maps = [
                 method.attribute(image[None], row, relu_attributions=True) for row in range(len(directions))
             ]
@@ -110,7 +96,7 @@ class ProbeCam:
 
 
 def cams_of(model: nn.Module, example: Tensor) -> dict[str, GradCam | ProbeCam]:
-    """A source of maps for each part of the model, under the words that caption its maps."""
+    """Return a source of maps for each part of the model, under the words that caption its maps."""
     if not isinstance(model, WithProbes):
         return {"Grad-CAM": GradCam(model, example)}
     cams: dict[str, GradCam | ProbeCam] = {}
@@ -123,7 +109,7 @@ def cams_of(model: nn.Module, example: Tensor) -> dict[str, GradCam | ProbeCam]:
 
 
 def find_feature_map(model: nn.Module, example: Tensor) -> FeatureMap:
-    """`example` is one image, [3, H, W]."""
+    """Find the last map on which the output depends. `example` is one image, [3, H, W]."""
     seen: list[tuple[FeatureMap, Tensor]] = []
     calls, grids = Counter[nn.Module](), list[Grid]()
 
@@ -133,9 +119,8 @@ def find_feature_map(model: nn.Module, example: Tensor) -> FeatureMap:
             return
         if isinstance(module, nn.Conv2d):
             grids.append((output.shape[-2], output.shape[-1]))
-        layout = _layout(output.shape, grids) if output.ndim == 4 or _is_norm(module) else None
-        if layout:
-            seen.append((FeatureMap(module, calls[module], *layout), output))
+        if layout := _layout(module, output, grids):
+            seen.append((FeatureMap(module, calls[module], layout), output))
 
     with _input_gradients_only(model), ExitStack() as hooks:
         for module in model.modules():
@@ -145,7 +130,7 @@ def find_feature_map(model: nn.Module, example: Tensor) -> FeatureMap:
         alike = [(found, output) for found, output in seen if output.shape == seen[-1][1].shape]
         for found, output in reversed(alike):
             (gradient,) = torch.autograd.grad(logits[0, 0], output, retain_graph=True, allow_unused=True)
-            if gradient is not None and found.as_image(gradient).any():
+            if gradient is not None and gradient[:, found.layout.special :].any():
                 return found
     raise UserError(
         "explain=true needs a layer whose features lie on a grid over the image, and on which the output "
@@ -153,33 +138,28 @@ def find_feature_map(model: nn.Module, example: Tensor) -> FeatureMap:
     )
 
 
-def _layout(shape: Sequence[int], grids: list[Grid]) -> tuple[Grid, bool] | None:
-    """The grid and whether channels come first. A grid is a convolution's, or that after pooling."""
-    known = {
-        (round_to(height, 2**step), round_to(width, 2**step))
-        for height, width in grids
-        for step in range(6)
-        for round_to in _ROUNDINGS
-    }
-    known = {grid for grid in known if grid[0] * grid[1] > 1}
-    if shape[0] != 1:
+def _layout(module: nn.Module, output: Tensor, grids: list[Grid]) -> Layout | None:
+    """Tell how a layer's output holds a map of two cells or more, after convolutions with these `grids`."""
+    if len(output) != 1:
         return None
-    if len(shape) == 4:
-        first, last = (shape[2], shape[3]), (shape[1], shape[2])
-        return (first, True) if first in known else (last, False) if last in known else None
-    fitting = [grid for grid in known if 0 <= shape[1] - grid[0] * grid[1] <= MOST_EXTRA_TOKENS]
-    return (max(fitting), False) if fitting else None
+    if output.ndim == 3:
+        layouts = [token_layout(output, grids)] if grids and _is_norm(module) else []
+    else:
+        _, first, second, third = output.shape
+        both = Layout(first, (second, third), channel_axis=1), Layout(third, (first, second))
+        layouts = [layout for layout in both if layout.grid in _pooled(grids)]
+    return next((layout for layout in layouts if layout and math.prod(layout.grid) > 1), None)
 
 
-_ROUNDINGS: tuple[Callable[[int, int], int], ...] = (
-    lambda size, stride: size // stride,
-    lambda size, stride: -(-size // stride),
-    lambda size, stride: max((size - 1) // stride, 0),  # a window of three, with no padding
-)
+def _pooled(grids: list[Grid]) -> Iterator[Grid]:
+    """Yield the grids, and what pooling may leave of them."""
+    for grid, stride in product(set(grids), (1, 2, 4, 8, 16, 32)):
+        for spare in (0, stride - 1, -1):  # rounded down, rounded up, or by a window of three with no padding
+            yield tuple((side + spare) // stride for side in grid)
 
 
 def _is_norm(module: nn.Module) -> bool:
-    """One of ours, or a layer whose only weights are vectors."""
+    """Whether it is one of fedwin's layers, or one whose only weights are vectors."""
     if type(module).__module__.startswith("fedwin.nn."):
         return True
     return isinstance(module, nn.LayerNorm) or {weight.ndim for weight in module.parameters()} == {1}

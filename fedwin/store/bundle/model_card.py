@@ -9,6 +9,7 @@ from fedwin.data import Preprocessing
 from fedwin.data.tensors import MEAN, STD
 from fedwin.data.volumes.grid import sides
 from fedwin.data.volumes.steps import VolumeSteps
+from fedwin.recipe import Recipe
 from fedwin.store.bundle.metadata import (
     EPISODES_NOTE,
     BundleMetadata,
@@ -17,13 +18,14 @@ from fedwin.store.bundle.metadata import (
     SiteRecord,
     Training,
 )
-from fedwin.tasks import Segmentation, build_task
+from fedwin.tasks import Segmentation
 from fedwin.tasks.metrics import LABELS, label_of
 
 _FITS = {"stretch": "stretched to", "pad": "padded with black to", "crop": "cropped at the centre to"}
 
 
-def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_bank: bool) -> str:
+def model_card(description: BundleMetadata, recipe: Recipe, has_bank: bool) -> str:
+    plan, metric = recipe.plan, LABELS[recipe.task.metric]
     parts = [
         "# Model card",
         "**This is research software, not a medical device. Do not use it to diagnose or treat anyone.**",
@@ -32,13 +34,13 @@ def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_
     if training and training.synthetic:
         parts.append("**It was trained on synthetic images, and says nothing about real ones.**")
     if training and training.concerns:
-        parts += ["## Read this first", "\n".join(f"- {_plain(text)}" for text in training.concerns)]
+        parts += ["## Read this first", _bullets(map(_plain, training.concerns))]
     parts += [
         "## Model",
-        _table(["", ""], _facts(description, plan, single_image, has_bank)),
+        _table(["", ""], _facts(description, recipe, has_bank)),
         "## Hospitals and scores",
-        *_scores(training, LABELS[build_task(plan).metric]),
-        *(_probes(description.probes, LABELS[build_task(plan).metric]) if description.probes else ()),
+        *_scores(training, metric),
+        *(_probes(description.probes, metric) if description.probes else ()),
         "## Preprocessing",
         _volume_steps(VolumeSteps.of(plan.data))
         if plan.data.volumes.enabled
@@ -47,7 +49,7 @@ def model_card(description: BundleMetadata, plan: Plan, single_image: bool, has_
         *_decision(description, plan),
         *(_refit(description.refit, description.positive_class) if description.refit else ()),
         "## Limits",
-        "\n".join(f"- {line}" for line in _limits(description, plan)),
+        _bullets(_limits(description, plan)),
     ]
     return "\n\n".join(parts) + "\n"
 
@@ -118,10 +120,8 @@ def _privacy(training: Training | None, plan: Plan) -> str:
     units = {
         site.unit: [_literal(name) for name in paid if paid[name].unit == site.unit] for site in paid.values()
     }
-    each = (
-        f"for each training {unit}" + f" at {', '.join(names)}" * (len(units) > 1)
-        for unit, names in units.items()
-    )
+    where = {unit: f" at {', '.join(names)}" if len(units) > 1 else "" for unit, names in units.items()}
+    each = (f"for each training {unit}{at}" for unit, at in where.items())
     spent = max(site.epsilon or 0 for site in paid.values())
     return f"epsilon {spent:.3g} at delta {keys.delta:g}, {'; '.join(each)}"
 
@@ -136,17 +136,20 @@ def _table(header: list[str], rows: Iterable[Iterable[object]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
 
 
+def _bullets(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {line}" for line in lines)
+
+
 def _number(value: float | None) -> str:
     return "undefined" if value is None else f"{value:.3f}"
 
 
-def _facts(
-    description: BundleMetadata, plan: Plan, single_image: bool, has_bank: bool
-) -> Iterator[tuple[str, str]]:
+def _facts(description: BundleMetadata, recipe: Recipe, has_bank: bool) -> Iterator[tuple[str, str]]:
+    plan, task, single_image = recipe.plan, recipe.task, recipe.method.single_image
     yield "Model hash", _literal(description.model_hash())
     yield "Task", plan.task
     yield "Findings" if plan.data.findings else "Classes", ", ".join(map(_literal, description.classes))
-    if isinstance(task := build_task(plan), Segmentation):
+    if isinstance(task, Segmentation):
         parts = (f"{_literal(name)} ({' + '.join(map(str, own))})" for name, own in task.structures.items())
         yield "Structures, and their classes", ", ".join(parts)
     if description.positive_class is not None:
@@ -252,7 +255,7 @@ def _preprocessing(description: BundleMetadata, plan: Plan) -> str:
         lines.append(f"The network normalises channels, from 0 to 1, with {_levels(plan.model)}.")
     if description.has_probes:
         lines.append(f"The probes' frozen network normalises them with {_levels(plan.probe.backbone)}.")
-    return "\n".join(f"- {line}" for line in lines)
+    return _bullets(lines)
 
 
 def _volume_steps(steps: VolumeSteps) -> str:
@@ -268,7 +271,7 @@ def _volume_steps(steps: VolumeSteps) -> str:
         else f"They are resized to {patch} voxels.",
         *(f"Channel {number} is {scales[kind]}." for number, kind in enumerate(steps.channels, 1)),
     ]
-    return "\n".join(f"- {line}" for line in lines)
+    return _bullets(lines)
 
 
 def _decision(description: BundleMetadata, plan: Plan) -> Iterator[str]:
@@ -305,7 +308,7 @@ def _decision(description: BundleMetadata, plan: Plan) -> Iterator[str]:
         lines.append(
             f"An image is `unfamiliar` beyond the distance {decision.unfamiliar_above:.3g} from {origin}."
         )
-    yield "\n".join(f"- {line}" for line in lines)
+    yield _bullets(lines)
     if description.refit is None:
         rest = " The episodes calibrated the probes, and gave any cut-off." if description.has_probes else ""
         chosen = "Thresholds and temperatures were chosen on the training hospitals' validation images"

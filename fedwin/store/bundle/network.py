@@ -13,17 +13,18 @@ from fedwin.configs.schema import OWN_MODELS
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.bank import layer_widths, load_bank
 from fedwin.federation.tensors import Tensors, mismatch
-from fedwin.methods import Method, build_model, built_in, held_weights, shared_weights
+from fedwin.methods import built_in, held_weights, shared_weights
 from fedwin.models import count_parameters, from_timm
 from fedwin.probes.backbone import Backbone
 from fedwin.probes.model import Probed
+from fedwin.recipe import Recipe
 from fedwin.store.bundle.metadata import REMEDY, BundleMetadata
 
 
 def read_plan(
     description: BundleMetadata, path: Path, targets: dict[str, str], args: dict[str, dict[str, Any]]
 ) -> Plan:
-    """The bundle's settings. Only `targets` and `args`, given on this machine, can name code or a file."""
+    """Read the bundle's settings. Only `targets` and `args`, given on this machine, name code or a file."""
     plan = Plan.from_dict(description.architecture | {"classes": description.classes}, str(path), targets)
     if description.settings_sha256 != description.checksum():
         raise UserError(f"{path} is damaged: its settings are not those it was written with. {REMEDY}.")
@@ -35,12 +36,14 @@ def read_plan(
 
 
 def restore_model(
-    plan: Plan, method: Method, weights: Tensors, bank: Tensor | None, folder: Path, domains: int
+    recipe: Recipe, weights: Tensors, bank: Tensor | None, folder: Path, domains: int
 ) -> nn.Module:
+    """Build the trained network, and load the bundle's weights and bank if they fit it."""
+    plan, method = recipe.plan, recipe.method
     misfit = f"The weights in {folder} do not fit the architecture that it describes"
     if plan.has_network:
         _require_enough_weights(plan, sum(tensor.numel() for tensor in weights.values()), misfit)
-    model = build_model(plan, method, domains=domains)
+    model = recipe.model(domains)
     expected = shared_weights(model, method) | held_weights(model, method)
     if problem := mismatch(weights, expected) or _bank_problem(bank, model):
         raise UserError(f"{misfit}: {problem}.")
@@ -64,7 +67,7 @@ def _require_enough_weights(plan: Plan, stored: int, misfit: str) -> None:
 
 
 def restore_probes(plan: Plan, probes: Tensors, backbone: Tensors, folder: Path) -> Probed:
-    """The frozen network under its probes."""
+    """Build the frozen network under its probes."""
     settings = plan.probe
     try:
         if not settings.enabled:
@@ -82,7 +85,7 @@ def restore_probes(plan: Plan, probes: Tensors, backbone: Tensors, folder: Path)
 
 
 def _unconfirmed_text(plan: Plan, confirmed: dict[str, dict[str, Any]]) -> Iterator[str]:
-    """A plug-in might open or import whatever a text names, so from a bundle it gets numbers only."""
+    """Yield each text that a bundle would give a plug-in, which might open or import what that names."""
     ours = {
         "model": plan.model.name not in plugins.installed("model"),
         "method": plan.method.name in built_in(),

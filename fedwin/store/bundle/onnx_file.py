@@ -5,23 +5,17 @@ import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor, nn
+from torch.nn import functional
 
-from fedwin.data.tensors import MEAN, STD, VOLUME_MEAN, VOLUME_STD, to_tensor
-from fedwin.data.volumes.grid import STANDARD
-from fedwin.data.volumes.reader import MR_PERCENTILES
-from fedwin.data.volumes.steps import VolumeSteps
 from fedwin.errors import UserError
 from fedwin.models.tuning import merged_adapters
 from fedwin.nn import use_reference
-from fedwin.probes.model import WithProbes
-from fedwin.store.bundle.familiarity import logits_and_distance, outputs_of
+from fedwin.store.bundle.familiarity import logits_and_distance
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks import Multilabel, Segmentation
 
@@ -40,24 +34,20 @@ class _Whole(nn.Module):
 
     def __init__(self, bundle: Bundle) -> None:
         super().__init__()
-        decision = bundle.decision
-        self.model = bundle.method.unseen_view(bundle.model, list)
-        if bundle.plan.model.tune == "lora" and bundle.plan.has_network:
-            self.model = merged_adapters(self.model)
-        if bundle.probed:
-            self.model = WithProbes(bundle.plan, self.model, bundle.probed)
+        decision, model = bundle.decision, bundle.view()
+        has_adapters = any(type(layer).__module__.startswith("peft.") for layer in model.modules())
+        self.model = merged_adapters(model) if has_adapters else model
         self.temperature = decision.temperature
         self.exclusive = not isinstance(bundle.task, Multilabel)
-        volumes = bundle.plan.data.volumes.enabled
-        sides = [1] * (2 + volumes)
         for layer in self.model.modules():  # the exporter makes up a bias of the wrong shape for these
             if isinstance(layer, nn.Conv3d) and layer.bias is None:
                 layer.bias = nn.Parameter(layer.weight.new_zeros(layer.out_channels))
-        self.register_buffer("pixel_mean", torch.tensor(VOLUME_MEAN if volumes else MEAN).view(-1, *sides))
-        self.register_buffer("pixel_deviation", torch.tensor(VOLUME_STD if volumes else STD).view(-1, *sides))
-        self.register_buffer("offsets", torch.tensor([decision.offsets.get(c, 0.0) for c in bundle.classes]))
-        if isinstance(bundle.task, Segmentation):
-            self.offsets = self.offsets.view(-1, *sides)
+        mean, deviation = _levels(bundle)
+        self.register_buffer("pixel_mean", mean)
+        self.register_buffer("pixel_deviation", deviation)
+        offsets = torch.tensor([decision.offsets.get(name, 0.0) for name in bundle.classes])
+        by_pixel = isinstance(bundle.task, Segmentation)
+        self.register_buffer("offsets", offsets.view(-1, *mean.shape[1:]) if by_pixel else offsets)
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, distance = logits_and_distance(self.model, (images - self.pixel_mean) / self.pixel_deviation)
@@ -66,19 +56,27 @@ class _Whole(nn.Module):
         return (probabilities,) if distance is None else (probabilities, distance)
 
 
+def _input_shape(bundle: Bundle) -> tuple[int, ...]:
+    return (3, *bundle.preprocessing.shape) if bundle.probed else bundle.plan.data.input_shape
+
+
+def _levels(bundle: Bundle) -> list[Tensor]:
+    """Return the mean and the deviation that normalise the graph's input."""
+    sides = [1] * (len(_input_shape(bundle)) - 1)
+    return [torch.tensor(level).view(-1, *sides) for level in bundle.inputs.levels]
+
+
 def to_onnx(bundle: Bundle) -> bytes:
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    shape, has_distance = bundle.plan.data.input_shape, bundle.has_bank
-    if bundle.probed:
-        shape, has_distance = (3, *bundle.preprocessing.shape), bundle.probed.probes.whitening is not None
+    has_distance = bundle.probed.probes.whitening is not None if bundle.probed else bundle.has_bank
     try:
         with _quiet(), use_reference(), torch.no_grad():
             program = torch.onnx.export(
                 _Whole(bundle).eval(),
-                (torch.zeros(3, *shape),),
+                (torch.zeros(3, *_input_shape(bundle)),),
                 input_names=[INPUT],
-                output_names=["probabilities", "distance"][: 1 + has_distance],
+                output_names=["probabilities", "distance"] if has_distance else ["probabilities"],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 opset_version=OPSET,
                 dynamo=True,
@@ -90,26 +88,18 @@ def to_onnx(bundle: Bundle) -> bytes:
         raise UserError(f"PyTorch cannot export this model ({cause:.200}). Use fedwin.predict.") from error
     assert program is not None
     ClearMetadataAndDocStringPass()(program.model)  # the nodes' stack traces name this machine's folders
-    stored = bundle.description.model_dump(mode="json")
-    program.model.metadata_props.update(
-        {key: json.dumps(stored[key]) for key in ("classes", "positive_class", "preprocessing", "decision")},
-        task=json.dumps(bundle.plan.task),
-        model_hash=json.dumps(bundle.model_hash),
-    )
+    stored = bundle.description.model_dump(mode="json", include={"classes", "positive_class", "decision"})
+    stored |= {"task": bundle.plan.task, "model_hash": bundle.model_hash}
+    stored["preprocessing"] = bundle.inputs.recorded(bundle.preprocessing)
     if isinstance(bundle.task, Segmentation):
-        program.model.metadata_props["structures"] = json.dumps(bundle.task.structures)
-    if bundle.plan.data.volumes.enabled:
-        steps = asdict(VolumeSteps.of(bundle.plan.data)) | {
-            "axes": STANDARD,
-            "mr_percentiles": MR_PERCENTILES,
-        }
-        program.model.metadata_props["preprocessing"] = json.dumps(steps)
+        stored["structures"] = bundle.task.structures
+    program.model.metadata_props.update({key: json.dumps(value) for key, value in stored.items()})
     program.model.doc_string = "Research software, not a medical device."
     return program.model_proto.SerializeToString()
 
 
 def open_session(content: bytes) -> Any:
-    """An ONNX Runtime session on the CPU, with its telemetry off."""
+    """Open an ONNX Runtime session on the CPU, with its telemetry off."""
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
@@ -119,40 +109,26 @@ def open_session(content: bytes) -> Any:
     return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
 
 
-def run_session(session: Any, images: np.ndarray) -> list[np.ndarray]:
-    """The graph's outputs for decoded images, uint8 [N, H, W, 3]."""
-    return session.run(None, {INPUT: images.transpose(0, 3, 1, 2).astype(np.float32) / 255})
-
-
+@torch.no_grad()
 def largest_difference(content: bytes, bundle: Bundle) -> float:
-    """Between the graph's outputs and the bundle's, on made-up images, one alone and five together."""
-    session, rng, shape = open_session(content), np.random.default_rng(0), bundle.preprocessing.shape
-    if bundle.plan.data.volumes.enabled:
-        return _difference_on_patches(session, bundle, rng)
+    """Compare the graph's outputs with the bundle's on made-up inputs, one alone and three together."""
+    session, generator = open_session(content), torch.Generator().manual_seed(0)
+    (channels, *shape), (mean, deviation) = _input_shape(bundle), _levels(bundle)
+    mode = "bilinear" if len(shape) == 2 else "trilinear"
     differences = []
-    for grains in ([8], [2, 4, 8, 16, max(shape)]):
-        coarse = (rng.integers(0, 256, (grain, grain, 3), np.uint8) for grain in grains)
-        images = np.stack([np.asarray(Image.fromarray(pixels).resize(shape[::-1])) for pixels in coarse])
-        ours = bundle.outputs(images)
-        expected = [bundle.task.probabilities(ours.logits, bundle.decision), ours.distances]
-        differences += [
-            np.abs(a - b).max() for a, b in zip(run_session(session, images), expected, strict=False)
-        ]
+    for grains in ([8], [2, 16, max(shape)]):
+        coarse = (torch.rand(1, channels, *[grain] * len(shape), generator=generator) for grain in grains)
+        inputs = torch.cat([functional.interpolate(one, shape, mode=mode) for one in coarse])
+        logits, distances = logits_and_distance(bundle.view(), (inputs - mean) / deviation)
+        expected = bundle.task.probabilities(logits.numpy(), bundle.decision), np.asarray(distances)
+        found = session.run(None, {INPUT: inputs.numpy()})
+        differences += [np.abs(a - b).max() for a, b in zip(found, expected, strict=False)]
     return float(np.max(differences))
-
-
-def _difference_on_patches(session: Any, bundle: Bundle, rng: np.random.Generator) -> float:
-    patches = rng.random((2, *bundle.plan.data.input_shape), np.float32)
-    model = bundle.method.unseen_view(bundle.model, list)
-    logits, distances = outputs_of(model, [to_tensor(patches, bundle.device)])
-    expected = bundle.task.probabilities(logits, bundle.decision), distances
-    pairs = zip(session.run(None, {INPUT: patches}), expected, strict=False)
-    return float(np.max([np.abs(a - b).max() for a, b in pairs]))
 
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporter remarks on its own internals, about which a user can do nothing."""
+    """Silence the exporter's remarks on its own internals, about which a user can do nothing."""
     loggers = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
     with warnings.catch_warnings(action="ignore"):
         for log in loggers:

@@ -1,44 +1,51 @@
 """The model bundle: all that an unseen hospital needs. Loading one runs no code from it."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from fedwin.configs.typed import merged
 from fedwin.data import Preprocessing
-from fedwin.data.images.preprocessing import Placement
-from fedwin.data.images.reader import UnreadableImage, read_placed
+from fedwin.data.cache import usual_threads
+from fedwin.data.images.reader import UnreadableImage
+from fedwin.data.inputs import Sample, inputs_of
+from fedwin.data.listing import some
+from fedwin.data.remarks import MASK_LIKE, ODD_FILES, Flag, Remark
 from fedwin.data.volumes.cached import Volumes
-from fedwin.devices.graphs import Replayer
 from fedwin.devices.memory import short_of_memory
-from fedwin.errors import UserError, raise_problems
+from fedwin.errors import UserError
 from fedwin.federation.tensors import mismatch, under
-from fedwin.methods import build_method
-from fedwin.models.running import Collect, batches_of, joined, logits_of, pick_device
+from fedwin.files import write_atomically
+from fedwin.models.running import Collect, batches_of, joined, pick_device, predictions_of
 from fedwin.nn import set_domain
 from fedwin.probes.model import WithProbes
 from fedwin.probes.readout import resized
+from fedwin.recipe import Recipe
 from fedwin.store.bundle.explanation import Explainer
-from fedwin.store.bundle.familiarity import outputs_of
+from fedwin.store.bundle.familiarity import logits_and_distance
 from fedwin.store.bundle.files import (
     BACKBONE,
     DESCRIPTION,
     PROBES,
+    WEIGHTS,
     read_tensors,
     read_weights,
     save_bundle,
-    write_bundle,
+    write_description,
 )
 from fedwin.store.bundle.metadata import Refit, read_description
 from fedwin.store.bundle.network import read_plan, restore_model, restore_probes
 from fedwin.store.bundle.site_model import SiteModel, load_site_model
-from fedwin.store.bundle.volumes import VolumeOutput, file_outputs
 from fedwin.tasks import Decision, Segmentation, build_task
+
+logger = logging.getLogger(__name__)
 
 __all__ = ["Bundle", "Outputs", "Prediction", "save_bundle"]
 
@@ -61,9 +68,8 @@ class Prediction:
     distance: float | None = None
     areas: dict[str, float] = field(default_factory=dict)
     mask: np.ndarray | None = field(default=None, repr=False, compare=False)  # classes, at the input's size
-    affine: np.ndarray | None = field(
-        default=None, repr=False, compare=False
-    )  # of a volume and its mask, in mm
+    affine: np.ndarray | None = field(default=None, repr=False, compare=False)  # of a volume and its mask
+    explanation: Image.Image | None = field(default=None, repr=False, compare=False)  # if it was asked for
 
 
 class Bundle:
@@ -90,32 +96,25 @@ class Bundle:
         self.description = read_description(self.folder / DESCRIPTION)
         self.plan = read_plan(self.description, self.folder / DESCRIPTION, targets or {}, args or {})
         self.preprocessing = Preprocessing.from_dict(self.description.preprocessing)
-        if self.plan.data.volumes.enabled:
-            self.preprocessing = Preprocessing.of(self.plan.data)
+        self.inputs = inputs_of(self.plan.data)
         self.decision = self.description.decision
         self.strict = True  # whether a volume that seems to be of another modality is refused
         self.device = pick_device(device)
-        self.task = build_task(self.plan)
-        self.method = build_method(self.plan.method)
+        recipe = Recipe.of(self.plan)
+        self.task, self.method = recipe.task, recipe.method
         weights, bank = read_tensors(self.folder, self.description)
         self.has_bank, self.probed = bank is not None, None
         if self.description.has_probes:
-            self.probed = restore_probes(
-                self.plan, under(PROBES, weights), under(BACKBONE, weights), self.folder
-            )
-            self.probed.to(self.device)
-            weights = {
-                name: tensor for name, tensor in weights.items() if not name.startswith((PROBES, BACKBONE))
-            }
+            probes, backbone = under(PROBES, weights), under(BACKBONE, weights)
+            self.probed = restore_probes(self.plan, probes, backbone, self.folder).to(self.device)
+            weights = {name: one for name, one in weights.items() if not name.startswith((PROBES, BACKBONE))}
         own = None if site_state is None else load_site_model(Path(site_state).expanduser(), weights, site)
-        domains = own.domains if own else 1
-        self.model = restore_model(self.plan, self.method, weights, bank, self.folder, domains)
+        self.model = restore_model(recipe, weights, bank, self.folder, own.domains if own else 1)
         self.in_site_view = own is not None
         if own:
             self._take_site_model(own, str(site_state))
         self.model_hash = self.description.model_hash(*([own.sha256, str(own.domain)] if own else []))
         self.model.to(self.device)
-        self._replayer = Replayer("Prediction", self.device, self.model.modules())
 
     @property
     def classes(self) -> list[str]:
@@ -147,122 +146,169 @@ class Bundle:
                 f"{FEWEST_TO_ADAPT} of one hospital at once, not {images}. Give the whole folder."
             )
 
+    def view(self, images: np.ndarray | Volumes | None = None) -> nn.Module:
+        """Return the whole model that predicts. A method that adapts does so to the decoded `images`."""
+        seen = np.empty(0) if images is None else images
+        self.require_enough(len(seen))
+        network = self.method.site_view(self.model) if self.in_site_view else self._unseen_view(seen)
+        return WithProbes(self.plan, network, self.probed) if self.probed else network
+
+    def each_output(
+        self, images: np.ndarray | Volumes, batch_size: int = 64, rows: Sequence[int] | None = None
+    ) -> Iterator[tuple[Tensor, Tensor | None]]:
+        """Yield the logits and any distances of each batch of images, or of each volume.
+
+        A method that adapts does so to all the `images`, even if only some `rows` are predicted.
+        """
+        chosen = np.arange(len(images)) if rows is None else np.array(rows, int)
+
+        @torch.no_grad()
+        def run(model: nn.Module) -> Iterator[Sequence[Tensor]]:
+            def predict(batch: Tensor) -> list[Tensor]:
+                return [part for part in logits_and_distance(model, batch) if part is not None]
+
+            yield from predictions_of(predict, batches_of(images, chosen, self.device, batch_size))
+
+        side = self.plan.data.image_size
+        with short_of_memory(f"with batch_size={batch_size} and images of {side} pixels. Lower batch_size."):
+            from_bank = []
+            if self.in_site_view and self.has_bank and not self.probed:  # only the unseen view measures them
+                from_bank = [distances for _, *distances in run(self._unseen_view(images))]
+            for number, (logits, *own) in enumerate(run(self.view(images))):
+                if not logits.isfinite().all():
+                    raise UserError(
+                        f"The model in {self.folder} gives outputs that are not finite. Do not use it."
+                    )
+                distances = from_bank[number] if from_bank else own
+                yield logits, distances[0] if distances else None
+
     def outputs(
         self, images: np.ndarray | Volumes, batch_size: int = 64, collect: Collect = joined
     ) -> Outputs:
-        """For decoded images, uint8 [N, H, W, 3], or `Volumes`. `collect` may reduce logits as they come."""
-        self.require_enough(len(images))
-        side = self.plan.data.image_size
-        with short_of_memory(f"with batch_size={batch_size} and images of {side} pixels. Lower batch_size."):
-            outputs = self._outputs(images, batch_size, collect)
-        if not np.isfinite(outputs.logits).all():
-            raise UserError(f"The model in {self.folder} gives outputs that are not finite. Do not use it.")
-        return outputs
+        """Run the model on uint8 [N, H, W, 3], or on `Volumes`. `collect` may reduce logits as they come."""
+        distances: list[Tensor] = []
 
-    def _outputs(self, images: np.ndarray | Volumes, batch_size: int, collect: Collect) -> Outputs:
-        def batches() -> Iterable[Tensor]:
-            return batches_of(images, np.arange(len(images)), self.device, batch_size)
+        def each_logits() -> Iterator[Tensor]:
+            for logits, found in self.each_output(images, batch_size):
+                if found is not None:
+                    distances.append(found)
+                yield logits
 
-        model = self.view(images)
-        if self.in_site_view and not self.probed:
-            logits, distances = logits_of(model, batches(), collect), None
-            if self.has_bank:
-                distances = outputs_of(self.method.unseen_view(self.model, batches), batches(), collect)[1]
-        else:
-            lasting = model is self.model and not self.adapts
-            logits, distances = outputs_of(model, batches(), collect, self._replayer if lasting else None)
-        return Outputs(logits, distances)
-
-    def view(self, images: np.ndarray | Volumes | None = None) -> nn.Module:
-        """The whole model that predicts. A method that adapts does so to the decoded `images`."""
-        seen = np.empty(0) if images is None else images
-
-        def batches() -> Iterable[Tensor]:
-            """Those that adaptation read in the run, whatever a prediction's `batch_size` is."""
-            found = batches_of(seen, np.arange(len(seen)), self.device)
-            return (resized(batch, self.plan.data.image_shape) for batch in found) if self.probed else found
-
-        method = self.method
-        network = (
-            method.site_view(self.model) if self.in_site_view else method.unseen_view(self.model, batches)
-        )
-        return WithProbes(self.plan, network, self.probed) if self.probed else network
+        return Outputs(collect(each_logits()), joined(distances) if distances else None)
 
     def probabilities(self, images: np.ndarray, batch_size: int = 64) -> np.ndarray:
-        """[N, classes] for decoded images, uint8 [N, H, W, 3]."""
+        """Return [N, classes] for decoded images, uint8 [N, H, W, 3]."""
         return self.task.probabilities(self.outputs(images, batch_size).logits, self.decision)
 
     def unfamiliar(self, outputs: Outputs) -> np.ndarray | None:
-        """Which images lie beyond the cut-off, if the bundle can tell."""
+        """Return which images lie beyond the cut-off, if the bundle can tell."""
         cut_off = self.decision.unfamiliar_above
         if outputs.distances is None or cut_off is None:
             return None
         return outputs.distances.astype(float) > cut_off
 
-    def interpret(
-        self, outputs: Outputs, placements: Sequence[Placement | VolumeOutput] = ()
-    ) -> Iterator[Prediction]:
-        """`placements` take masks back to their images' sizes."""
+    def interpret(self, outputs: Outputs, samples: Iterator[Sample] | None = None) -> Iterator[Prediction]:
+        """Yield each row's prediction. The next of `samples` takes its mask back to its file's own grid."""
         task, flags = self.task, self.unfamiliar(outputs)
         for row in range(len(outputs.logits)):
             chances = task.probabilities(outputs.logits[row : row + 1], self.decision)
             flag = None if flags is None else bool(flags[row])
             distance = None if outputs.distances is None else float(outputs.distances[row])
+            sample = next(samples) if samples else None
             if isinstance(task, Segmentation):
-                mask = (
-                    placements[row].restored(chances[0])
-                    if placements
-                    else task.predicted(chances, self.decision)[0]
-                )
-                yield Prediction(task.names(mask[None])[0], {}, flag, distance, task.areas(mask), mask)
+                mask = sample.restore(chances[0]) if sample else task.predicted(chances, self.decision)[0]
+                found = Prediction(task.names(mask[None])[0], {}, flag, distance, task.areas(mask), mask)
             else:
                 by_class = dict(zip(self.classes, chances[0].tolist(), strict=True))
-                yield Prediction(task.predictions(chances, self.decision)[0], by_class, flag, distance)
+                found = Prediction(task.predictions(chances, self.decision)[0], by_class, flag, distance)
+            yield replace(found, affine=sample.affine) if sample else found
+
+    def predict_each(
+        self,
+        sources: Sequence[Any],
+        batch_size: int = 64,
+        steps: Preprocessing | None = None,
+        *,
+        explain: bool = False,
+        threads: int = 0,
+    ) -> Iterator[Prediction | UnreadableImage]:
+        """Yield a prediction for each image or volume in turn, or why it cannot be read.
+
+        Only a batch or two is in memory at a time. `steps` replace the bundle's preprocessing.
+        """
+        steps, remarked = steps or self.preprocessing, dict[Remark, list[str]]()
+        size, remaining = None if self.adapts else batch_size, iter(sources)
+        for samples, images in self.inputs.groups(
+            sources, steps, size, threads or usual_threads(), self.strict
+        ):
+            explainer = self.explainer(images) if explain and len(images) else None
+            predictions = self._predictions(images, samples, batch_size)
+            for sample, source in zip(samples, remaining, strict=False):
+                if isinstance(sample, UnreadableImage):
+                    yield sample
+                    continue
+                for remark in set(sample.remarks) if isinstance(source, str | Path) else ():
+                    remarked.setdefault(remark, []).append(str(source))
+                found = next(predictions)
+                picture = explainer.picture(source, found.probabilities, steps) if explainer else None
+                yield replace(found, explanation=picture)
+        if len(remarked.get(Flag.LIKE_A_MASK, [])) > self.inputs.most_like_masks * len(sources):
+            del remarked[Flag.LIKE_A_MASK]
+        for remark, text in (ODD_FILES | {Flag.LIKE_A_MASK: MASK_LIKE}).items():
+            if remark in remarked:
+                logger.warning(f"There are {text}: {some(remarked[remark])}.")
 
     def predict_volumes(
-        self, paths: Sequence[str], window: Sequence[float] | None = None
+        self, paths: Sequence[str], window: tuple[float, float] | None = None
     ) -> Iterator[Prediction | UnreadableImage]:
-        """For each NIfTI file or folder of DICOM slices in turn. A mask is on the input's own grid."""
-        for found in file_outputs(self, paths, window):
-            if isinstance(found, UnreadableImage):
-                yield found
-            else:
-                (prediction,) = self.interpret(Outputs(found.logits, found.distances), [found])
-                yield replace(prediction, affine=found.volume.stored.affine)
+        """As `predict_each`, with a CT `window` in the place of the bundle's."""
+        return self.predict_each(paths, steps=replace(self.preprocessing, window=window))
 
     def predict_many(self, images: Sequence[Any], batch_size: int = 64) -> list[Prediction]:
         """Predict files, PIL images or arrays; or with a model for volumes, their paths."""
-        if self.plan.data.volumes.enabled:
-            if not all(isinstance(image, str | Path) for image in images):
-                raise UserError("A volume needs its affine: give a NIfTI file, or a folder of DICOM slices.")
-            found = list(self.predict_volumes([*map(str, images)]))
-            raise_problems("Cannot predict", (str(one) for one in found if isinstance(one, UnreadableImage)))
-            return [one for one in found if isinstance(one, Prediction)]
-        if not len(images):
-            return []
-        pixels, placements = zip(*(read_placed(image, self.preprocessing) for image in images), strict=True)
-        return list(self.interpret(self.outputs(np.stack(pixels), batch_size), placements))
+        predictions = []
+        for found in self.predict_each(images, batch_size, threads=1):  # threads cannot share a PIL image
+            if isinstance(found, UnreadableImage):
+                raise found
+            predictions.append(found)
+        return predictions
 
     def predict(self, image: Any) -> Prediction:
         """Predict a file, a PIL image or an array."""
         return self.predict_many([image])[0]
 
-    def explainer(self, images: np.ndarray | None = None) -> Explainer:
-        """It draws Grad-CAM pictures. A method that adapts needs the decoded `images` that it predicts."""
-        if self.plan.data.volumes.enabled:
-            raise UserError("Explanations are drawn for images, not for volumes.")
+    def explainer(self, images: np.ndarray | Volumes | None = None) -> Explainer:
+        """Return what draws Grad-CAM pictures. A method that adapts needs the `images` that it predicts."""
+        self.inputs.require_images("Explanations are drawn for images, not for volumes.")
         return Explainer(self.view(images), self.task, self.decision, self.preprocessing, self.device)
 
     def explain(self, image: Any) -> Image.Image:
-        """The image beside a Grad-CAM map of its prediction, as `predict explain=true` draws it."""
+        """Draw the image beside a Grad-CAM map of its prediction, as `predict explain=true` does."""
         probabilities = self.predict(image).probabilities
         return self.explainer().picture(image, probabilities)
 
     def save_refitted(self, folder: Path, decision: Decision, refit: Refit) -> str:
         """Write a copy that decides otherwise, and return its hash."""
         description = self.description.model_copy(update={"decision": decision, "refit": refit})
-        write_bundle(folder, description, self.plan, read_weights(self.folder, description), self.has_bank)
+        write_atomically(folder / WEIGHTS, read_weights(self.folder, description))
+        write_description(folder, description, Recipe(self.plan, self.task, self.method))
         return description.model_hash()
+
+    def _unseen_view(self, images: np.ndarray | Volumes) -> nn.Module:
+        def batches() -> Iterable[Tensor]:
+            """Those that adaptation read in the run, whatever a prediction's `batch_size` is."""
+            found = batches_of(images, np.arange(len(images)), self.device)
+            return (resized(batch, self.plan.data.image_shape) for batch in found) if self.probed else found
+
+        return self.method.unseen_view(self.model, batches)
+
+    def _predictions(
+        self, images: np.ndarray | Volumes, samples: list[Sample | UnreadableImage], batch_size: int
+    ) -> Iterator[Prediction]:
+        readable = (sample for sample in samples if isinstance(sample, Sample))
+        for logits, distances in self.each_output(images, batch_size):
+            outputs = Outputs(joined([logits]), None if distances is None else joined([distances]))
+            yield from self.interpret(outputs, readable)
 
     def _take_site_model(self, own: SiteModel, source: str) -> None:
         local = self.method.roles(self.model).local

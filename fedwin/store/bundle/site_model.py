@@ -8,11 +8,10 @@ import safetensors.torch
 
 from fedwin.data import match_classes
 from fedwin.errors import UserError, os_errors
-from fedwin.federation import tensors
-from fedwin.federation.tensors import Tensors
+from fedwin.federation.tensors import Tensors, dump, load
 from fedwin.files import read_tensor_file, safe_name
 
-FORMAT = 1
+SITE_FORMAT = 1
 SITE_MODEL = "site_state.safetensors"
 
 
@@ -25,22 +24,28 @@ class SiteModel:
 
 
 def dump_site_model(run: str, number: int, sites: list[str], shared: Tensors, own: Tensors) -> bytes:
-    """`own`, tied to the `shared` weights that it was trained with."""
-    header = {"format": FORMAT, "run": run, "round": number, "sites": sites, "shared_sha256": _hash(shared)}
+    """Serialise `own`, tied to the `shared` weights that it was trained with."""
+    header = {
+        "format": SITE_FORMAT,
+        "run": run,
+        "round": number,
+        "sites": sites,
+        "shared_sha256": _hash(shared),
+    }
     header["shared"] = sorted(shared)  # a bundle may hold more: the frozen weights that no message carries
-    return tensors.dump(header, own)
+    return dump(header, own)
 
 
 def run_of(content: bytes) -> str | None:
-    """The run that a stored site model is from, or None if it is damaged."""
+    """Return the run that a stored site model is from, or None if it is damaged."""
     try:
-        return safe_name(str(tensors.load(content, FORMAT, SITE_MODEL)[0].get("run")))
+        return safe_name(str(load(content, SITE_FORMAT, SITE_MODEL)[0].get("run")))
     except UserError:
         return None
 
 
 def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> SiteModel:
-    """The state in the hospital's folder `place`, if it belongs with the `shared` weights."""
+    """Load the state in the hospital's folder `place`, if it belongs with the `shared` weights."""
     path = Path(place) / SITE_MODEL if Path(place).is_dir() else Path(place)
     with os_errors(
         f"site_state={place}: cannot read {path}",
@@ -48,7 +53,7 @@ def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> Sit
         "needs none.",
     ):
         content = read_tensor_file(path)
-    header, own = tensors.load(content, FORMAT, path)
+    header, own = load(content, SITE_FORMAT, path)
     if isinstance(names := header.get("shared"), list):
         shared = {name: tensor for name, tensor in shared.items() if name in names}
     if header.get("shared_sha256") != _hash(shared):

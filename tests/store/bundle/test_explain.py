@@ -17,6 +17,7 @@ from fedwin.errors import UserError
 from fedwin.predict import main
 from fedwin.store.bundle.explanation import GAP, SIDE, Explainer, check_explainable, overlay
 from fedwin.store.bundle.gradcam import GradCam
+from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks import Decision, Multilabel, Segmentation
 
 
@@ -38,7 +39,7 @@ def test_a_transformers_map_lies_on_its_patches(pool, registers):
     image, kept = torch.rand(3, 16, 24), []
     cam = GradCam(model, image)
     layer = model.blocks[-1].norm1 if pool == "token" else model.blocks[-1].norm2
-    assert (cam.features.module, cam.features.grid) == (layer, (2, 3))
+    assert (cam.features.module, cam.features.layout.grid) == (layer, (2, 3))
     with layer.register_forward_hook(lambda *call: kept.append(call[-1])):
         (gradient,) = torch.autograd.grad(model(image[None])[0, 1], kept)
     wanted = (kept[0][0, -6:] @ gradient[0, -6:].mean(0)).view(2, 3)
@@ -50,7 +51,7 @@ def test_a_map_with_its_channels_last():
     sizes = {"img_size": 32, "embed_dim": 8, "depths": (1, 1), "num_heads": (1, 2), "window_size": 4}
     model = SwinTransformer(**sizes, num_classes=2).eval()
     found = GradCam(model, torch.rand(3, 32, 32)).features
-    assert (found.module, found.grid, found.channels_first) == (model.norm, (4, 4), False)
+    assert (found.module, found.layout.grid, found.layout.channel_axis) == (model.norm, (4, 4), -1)
 
 
 def test_it_is_refused_where_it_has_no_meaning():
@@ -77,6 +78,15 @@ def test_through_dcn_the_maps_of_two_classes_add_up_to_the_margin(train, hospita
     [logits], bias = bundle.outputs(pixels).logits, bundle.model.head.bias.detach()
     directions = torch.tensor([[1.0, -1], [-1, 1]])
     first, second = bundle.explainer().cams["Grad-CAM"].maps(to_tensor(pixels, bundle.device)[0], directions)
+    assert (first - second).sum() + bias[0] - bias[1] == pytest.approx(logits[0] - logits[1], abs=1e-4)
+
+
+def test_with_site_state_the_maps_are_those_of_the_site_view(train, hospitals):
+    bundle = Bundle(train().bundle, site_state=train().site("east"))
+    pixels = np.array(Image.open(hospitals / "images/east/disease/01.png"))[None]
+    cam, bias = bundle.explainer().cams["Grad-CAM"], bundle.model.head.bias.detach()
+    [logits] = bundle.outputs(pixels).logits  # its distance comes from the unseen view
+    first, second = cam.maps(to_tensor(pixels, bundle.device)[0], torch.tensor([[1.0, -1], [-1, 1]]))
     assert (first - second).sum() + bias[0] - bias[1] == pytest.approx(logits[0] - logits[1], abs=1e-4)
 
 

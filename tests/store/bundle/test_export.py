@@ -6,7 +6,7 @@ import pytest
 
 from fedwin import export
 from fedwin.data import read_image
-from fedwin.store.bundle import onnx_file
+from fedwin.store.bundle.onnx_file import open_session
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.workflows import export as workflow
 
@@ -27,13 +27,14 @@ def test_onnx_runtime_agrees_at_any_batch_size(train, findings, unseen, copy_of,
     assert b"site-packages" not in out.read_bytes()
     assert b"conditioned.py" not in out.read_bytes()
 
-    session = onnx_file.open_session(out.read_bytes())
+    session = open_session(out.read_bytes())
     metadata = {key: json.loads(text) for key, text in session.get_modelmeta().custom_metadata_map.items()}
     assert (metadata["classes"], metadata["model_hash"]) == (bundle.classes, bundle.model_hash)
     images = np.stack([read_image(path, bundle.preprocessing) for path in sorted(unseen.rglob("*.png"))])
     images[-1] = 0
     for count in (1, 2, 48):
-        probabilities, *distance = onnx_file.run_session(session, images[:count])
+        levels = images[:count].transpose(0, 3, 1, 2).astype(np.float32) / 255
+        probabilities, *distance = session.run(None, {"images": levels})
         np.testing.assert_allclose(probabilities, bundle.probabilities(images[:count]), atol=1e-4, rtol=0)
         assert len(distance) == bundle.has_bank == (task == "classification")
         if distance:

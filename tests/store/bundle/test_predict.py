@@ -100,12 +100,12 @@ def test_nothing_readable_is_an_error(run, tmp_path, refused):
 
 
 def test_only_a_batch_or_two_is_decoded_ahead_of_the_model(run, unseen, predicted, monkeypatch):
-    from fedwin.workflows import predict as workflow
+    from fedwin.data import inputs
 
-    read, ahead, outputs, open_image = [], [], Bundle.outputs, workflow.open_image
-    monkeypatch.setattr(workflow, "open_image", lambda *args: read.append(1) or open_image(*args))
+    read, ahead, outputs, open_image = [], [], Bundle.each_output, inputs.open_image
+    monkeypatch.setattr(inputs, "open_image", lambda *args: read.append(1) or open_image(*args))
     monkeypatch.setattr(
-        Bundle, "outputs", lambda *args: ahead.append(len(read) - 4 * len(ahead)) or outputs(*args)
+        Bundle, "each_output", lambda *args: ahead.append(len(read) - 4 * len(ahead)) or outputs(*args)
     )
     assert len(predicted(run.bundle, unseen, "batch_size=4")) == 48
     assert len(ahead) == 12
@@ -124,7 +124,7 @@ def test_an_interrupted_job_leaves_the_earlier_file_and_nothing_else(
     run, unseen, tmp_path, predicted, monkeypatch
 ):
     predicted(run.bundle, unseen)
-    out, outputs, calls = tmp_path / "predictions.csv", Bundle.outputs, []
+    out, outputs, calls = tmp_path / "predictions.csv", Bundle.each_output, []
     before = out.read_bytes()
 
     def interrupted(*args):
@@ -133,7 +133,7 @@ def test_an_interrupted_job_leaves_the_earlier_file_and_nothing_else(
             raise KeyboardInterrupt
         return outputs(*args)
 
-    monkeypatch.setattr(Bundle, "outputs", interrupted)
+    monkeypatch.setattr(Bundle, "each_output", interrupted)
     assert predict.main([f"bundle={run.bundle}", f"images={unseen}", f"out={out}", "batch_size=4"]) == 130
     assert list(tmp_path.iterdir()) == [out]
     assert out.read_bytes() == before
