@@ -23,7 +23,8 @@ from torch import Tensor, nn
 from fedwin.clients.batches import draw_batches, rate_factor
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import parse
-from fedwin.data import Preprocessing, augment, open_federation, split_site
+from fedwin.data import Preprocessing, open_federation, split_site
+from fedwin.data.tensors import apply_changes, draw_changes
 from fedwin.models.running import batches_of, logits_of, pick_device
 from fedwin.models.small import SmallNet
 from fedwin.tasks.classification import Classification
@@ -91,7 +92,8 @@ def train(message: Message, context: Context) -> Message:
     total = torch.zeros((), device=device)
     model.train()
     for step, (_, batch) in enumerate(batches):
-        inputs = augment(images[batch], config.data.augment, generator, device)
+        changes = draw_changes(len(batch), config.data.augment, generator).to(device)
+        inputs = apply_changes(torch.from_numpy(images[batch]).to(device), changes, config.data.augment)
         loss = criterion(model(inputs), torch.from_numpy(targets[batch]).to(device))
         optimiser.zero_grad()
         loss.backward()

@@ -119,13 +119,18 @@ def _layout(block: nn.Module, x: Tensor, grids: list[tuple[int, ...]]) -> Layout
         return None
     first, last = (x.shape[axis] in _norm_widths(block) for axis in (1, -1))
     if x.ndim == 3:
-        known = _with_mergers(grids or [(math.isqrt(x.shape[1]),) * 2])
-        grid = max((one for one in known if math.prod(one) <= x.shape[1]), key=math.prod, default=(0,))
-        special = x.shape[1] - math.prod(grid)
-        return Layout(x.shape[2], grid, special=special) if last and special <= MOST_SPECIAL_TOKENS else None
+        return token_layout(x, grids) if last else None
     if first and (not last or any(isinstance(part, _Convolution) for part in block.modules())):
         return Layout(x.shape[1], tuple(x.shape[2:]), channel_axis=1)
     return Layout(x.shape[-1], tuple(x.shape[1:-1])) if last else None
+
+
+def token_layout(x: Tensor, grids: list[tuple[int, ...]]) -> Layout | None:
+    """Find the grid of the patches among tokens [N, tokens, C], after convolutions with these `grids`."""
+    known = _with_mergers(grids or [(math.isqrt(x.shape[1]),) * 2])
+    grid = max((one for one in known if math.prod(one) <= x.shape[1]), key=math.prod, default=(0,))
+    special = x.shape[1] - math.prod(grid)
+    return Layout(x.shape[2], grid, special=special) if special <= MOST_SPECIAL_TOKENS else None
 
 
 def _with_mergers(grids: list[tuple[int, ...]]) -> Iterator[tuple[int, ...]]:

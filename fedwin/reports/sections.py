@@ -26,7 +26,6 @@ from fedwin.reports.page import Example, Section
 from fedwin.reports.plotting import RATES, Panel, data_uri, line_figure
 from fedwin.reports.table import Shaded, Table
 from fedwin.store.bundle.predictor import Bundle
-from fedwin.store.bundle.volumes import each_output
 from fedwin.store.checkpoint import load_checkpoint
 from fedwin.store.image_scores import AnyScores, ImageScores, MaskScores
 from fedwin.store.run_folder import RunFolder
@@ -271,9 +270,10 @@ def _volume_examples(
     bundle: Bundle, volumes: Any, chosen: list[int], worst: list[tuple[str, str]]
 ) -> Iterator[Example]:
     assert isinstance(bundle.task, Segmentation)
-    for (path, name), output in zip(worst, each_output(bundle, volumes, chosen), strict=True):
-        volume, part = output.volume, bundle.task.structures[name]
-        masks = volume.own_mask, volume.on_own_grid(output.logits[0])
+    outputs = bundle.each_output(volumes, rows=chosen)
+    for (path, name), volume, (logits, _) in zip(worst, volumes[chosen], outputs, strict=True):
+        part = bundle.task.structures[name]
+        masks = volume.own_mask, volume.on_own_grid(logits[0])
         truth, found = (np.isin(mask, part, kind="sort") for mask in masks)
         picture = _thumbnail(_outlined_slices(volume, truth, found), 1024)
         yield Example(picture, path, name, f"Dice {metrics.dice(truth, found) or 0:.2f}", "slices")

@@ -139,11 +139,12 @@ def test_evaluate_gives_the_runs_score(run, spots, tmp_path, capsys):
 @pytest.mark.slow
 def test_onnx_runtime_gives_each_pixels_probabilities(run, tmp_path):
     pytest.importorskip("onnxscript")
-    from fedwin.store.bundle.onnx_file import open_session, run_session
+    from fedwin.store.bundle.onnx_file import open_session
 
     assert export.main([f"bundle={run.bundle}", f"out={tmp_path / 'model.onnx'}"]) == 0
     images = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)
-    found = run_session(open_session((tmp_path / "model.onnx").read_bytes()), images)[0]
+    levels = images.transpose(0, 3, 1, 2).astype(np.float32) / 255
+    found = open_session((tmp_path / "model.onnx").read_bytes()).run(None, {"images": levels})[0]
     assert found.shape == (2, 2, 32, 32)
     np.testing.assert_allclose(found, fedwin.load(run.bundle).probabilities(images), atol=1e-4)
 
