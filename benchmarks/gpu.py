@@ -1,7 +1,9 @@
 """What a GPU is worth: steps and predictions against batch norm, a run against the CPU, and time busy.
 
-Run `python -m benchmarks.gpu` on an idle machine. Both sides of a step or a prediction are replayed as CUDA
-graphs. The networks and the step are the command's own; the images are noise, or synthetic for the runs.
+Run `python -m benchmarks.gpu` on an idle machine. Both sides of a step are replayed as CUDA graphs, and both
+sides of a prediction run eagerly. A step that cannot be captured says so in a warning.
+
+The networks and the step are the command's own; the images are noise, or synthetic for the runs.
 """
 
 import argparse
@@ -28,10 +30,10 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import to_tensor
 from fedwin.data.tensors import draw_changes
-from fedwin.devices.graphs import CHECKED, Replayer
+from fedwin.devices.graphs import WARM_UP
 from fedwin.strategies.fedwin import FedWinStrategy
 
-SETTLED = CHECKED[-1] + 1  # calls, after which a graph is only replayed
+SETTLED = WARM_UP + 1  # calls, after which a graph is only replayed
 # Resampling the images would add the same time to both sides.
 UNMOVED = ["data.augment.crop=1", "data.augment.rotation=0", "data.augment.flip=false"]
 
@@ -45,35 +47,32 @@ def prepared(method: str, images: int, size: int, device: torch.device) -> tuple
         torch.randint(CLASSES, (images,)),
         draw_changes(images, config.data.augment, torch.Generator()),
         torch.zeros(1, CLASSES),
-        torch.tensor(0.01),
     )
     batch = Batch(*(part.to(device) for part in parts))
     give_bank(learner.model, to_tensor(batch.pixels, device))
     return learner, batch
 
 
-def step(method: str, images: int, size: int, device: torch.device) -> tuple[Work, Replayer]:
+def step(method: str, images: int, size: int, device: torch.device) -> Work:
     learner, batch = prepared(method, images, size, device)
     learner.model.train()
-    return partial(learner.step, batch), learner.step.replayer
+    return partial(learner.step, learner.step.backpropagate, batch, torch.tensor(0.01, device=device))
 
 
-def prediction(
-    method: str, images: int, size: int, device: torch.device, bf16: bool = True
-) -> tuple[Work, Replayer]:
+def prediction(method: str, images: int, size: int, device: torch.device, bf16: bool = True) -> Work:
     learner, batch = prepared(method, images, size, device)
-    model, replayer = learner.method.unseen_view(learner.model, list), Replayer("Prediction", device)
+    model, x = learner.method.unseen_view(learner.model, list), to_tensor(batch.pixels, device)
 
     @torch.no_grad()
-    def predict(x: torch.Tensor) -> list[torch.Tensor]:
-        with torch.autocast(device.type, torch.bfloat16, bf16, cache_enabled=False):
-            return [model(x)]
+    def predict() -> torch.Tensor:
+        with torch.autocast(device.type, torch.bfloat16, bf16):
+            return model(x)
 
-    return partial(replayer.run, predict, to_tensor(batch.pixels, device)), replayer
+    return predict
 
 
 def against_batch_norm(device: torch.device, images: int, size: int, seconds: float) -> Iterator[str]:
-    rows: list[tuple[str, float, Callable[..., tuple[Work, Replayer]], str, int]] = [
+    rows: list[tuple[str, float, Callable[..., Work], str, int]] = [
         ("WIN step", 1.0, step, "win", images),
         ("FedWIN step", 2.0, step, "fedwin", images),
         ("DCN prediction", 1.2, prediction, "fedwin", images),
@@ -81,13 +80,12 @@ def against_batch_norm(device: torch.device, images: int, size: int, seconds: fl
         ("DCN prediction, float32", 1.2, partial(prediction, bf16=False), "fedwin", 1),
     ]
     for name, target, build, method, count in rows:
-        (work, own), (baseline, other) = (build(side, count, size, device) for side in (method, "fedavg"))
+        work, baseline = (build(side, count, size, device) for side in (method, "fedavg"))
         wait = torch.get_device_module(device).synchronize
         ratio = interleaved_ratio(
             work, [baseline], seconds=seconds, warm_up=SETTLED, wait=partial(wait, device)
         )
-        line = format_row(f"{name}, {count} x {size} px", 1, ratio, target)
-        yield line if own.enabled and other.enabled else f"{line}, NOT AS A GRAPH"
+        yield format_row(f"{name}, {count} x {size} px", 1, ratio, target)
 
 
 def against_the_cpu(device: torch.device, folder: Path, keys: list[str]) -> runs.Row:

@@ -1,16 +1,14 @@
-"""The one model of a worker or a lane, which every client there uses in turn."""
+"""The one model of a worker, which every client there uses in turn."""
 
+import ctypes
 import functools
-import json
-import threading
-from dataclasses import replace
+import platform
 
 import torch
 from torch import Tensor
 
-from fedwin.clients.caches import latest_by_thread
-from fedwin.clients.private.step import PrivateStep
-from fedwin.clients.setup import Setup
+from fedwin.clients.private.compliance import check_compliance
+from fedwin.clients.private.dp_sgd import DpSgd
 from fedwin.clients.step import Step
 from fedwin.configs.plan import Plan
 from fedwin.devices import is_gpu
@@ -18,51 +16,50 @@ from fedwin.federation.bank import by_layer, layer_widths
 from fedwin.federation.protocol import ProtocolError
 from fedwin.federation.roles import copies
 from fedwin.federation.tensors import Tensors
-from fedwin.methods import Method, build_method, build_model
+from fedwin.methods import Method
 from fedwin.models.features import remember_features
-from fedwin.models.running import pick_device
 from fedwin.nn import conditioned_layers, set_bank, set_domain
-from fedwin.tasks import build_task
+from fedwin.recipe import Recipe
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # from malloc.h
+LARGEST_REUSED = 32 << 20  # glibc's own limit
+MOST_KEPT = 512 << 20
 
 
 class Learner:
     """A model with its method and task. `load` overwrites all that varies: no client sees another's."""
 
     def __init__(self, plan: Plan, domains: int, device: torch.device) -> None:
-        self.plan, self.device = plan, device
-        self.task = build_task(plan)
-        self.method = build_method(plan.method)
-        self.model = build_model(plan, self.method, domains=domains).to(device)
+        self.recipe, self.device = Recipe.of(plan), device
+        self.plan, self.task, self.method = plan, self.recipe.task, self.recipe.method
+        self.model = self.recipe.model(domains).to(device)
         self.widths = layer_widths(self.model)
         self.roles = self.method.roles(self.model)
         self._tensors = self.model.state_dict()  # shares memory with the model
         self._blank = {name: self._tensors[name].clone() for name in self.roles.private}
-        self._shapes = {
-            name: tensor.shape for name, tensor in self._tensors.items() if name in self.roles.public
-        }
-        self._received: tuple[Tensors, Tensors] | None = None  # the server's last weights, and on a GPU
+        self._shapes = {name: self._tensors[name].shape for name in self.roles.public}
         self._banks: dict[tuple[str, torch.Size], Tensor] = {}
-        if _features_last(plan, self.method) and remember_features(
+        self._trains_on_features = _features_last(plan, self.method) and remember_features(
             self.model, self.roles.public | self.roles.private, plan.data.augment
-        ):
-            self.step.replayer.enabled = False  # looking an image up reads its hash on the host
+        )
 
     @functools.cached_property
     def step(self) -> Step:
-        kind = Step if self.plan.privacy.epsilon is None else PrivateStep
-        return kind(self.plan, self.model, self.method, self.task, self.device)
+        # Looking an image's features up reads its hash on the host, which a graph cannot.
+        return Step(self.recipe, self.model, self.device, may_capture=not self._trains_on_features)
+
+    @functools.cached_property
+    def dp_sgd(self) -> DpSgd:
+        """The private gradient rule. There is none for a method or a model that does not comply."""
+        if self._trains_on_features:  # nor can `vmap` look an image up
+            vars(self.model)["forward"].in_training = False
+        check_compliance(self.plan, self.method, self.model)
+        return DpSgd(self.recipe, self.model)
 
     def load(self, weights: Tensors, own: Tensors | None = None) -> None:
-        """The server's weights, under the site's `own` tensors. It copies in place, so that graphs follow."""
+        """Load the server's weights, then the site's `own` tensors: in place, so that graphs follow."""
         if {name: tensor.shape for name, tensor in weights.items()} != self._shapes:
             raise ProtocolError("the server's weights do not fit the model that its settings describe")
-        if is_gpu(self.device):  # the same weights are validated, and then trained on, at each site in turn
-            if self._received is None or self._received[0] is not weights:
-                self._received = (
-                    weights,
-                    {name: tensor.to(self.device, non_blocking=True) for name, tensor in weights.items()},
-                )
-            weights = self._received[1]
         for name, tensor in (self._blank | weights | (own or {})).items():
             self._tensors[name].copy_(tensor, non_blocking=is_gpu(self.device))
 
@@ -94,39 +91,14 @@ class Learner:
 
 def _features_last(plan: Plan, method: Method) -> bool:
     """Whether the backbone gives an image the same features in every round."""
-    plain = type(method).convert is Method.convert and method.single_image and plan.privacy.epsilon is None
+    plain = type(method).convert is Method.convert and method.single_image
     return plan.model.tune == "head" and plan.model.holds_weights and plain
 
 
-def read_plan(text: str, setup: Setup) -> Plan:
-    return _read_plan(text, tuple(setup.targets.items()))
-
-
-def open_learner(text: str, setup: Setup, domains: int, weights: str | None = None) -> Learner:
-    """`weights` is where this site has the frozen ones, if the run needs them."""
-    targets = tuple(setup.targets.items())
-    return _open_learner(text, targets, domains, weights, setup.device, threading.get_ident())
-
-
-@functools.lru_cache(maxsize=2)
-def _read_plan(text: str, targets: tuple[tuple[str, str], ...]) -> Plan:
-    try:
-        values = json.loads(text)
-    except ValueError as error:
-        raise ProtocolError("the server's settings are not JSON") from error
-    return Plan.from_dict(values, "the server", dict(targets))
-
-
-@latest_by_thread
-def _open_learner(
-    text: str,
-    targets: tuple[tuple[str, str], ...],
-    domains: int,
-    weights: str | None,
-    device: str,
-    thread: int,
-) -> Learner:
-    plan = _read_plan(text, targets)
-    if weights:
-        plan = replace(plan, model=replace(plan.model, pretrained=weights))
-    return Learner(plan, domains, pick_device(device))
+@functools.cache
+def keep_freed_memory() -> None:
+    """Stop glibc from handing a step's feature maps back: the next step would fault each page in again."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_MMAP_THRESHOLD, LARGEST_REUSED)
+        mallopt(_TRIM_THRESHOLD, MOST_KEPT)

@@ -1,27 +1,28 @@
-"""One training step: from a batch on the device to new weights, with nothing asked of the host."""
+"""One training step: a gradient rule turns a batch into gradients, and the optimisers follow them."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fedwin.clients.blending import blended
-from fedwin.clients.muon import Muon
+from fedwin import plugins
+from fedwin.clients.optimisers import Optimisers
 from fedwin.configs.plan import Plan
-from fedwin.configs.schema import TrainConfig
+from fedwin.configs.schema import OWN_MODELS
 from fedwin.data.tensors import apply_changes, apply_second_draw, move_masks
-from fedwin.devices import has_bf16, is_gpu
-from fedwin.devices.graphs import Replayer
-from fedwin.methods import Method
-from fedwin.methods.base import rebinding_hook
-from fedwin.models.tuning import backbone_parameters
-from fedwin.nn import autoencoder_parameters
-from fedwin.tasks import Criterion, Task
+from fedwin.devices import is_gpu
+from fedwin.devices.graphs import OLDEST_TORCH, Replayer, warn_eager
+from fedwin.methods import is_built_in
+from fedwin.recipe import Recipe
+from fedwin.tasks import Criterion
 
 PRECISIONS = {"float32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-# Muon's steps have a fixed length, so it takes these multiples of `train.lr` and `train.weight_decay`.
-MUON_RATE, MUON_DECAY = 0.6, 100
+# The presets' networks. Tests hold each to what a CUDA graph needs.
+CAPTURABLE_MODELS = {*OWN_MODELS, "resnet18", "resnet50", "convnext_tiny"}
+CAPTURABLE_MODELS |= {"facebook/dinov2-small", "google/vit-base-patch16-224"}
 
 
 class Batch(NamedTuple):
@@ -31,139 +32,110 @@ class Batch(NamedTuple):
     targets: Tensor
     changes: Tensor  # each image's augmentation, from `draw_changes`
     prior: Tensor  # added to the logits: [1, classes], or [N, classes] where sites are mixed
-    rate: Tensor  # the share of the learning rate
     blend: Tensor | None = None  # with mixup or CutMix, from `draw_blend`
+
+
+# It sets the parameters' gradients from a batch, which is None if empty, and returns the loss.
+GradientRule = Callable[[Batch | None], Tensor]
 
 
 class Step:
     """It outlasts the rounds, as do its optimisers and any graph of it."""
 
-    def __init__(
-        self, plan: Plan, model: nn.Module, method: Method, task: Task, device: torch.device
-    ) -> None:
-        self.plan, self.model, self.method, self.task, self.device = plan, model, method, task, device
-        self.precision = precision_on(device, plan.train.precision)
-        self.parameters = [p for p in model.parameters() if p.requires_grad or plan.model.tune == "full"]
-        self.optimisers = _optimisers(model, plan.train, device, self.parameters)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.precision is torch.float16)
-        self._first_scale = self.scaler.state_dict()
-        self.replayer = Replayer("The training step", device, [method, *model.modules()])
-        self.replayer.enabled &= plan.train.graph is not False
-        if plan.train.graph == "auto" and (hook := rebinding_hook(method)):
-            self.replayer.give_up(f"may use what {hook} sets, and that hook is not marked @in_place")
+    def __init__(self, recipe: Recipe, model: nn.Module, device: torch.device, may_capture: bool) -> None:
+        self.recipe, self.model, self.device, self.may_capture = recipe, model, device, may_capture
+        self.precision = precision_on(device, recipe.plan.train.precision)
+        self.optimisers = Optimisers(model, recipe.plan, device, scaled=self.precision is torch.float16)
 
-    def reset(self) -> None:
-        """Optimisers start afresh each round: their moments describe weights that averaging has replaced."""
-        states = (state for optimiser, _ in self.optimisers for state in optimiser.state.values())
-        if moments := [tensor for state in states for tensor in state.values()]:
-            torch._foreach_zero_(moments)
-        self.scaler.load_state_dict(self._first_scale)
-        self.model.zero_grad()
+    def __call__(self, rule: GradientRule, batch: Batch | None, rate: Tensor, key: Hashable = None) -> Tensor:
+        """Learn from the batch at this share of the learning rate, and return the loss.
 
-    def __call__(self, batch: Batch, key: Hashable = None) -> Tensor:
-        """Learn from the batch, and return its loss. `key` tells which of the model's tensors are in use."""
-        return self.replayer.run(self._learn, *(part for part in batch if part is not None), key=key)[0]
-
-    def _learn(
-        self,
-        pixels: Tensor,
-        targets: Tensor,
-        changes: Tensor,
-        prior: Tensor,
-        rate: Tensor,
-        blend: Tensor | None = None,
-    ) -> list[Tensor]:
-        keys, augment, scaler = self.plan.train, self.plan.data.augment, self.scaler
-        images = apply_changes(pixels, changes, augment)
-        if self.plan.data.masks:
-            targets = move_masks(targets, changes, augment)
-        second = apply_second_draw(pixels, changes, augment) if augment.twice else None
-        criterion = Criterion(
-            self.task.loss_with(prior, keys.balance), self.task.consistency, targets, second
+        Only backpropagation runs as a graph. `key` tells which of the model's tensors are in use.
+        """
+        if batch is None or rule != self.backpropagate or self.replayer is None:
+            return self._take(rule, batch, rate)
+        tensors = (part for part in batch if part is not None)
+        return self.replayer.run(
+            lambda share, *parts: self._take(rule, Batch(*parts), share), rate, *tensors, key=key
         )
-        if blend is not None:
-            images, criterion = blended(images, criterion, blend)
-        with torch.autocast(
-            self.device.type, self.precision, self.precision is not None, cache_enabled=False
-        ):
-            loss = self.method.loss(self.model, images, criterion)
-        try:
-            scaler.scale(loss).backward()
-            self._update(rate)
-        finally:  # also after a capture that failed, whose gradients were never computed
-            for parameter in self.parameters:
-                parameter.grad = None
-            getattr(scaler, "_per_optimizer_states", {}).clear()
-        return [loss.detach()]
 
-    def _update(self, rate: Tensor) -> None:
-        for optimiser, _ in self.optimisers:
-            self.scaler.unscale_(optimiser)
-        if self.plan.train.clip:
-            nn.utils.clip_grad_norm_(self.parameters, self.plan.train.clip, foreach=self.device.type != "mps")
-        for optimiser, full_rate in self.optimisers:
-            torch.mul(rate, full_rate, out=optimiser.param_groups[0]["lr"])
-            self.scaler.step(optimiser)
-        self.scaler.update()
+    def _take(self, rule: GradientRule, batch: Batch | None, rate: Tensor) -> Tensor:
+        try:
+            loss = rule(batch)
+            self.optimisers.step(rate)
+        finally:  # also after a capture that failed, whose gradients were never computed
+            self.optimisers.zero_grad()
+        return loss
+
+    def backpropagate(self, batch: Batch | None) -> Tensor:
+        """The usual gradient rule: the gradient of the method's loss over the whole batch."""
+        assert batch is not None
+        plan, task = self.recipe.plan, self.recipe.task
+        images, targets, second = augmented(plan, batch.pixels, batch.targets, batch.changes)
+        task_loss = task.loss_with(batch.prior, plan.train.balance)
+        criterion = Criterion(task_loss, task.consistency, targets, second)
+        if batch.blend is not None:
+            images, criterion = blended(images, criterion, batch.blend)
+        enabled = self.precision is not None
+        with torch.autocast(self.device.type, self.precision, enabled, cache_enabled=False):
+            loss = self.recipe.method.loss(self.model, images, criterion)
+        self.optimisers.scaler.scale(loss).backward()
+        return loss.detach()
+
+    @cached_property
+    def replayer(self) -> Replayer | None:
+        """What runs the step as a CUDA graph, or None where it runs eagerly."""
+        wanted = self.recipe.plan.train.graph
+        if not (wanted and self.may_capture and is_gpu(self.device)):
+            return None
+        if torch.__version__ < OLDEST_TORCH:
+            warn_eager(f"graphs need PyTorch {OLDEST_TORCH} or newer")
+        elif wanted == "auto" and not declares_graph(self.recipe):
+            warn_eager("this method or model is not known to allow one. If it does, set train.graph=true")
+        else:
+            return Replayer(self.device)
+        return None
+
+
+def declares_graph(recipe: Recipe) -> bool:
+    """Whether a built-in method that is `capturable` trains a preset's network."""
+    model = recipe.plan.model
+    custom = model._target_ or model.name in plugins.installed("model")
+    preset = not custom and model.name in CAPTURABLE_MODELS and model.decoder in (None, "unet")
+    return preset and is_built_in(recipe.plan.method) and recipe.method.capturable
 
 
 def precision_on(device: torch.device, name: str) -> torch.dtype | None:
-    """The type to autocast to, or None for plain float32."""
-    if name == "auto":
-        name = "bf16" if has_bf16(device) else "float32"
+    """Return the type to autocast to, or None for plain float32."""
+    if name == "auto":  # PyTorch's own test for bf16 also counts a slow emulation
+        name = "bf16" if is_gpu(device) and torch.cuda.get_device_capability(device)[0] >= 8 else "float32"
     return PRECISIONS[name]
 
 
-def _optimisers(
-    model: nn.Module, keys: TrainConfig, device: torch.device, parameters: list[nn.Parameter] | None = None
-) -> list[tuple[torch.optim.Optimizer, float]]:
-    """Each with its full learning rate. Fused ones take the current rate from a tensor."""
-    autoencoders = autoencoder_parameters(model)
-    parameters = parameters or list(model.parameters())
-    filters = set(_filters(model) if keys.optimizer == "muon" else [])
-    backbone = backbone_parameters(model) if keys.backbone_lr else set()
-    separate = backbone | set(autoencoders)
-    parts = [([parameter for parameter in parameters if parameter not in separate], keys.lr)]
-    if keys.backbone_lr and (own := [parameter for parameter in parameters if parameter in backbone]):
-        parts.append((own, keys.backbone_lr))
-
-    def adam(
-        parameters: list[nn.Parameter], betas: tuple[float, float], decay: float
-    ) -> torch.optim.Optimizer:
-        optimiser = torch.optim.AdamW(
-            parameters, 0, betas, weight_decay=decay, capturable=is_gpu(device), fused=True
-        )
-        optimiser._warned_capturable_if_run_uncaptured = True  # a step runs eagerly before it is captured
-        return optimiser
-
-    def sgd(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
-        nesterov = keys.nesterov and keys.momentum > 0
-        groups = [{"params": parameters}]  # which, unlike a list, may be empty
-        optimiser = torch.optim.SGD(
-            groups, 0, keys.momentum, weight_decay=keys.weight_decay, nesterov=nesterov, fused=True
-        )
-        for parameter in parameters if keys.momentum else ():  # a fused step cannot start only some
-            optimiser.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-        return optimiser
-
-    optimisers = []
-    for part, rate in parts:
-        rest = [parameter for parameter in part if parameter not in filters]
-        adamw = keys.optimizer == "adamw"
-        main = adam(rest, (keys.momentum, keys.beta2), keys.weight_decay) if adamw else sgd(rest)
-        optimisers.append((main, rate))
-        if own := [parameter for parameter in part if parameter in filters]:
-            muon = Muon(own, keys.momentum, keys.nesterov, MUON_DECAY * keys.weight_decay)
-            optimisers.append((muon, MUON_RATE * rate))
-    if autoencoders:
-        optimisers.append((adam(autoencoders, (0.9, 0.999), 0), keys.autoencoder_lr))
-    for optimiser, _ in optimisers:
-        optimiser.param_groups[0]["lr"] = torch.zeros((), dtype=torch.float32, device=device)
-    return optimisers
+def augmented(
+    plan: Plan, pixels: Tensor, targets: Tensor, changes: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return the changed images, their targets, and any second draw of the images."""
+    augment = plan.data.augment
+    return (
+        apply_changes(pixels, changes, augment),
+        move_masks(targets, changes, augment) if plan.data.masks else targets,
+        apply_second_draw(pixels, changes, augment) if augment.twice else None,
+    )
 
 
-def _filters(model: nn.Module) -> list[nn.Parameter]:
-    """The weights of the convolutions."""
-    layers = (layer for layer in model.modules() if isinstance(layer, nn.Conv2d | nn.Conv3d))
-    weights = {layer.weight for layer in layers}
-    return [parameter for parameter in model.parameters() if parameter in weights]
+def blended(images: Tensor, criterion: Criterion, blend: Tensor) -> tuple[Tensor, Criterion]:
+    """Apply mixup or CutMix. An image's partner is its opposite in the batch.
+
+    `blend`, [H, W], is the partner's share of each pixel. The loss weighs the two targets by its mean.
+    """
+
+    def mixed(batch: Tensor) -> Tensor:
+        return torch.lerp(batch, batch.flip(0), blend)
+
+    def loss(logits: Tensor, targets: Tensor) -> Tensor:
+        own, partners = (criterion.task(each, targets) for each in (logits, logits.flip(0)))
+        return own.lerp(partners, blend.mean())
+
+    second = None if criterion.second is None else mixed(criterion.second)
+    return mixed(images), replace(criterion, task=loss, second=second)

@@ -1,23 +1,41 @@
-"""Computing on a GPU without waiting for it: streams, copies and graphs. On a CPU each does nothing."""
+"""Copies between the host and a device, which spare the host from waiting for a GPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, wraps
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
 GPU = "cuda"
+RESIDENT_SHARE = 0.25  # of a GPU's memory, for all sites together
+UPLOAD_BYTES = 64 << 20
+
+_resident: WeakSet["DeviceRows"] = WeakSet()
 
 
 def is_gpu(device: torch.device) -> bool:
     return device.type == GPU
 
 
-def has_bf16(device: torch.device) -> bool:
-    """Whether the hardware has it. PyTorch's own test also counts a slow emulation."""
-    return is_gpu(device) and torch.cuda.get_device_capability(device)[0] >= 8
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy without blocking only to CUDA, which stages the values. MPS would read them once freed."""
+    return tensor.to(device, non_blocking=is_gpu(device))
+
+
+def to_host(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Return contiguous copies, for which the host waits once."""
+    copies = {
+        name: tensor.to(
+            "cpu", non_blocking=is_gpu(tensor.device), memory_format=torch.contiguous_format, copy=True
+        )
+        for name, tensor in tensors.items()
+    }
+    for device in filter(is_gpu, {tensor.device for tensor in tensors.values()}):
+        torch.cuda.current_stream(device).synchronize()
+    return copies
 
 
 def constant(make: Callable[..., Any]) -> Callable[..., Tensor]:
@@ -33,3 +51,39 @@ def constant(make: Callable[..., Any]) -> Callable[..., Tensor]:
             return torch.from_numpy(np.asarray(make(*key))).to(device)
 
     return get
+
+
+class DeviceRows:
+    """A site's pixels or targets, served to a device a batch at a time.
+
+    They stay on a GPU while they fit. Otherwise the host reads a batch while the GPU works on the last.
+    """
+
+    def __init__(self, array: np.ndarray, device: torch.device) -> None:
+        self.array, self.device = array, device
+        self.tensor: Tensor | None = None
+        if is_gpu(device) and len(array):
+            self._upload()
+
+    def batches(self, parts: Sequence[np.ndarray]) -> Iterator[Tensor]:
+        """Yield `array[part]` for each part in turn."""
+        if self.tensor is None or not parts:
+            return (self._read(part).to(self.device) for part in parts)
+        rows = to_device(torch.from_numpy(np.concatenate(parts)), self.device)
+        return map(self.tensor.__getitem__, rows.split([len(part) for part in parts]))
+
+    def _read(self, rows: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.ascontiguousarray(self.array[rows]))
+
+    def _upload(self) -> None:
+        count, first = len(self.array), self._read(np.arange(1))
+        size = first.nbytes * count
+        taken = sum(
+            rows.tensor.nbytes for rows in _resident if rows.tensor is not None and rows.device == self.device
+        )
+        free, total = torch.cuda.mem_get_info(self.device)
+        if taken + size <= RESIDENT_SHARE * total and 2 * size <= free:
+            self.tensor = torch.empty((count, *first.shape[1:]), dtype=first.dtype, device=self.device)
+            _resident.add(self)
+            for part in np.array_split(np.arange(count), min(count, 1 + size // UPLOAD_BYTES)):
+                self.tensor[part[0] : part[-1] + 1].copy_(self._read(part))

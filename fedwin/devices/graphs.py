@@ -1,172 +1,87 @@
-"""Runs a function of tensors as a CUDA graph, once it has shown that the graph does the same."""
+"""Runs a function of tensors as a CUDA graph: it warms up, captures, and replays.
+
+A graph replays kernels at fixed addresses, and none of the Python between them. The caller vouches that
+the function does the same each time: nothing here checks it.
+"""
 
 import functools
 import gc
 import logging
-import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from fedwin.devices import is_gpu
 from fedwin.devices.memory import is_out_of_memory
-from fedwin.devices.streams import own_stream, same_draws, wait
-from fedwin.devices.trace import Trace
 
 logger = logging.getLogger(__name__)
 
-TRACED, CHECKED = (2, 3), (4, 5)  # of the calls with one key; the first makes whatever is made lazily
-TOLERANCE = 0.05  # of what a call changes in a tensor
-NOISY_SHARE = 0.1  # some gradients are rounding alone
-
-Work = Callable[[], Sequence[Tensor]]
+OLDEST_TORCH = "2.14"  # before it, a failed capture spoils the process's later captures and draws
+WARM_UP = 3  # eager calls, which make whatever is made lazily
 
 
 @dataclass
 class _Graph:
     inputs: list[Tensor]
     calls: int = 0
-    trace: Trace | None = None
-    state: list[Tensor] = field(default_factory=list)  # all that it reads or writes of what outlasts it
-    captured: "torch.cuda.CUDAGraph | None" = None
-    outputs: Sequence[Tensor] = ()
+    captured: tuple["torch.cuda.CUDAGraph", Tensor] | None = None  # with the buffer of its result
 
 
 class Replayer:
-    """A graph for each key and shape of inputs. They run one at a time, so they share their memory.
+    """Keeps a graph for each key and shape of inputs. They run one at a time, so they share their memory."""
 
-    Every call has its effect exactly once, be it eager, traced, checked or replayed. The graphs belong to
-    the first thread that calls; any other runs eagerly.
-    """
-
-    def __init__(self, what: str, device: torch.device, watched: Iterable[object] = ()) -> None:
-        """`what` begins the line that says why there is no graph. For `watched`, see `Trace`."""
-        self.what, self.device, self.watched = what, device, list(watched)
-        self.enabled = is_gpu(device)
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.failed = device, False
+        self._stream = torch.cuda.Stream(device)  # the default stream cannot capture
+        self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[Hashable, _Graph] = {}
-        self._thread: int | None = None
 
-    def run(
-        self, function: Callable[..., Sequence[Tensor]], *inputs: Tensor, key: Hashable = None
-    ) -> Sequence[Tensor]:
-        """`function(*inputs)`. `key` stands for whatever else decides its operations or its buffers."""
-        self._thread = self._thread or threading.get_ident()
-        if not self.enabled or self._thread != threading.get_ident():
+    def run(self, function: Callable[..., Tensor], *inputs: Tensor, key: Hashable = None) -> Tensor:
+        """Return `function(*inputs)`. `key` stands for whatever else decides its operations or buffers."""
+        if self.failed:
             return function(*inputs)
-        key = key, torch.is_inference_mode_enabled(), *((tensor.shape, tensor.dtype) for tensor in inputs)
-        with own_stream(self.device):
-            if key not in self._graphs:
-                self._graphs[key] = _Graph([*map(torch.empty_like, inputs)])
-            graph = self._graphs[key]
-            for buffer, tensor in zip(graph.inputs, inputs, strict=True):
-                buffer.copy_(tensor)
-            graph.calls += 1
-            work = functools.partial(function, *graph.inputs)
-            if graph.calls in TRACED:
-                return self._traced(graph, work)
-            if graph.calls in CHECKED:
-                return self._checked(graph, work)
-            if graph.captured is None:
-                return work()
-            graph.captured.replay()
-            return [output.clone() for output in graph.outputs]  # the next graph may write there
-
-    def give_up(self, reason: str) -> None:
-        """Run eagerly from now on. `reason` completes "It ..."."""
-        if self.enabled:
-            _warn_once(f"{self.what} runs without a CUDA graph, which is slower: it {reason}.")
-            if self._graphs:
-                wait(self.device)  # a graph must outlive its replays
-            self.enabled, self._graphs = False, {}
-
-    def _traced(self, graph: _Graph, work: Work) -> Sequence[Tensor]:
-        trace = Trace(work, self.device, self.watched)
-        if graph.trace is None:
-            graph.trace = trace
-        elif reason := trace.difference(graph.trace):
-            self.give_up(reason)
-        else:
-            graph.trace, graph.state = None, [*map(_whole, trace.lasting.values())]
-        return trace.result
-
-    def _checked(self, graph: _Graph, work: Work) -> Sequence[Tensor]:
-        """Run it eagerly, go back, and replay it: twice, since a GPU's sums have no fixed order."""
-        before = [tensor.clone() for tensor in graph.state]
-        with same_draws(self.device):
-            outputs = work()
-        after = [tensor.clone() for tensor in graph.state]
+        key = key, *((tensor.shape, tensor.dtype) for tensor in inputs)
+        if key not in self._graphs:
+            self._graphs[key] = _Graph([torch.empty_like(tensor) for tensor in inputs])
+        graph, outer = self._graphs[key], torch.cuda.current_stream(self.device)
+        for buffer, tensor in zip(graph.inputs, inputs, strict=True):
+            buffer.copy_(tensor)
+        self._stream.wait_stream(outer)
         try:
-            captured = graph.captured or self._capture(graph, work)
-            _restore(graph.state, before)
-            with same_draws(self.device):
-                captured.replay()
-            state, results = ([tensor.clone() for tensor in part] for part in (graph.state, graph.outputs))
-            _restore(graph.state, before)
-            captured.replay()
-            agrees = _agree(zip(before, after, state, graph.state, strict=True), NOISY_SHARE)
-            agrees &= _agree(
-                zip(map(torch.zeros_like, outputs), outputs, results, graph.outputs, strict=True), 0
-            )
-            reason = None if agrees else "gives another result when it is replayed"
-        except Exception as error:  # a user's code, PyTorch and the driver each raise their own
-            if is_out_of_memory(error):
-                raise
-            reason = (
-                f"cannot be captured ({type(error).__name__}: {str(error).strip().partition(chr(10))[0]})"
-            )
-        if reason:
-            _restore(graph.state, after)
-            self.give_up(reason)
-        return outputs
-
-    def _capture(self, graph: _Graph, work: Work) -> "torch.cuda.CUDAGraph":
-        pool = next((other.captured.pool() for other in self._graphs.values() if other.captured), None)
-        captured, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-        collecting = gc.isenabled()
-        gc.disable()  # freeing an old graph would spoil the capture
-        # Freeing any graph frees its stream's cuBLAS workspace, so each must have one in its own pool.
-        torch._C._cuda_clearCublasWorkspaces()
-        try:
-            # Other threads wait for their own streams meanwhile, which the default mode forbids.
-            with same_draws(self.device), torch.cuda.graph(captured, pool, stream, "thread_local"):
-                graph.outputs = work()
+            with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+                return self._call(graph, function)
         finally:
-            torch._C._cuda_clearCublasWorkspaces()
-            if collecting:
-                gc.enable()
-        graph.captured = captured
-        return captured
+            outer.wait_stream(self._stream)
+
+    def _call(self, graph: _Graph, function: Callable[..., Tensor]) -> Tensor:
+        graph.calls += 1
+        if graph.captured is None and graph.calls > WARM_UP:
+            self._capture(graph, function)
+        if graph.captured is None:
+            return function(*graph.inputs)
+        captured, result = graph.captured
+        captured.replay()
+        return result.clone()  # the next graph may write there
+
+    def _capture(self, graph: _Graph, function: Callable[..., Tensor]) -> None:
+        """Record a call, which computes nothing. If that fails, all later calls run eagerly."""
+        gc.collect()  # freeing an earlier model's graph would spoil the capture
+        captured = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(captured, self._pool, self._stream, capture_error_mode="thread_local"):
+                result = function(*graph.inputs)
+            graph.captured = captured, result
+        except Exception as error:  # a user's code, PyTorch and the driver each raise their own
+            self.failed, self._graphs = True, {}
+            first = error.__context__ or error  # ending a spoilt capture raises a second error
+            if is_out_of_memory(first):
+                raise first from None
+            line = str(first).strip().partition("\n")[0]
+            warn_eager(f"its capture failed ({type(first).__name__}: {line})")
 
 
 @functools.cache
-def _warn_once(line: str) -> None:
-    logger.warning(line)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    """All of the memory that a tensor is a view of."""
-    return tensor.detach().as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
-
-
-def _restore(state: list[Tensor], values: list[Tensor]) -> None:
-    for tensor, value in zip(state, values, strict=True):
-        tensor.copy_(value)
-
-
-def _agree(values: Iterable[tuple[Tensor, Tensor, Tensor, Tensor]], spared: float) -> bool:
-    """Each tensor before a call, after an eager one, and after each of two replays.
-
-    Whole numbers must be equal, and the rest close but for a share, `spared`, of those that changed.
-    """
-    counts = []
-    for versions in values:
-        if versions[0].is_floating_point():
-            start, wanted, got, again = (part.detach().float().nan_to_num(0, 0, 0) for part in versions)
-            change, noise = (wanted - start).norm(), (got - again).norm()
-            differs = (got - wanted).norm() > TOLERANCE * change + 3 * noise + 1e-6 * wanted.norm()
-            counts.append(differs.float() - spared * (change > 0))
-        else:
-            counts.append(torch.where((versions[1] != versions[2]).any(), torch.inf, 0.0))
-    return not counts or torch.stack(counts).sum().item() <= 0
+def warn_eager(reason: str) -> None:
+    """Say once why there is no graph."""
+    logger.warning(f"The training step runs without a CUDA graph, which is slower: {reason}.")

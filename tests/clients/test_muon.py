@@ -2,8 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedwin.clients.muon import Muon, orthogonalised
-from fedwin.clients.step import _optimisers
+from fedwin.clients.optimisers import Muon, optimisers_for, orthogonalised
 from fedwin.configs.schema import TrainConfig
 
 
@@ -49,6 +48,7 @@ def test_a_step_that_overflowed_in_fp16_is_skipped():
 @pytest.mark.parametrize("bias", [True, False])
 def test_convolutions_get_muon_and_all_else_sgd(bias):
     model = nn.Conv2d(3, 4, 3, bias=bias)
-    (sgd, sgd_rate), (muon, muon_rate) = _optimisers(model, TrainConfig(lr=0.1), torch.device("cpu"))
+    *others, (muon, muon_rate) = optimisers_for(model, list(model.parameters()), TrainConfig(lr=0.1))
     assert muon.param_groups[0]["params"] == [model.weight] and muon_rate == pytest.approx(0.06)
-    assert sgd.param_groups[0]["params"] == [model.bias] * bias and sgd_rate == 0.1
+    found = [(type(each), each.param_groups[0]["params"], rate) for each, rate in others]
+    assert found == ([(torch.optim.SGD, [model.bias], 0.1)] if bias else [])

@@ -1,33 +1,36 @@
 """What must hold on a GPU. `test_gpu.py` runs this file, with TEST_GPU=simulated or real.
 
-The simulated GPU computes on the CPU, so there a run must give the CPU's very weights.
+The simulated GPU computes on the CPU, so there a run must give the CPU's very weights. The product takes
+`Method.capturable` and `CAPTURABLE_MODELS` on trust, and these cases hold both.
 """
 
 import csv
 import itertools
 import os
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from devices import simulated_gpu
+from devices.step_trace import Trace
 from support import COMPARISONS, slow_but, weights_of, write_sites
 
 import fedwin
-from fedwin import study
-from fedwin.clients import training_site
-from fedwin.clients.step import Step
+from fedwin import devices, study
+from fedwin.clients import training
+from fedwin.clients.learner import Learner
+from fedwin.clients.optimisers import Optimisers
+from fedwin.clients.step import CAPTURABLE_MODELS, Batch, Step
 from fedwin.configs.compose import compose, group_options
-from fedwin.configs.plan import targets_of
+from fedwin.configs.plan import Plan, targets_of
 from fedwin.configs.schema import PROBING_METHODS, RunConfig
-from fedwin.devices import graphs, rows, streams
+from fedwin.data.tensors import draw_changes
+from fedwin.devices import graphs
 from fedwin.errors import UserError
+from fedwin.methods import Method
 from fedwin.nn import WindowNorm2d, seed_layers, use_reference
-from fedwin.runtime.local.placement import place
 from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.run import run_simulation
 
@@ -39,7 +42,7 @@ else:
 DEVICE = torch.device(simulated_gpu.NAME if SIMULATED else "cuda", 0)
 only_simulated = pytest.mark.skipif(not SIMULATED, reason="it counts what only the simulation can")
 
-# Two sites of two equal steps, for two rounds: five steps make and check the graph, and three replay it.
+# Two sites of two equal steps, for two rounds: three steps warm up, and five replay the graph.
 KEYS = [
     "rounds=2",
     "workers=1",
@@ -49,6 +52,8 @@ KEYS = [
     "select=last",
 ]
 KEYS += ["min_images=2", "held_out=[c]", "train.optimizer=sgd", "data.augment.twice=false"]
+KEYS += ["train.graph=true"]  # as most cases have a small network of their own
+ONE_GRAPH = {"_capture": 1, "replay": 5}
 PLAIN = "model._target_=examples.own_model.plain_net"
 RESIDUAL = "model.args.widths=[8,8,8]"
 FINDINGS = "task=multilabel data.findings=[Spot,Stripes] data.path={}/findings.csv"
@@ -87,7 +92,7 @@ def run(images, tmp_path):
 
 @pytest.fixture(autouse=True)
 def used(monkeypatch):
-    """How many graphs were captured and replayed, with the four replays of a graph's checks."""
+    """How many graphs were captured and replayed."""
     counts = Counter()
 
     def count(owner, name):
@@ -96,8 +101,28 @@ def used(monkeypatch):
 
     count(graphs.Replayer, "_capture")
     count(torch.cuda.CUDAGraph, "replay")
-    graphs._warn_once.cache_clear()
+    graphs.warn_eager.cache_clear()
     return counts
+
+
+@pytest.fixture
+def obstacles(monkeypatch):
+    """Why one graph could not stand for the second and third steps, as a list of one: None if it could."""
+    take, calls, traces, found = Step._take, itertools.count(1), [], []
+
+    def traced(step, *args):
+        if next(calls) not in (2, 3):
+            return take(step, *args)
+        traces.append(Trace(lambda: take(step, *args), DEVICE, [step.recipe.method, *step.model.modules()]))
+        found.extend(later.difference(earlier) for earlier, later in itertools.pairwise(traces))
+        return traces[-1].result
+
+    monkeypatch.setattr(Step, "_take", traced)
+    return found
+
+
+def warnings_in(caplog):
+    return [record.message for record in caplog.records if "CUDA graph" in record.message]
 
 
 def assert_same(first, second):
@@ -122,23 +147,57 @@ def network_for(name):
 
 
 @pytest.mark.parametrize("name", slow_but(METHODS, "fedwin", "fedavg", "scaffold"))
-def test_every_method_federated_replays_one_graph_and_learns_what_a_cpu_does(run, used, name):
+def test_every_method_federated_replays_one_graph_and_learns_what_a_cpu_does(run, used, obstacles, name):
     keys = [f"method={name}", network_for(name), "method.episodes.every=1"]
     keys += ["method.episodes.steps=1"]
     folder = run(*keys)
-    assert used == {"_capture": 1, "replay": 7}
+    assert obstacles == [None] and used == ONE_GRAPH
     # MixStyle draws from the device's own generator.
     assert_same(folder, run(*keys, "train.graph=false" if name == "mixstyle" else "device=cpu"))
     assert_predicts_alike(folder)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["fact", "harmofl", "rsc"] if SIMULATED else COMPARISONS)
-def test_a_comparison_replays_one_graph(run, used, name):
-    """A graph is kept only if it gives the eager step's result. The simulation takes the most intricate."""
-    folder = run(f"method={name}", "model.args.widths=[8,8]" if name == "snr" else "model.args.widths=[8]")
-    assert used == {"_capture": 1, "replay": 7}
+@pytest.mark.parametrize("name", COMPARISONS)
+def test_a_comparison_replays_one_graph_and_learns_what_it_does_eagerly(run, used, obstacles, name):
+    keys = f"method={name}", "model.args.widths=[8,8]" if name == "snr" else "model.args.widths=[8]"
+    folder = run(*keys, "train.graph=auto")
+    assert obstacles == [None] and used == ONE_GRAPH
+    assert_same(folder, run(*keys, "train.graph=false"))
     assert_predicts_alike(folder)
+
+
+def transformer(kind):
+    """A small one of the same code as the preset's, which would need a download."""
+    sizes = "hidden_size:16,num_hidden_layers:2,num_attention_heads:2,intermediate_size:16"
+    return f"model.architecture={{model_type:{kind},{sizes},image_size:32,patch_size:8}}"
+
+
+PRESETS = {name: f"model.name={name}" for name in sorted(CAPTURABLE_MODELS)}
+PRESETS["unet"] += " task=segmentation"
+PRESETS["facebook/dinov2-small"] += f" {transformer('dinov2')}"
+PRESETS["google/vit-base-patch16-224"] += f" {transformer('vit')}"
+PRESETS["lora"] = f"{PRESETS['facebook/dinov2-small']} model.tune=lora"
+PRESETS["unet_resnet18"] = "model.name=resnet18 model.decoder=unet task=segmentation"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PRESETS)
+def test_a_preset_network_does_the_same_at_each_step(used, obstacles, name):
+    keys = [*PRESETS[name].split(), "method=win", "data.image_size=64", "data.augment.twice=false"]
+    plan = Plan.of(compose(RunConfig, [*keys, "train.optimizer=sgd"]), ["x", "y"])
+    step = Learner(plan, 1, DEVICE).step
+    parts = (
+        torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8),
+        torch.randint(2, (2, 64, 64) if plan.data.masks else (2,)),
+        draw_changes(2, plan.data.augment, torch.Generator()),
+        torch.zeros(1, 2),
+    )
+    batch, rate = Batch(*(part.to(DEVICE) for part in parts)), torch.tensor(0.01).to(DEVICE)
+    step.model.train()
+    for _ in range(graphs.WARM_UP + 1):
+        loss = step(step.backpropagate, batch, rate)
+    assert obstacles == [None] and used == {"_capture": 1, "replay": 1} and loss.isfinite()
 
 
 @pytest.mark.parametrize("name", slow_but(METHODS, "dcn"))
@@ -170,7 +229,7 @@ def test_every_method_pooled(run, name):
 def test_other_settings_replay_too(run, images, used, keys):
     keys = keys.format(images).split()
     folder = run(*keys)
-    assert used["replay"] > 4 * used["_capture"] > 0
+    assert used["replay"] > used["_capture"] > 0
     assert_same(folder, run(*keys, "device=cpu"))
     assert_predicts_alike(folder)
 
@@ -189,21 +248,21 @@ def test_segmentation(run, used, pooled):
 def test_dropout_draws_afresh_as_it_does_eagerly(run, used):
     model = "model._target_=devices.uncapturable.with_dropout"
     assert_same(run("method=fedavg", model), run("method=fedavg", "train.graph=false", model))
-    assert used == {"_capture": 1, "replay": 7}
+    assert used == ONE_GRAPH
 
 
 def test_replays_draw_afresh_and_follow_a_new_seed(used):
     layer, x = WindowNorm2d(8).to(DEVICE), torch.randn(4, 8, 9, 9).to(DEVICE)
-    replayer = graphs.Replayer("It", DEVICE)
+    replayer = graphs.Replayer(DEVICE)
 
     @torch.no_grad()
     def passes():
         seed_layers(layer, 0)
-        return torch.stack([replayer.run(lambda x: [layer(x)], x)[0].cpu() for _ in range(8)])
+        return torch.stack([replayer.run(layer, x).cpu() for _ in range(8)])
 
     first = passes()
     assert len(first.unique(dim=0)) == 8
-    assert torch.equal(passes(), first) and used["replay"] == 15
+    assert torch.equal(passes(), first) and used["replay"] == 13
 
 
 @pytest.mark.parametrize(
@@ -217,80 +276,83 @@ def test_replays_draw_afresh_and_follow_a_new_seed(used):
         ("Counts", "changes the Python attribute Scaled.steps"),
         ("Rebinds", "other numbers, shapes or buffers"),
         ("Lists", "other numbers, shapes or buffers"),
-        ("Ramps", "Ramps.start_round sets"),
-        ("ChangesLate", "gives another result when it is replayed"),
-        ("ReadsLate", "cannot be captured ("),
     ],
 )
-def test_what_cannot_be_captured_runs_eagerly_and_says_why(run, caplog, name, reason):
-    keys = "method=fedavg", f"method._target_=devices.uncapturable.{name}"
-    folder = run(*keys)
-    (line,) = (record.message for record in caplog.records if "CUDA graph" in record.message)
-    assert reason in line and "\n" not in line
-    if name != "ChangesLate":  # which counts the capture as a step
-        assert_same(folder, run(*keys, "train.graph=false"))
+def test_the_trace_finds_what_a_graph_would_not_repeat(run, obstacles, name, reason):
+    run("method=fedavg", f"method._target_=devices.uncapturable.{name}", "rounds=1")
+    assert reason in obstacles[0]
 
 
-def test_lanes_that_give_their_graphs_up_go_on(run):
-    keys = "method=fedavg", "method._target_=devices.uncapturable.Ramps", "rounds=1"
-    assert_same(run(*keys, "workers=2"), run(*keys, "workers=2", "train.graph=false"))
+def test_a_users_method_runs_eagerly_until_they_ask_for_a_graph(run, used, caplog):
+    keys = "method=fedavg", "model.args.widths=[8]"
+    eager = run(*keys, "method._target_=devices.uncapturable.Ramps", "train.graph=auto")
+    (line,) = warnings_in(caplog)
+    assert "train.graph=true" in line and not used
+    assert_same(eager, run(*keys, "method._target_=devices.uncapturable.RampsInPlace"))
+    assert used == ONE_GRAPH
 
 
-def test_a_capture_that_fails_after_the_backward_pass_leaves_no_gradient(run, monkeypatch, caplog):
-    update, calls = Step._update, itertools.count(1)
+def test_a_users_model_runs_eagerly(run, used, caplog):
+    run("method=fedavg", "rounds=1", "train.graph=auto")
+    assert len(warnings_in(caplog)) == 1 and not used
 
-    def failing(step, rate):
-        if next(calls) == 5:  # the fourth step's capture
-            raise RuntimeError("not permitted")
-        update(step, rate)
 
-    monkeypatch.setattr(Step, "_update", failing)
+def test_a_built_in_method_is_captured_as_it_declares(run, used, monkeypatch):
+    keys = "method=fedavg", "model.args.widths=[8]", "train.graph=auto"
+    run(*keys)
+    monkeypatch.setattr(Method, "capturable", False)
+    run(*keys, "rounds=1")
+    assert used == ONE_GRAPH
+
+
+def test_an_older_pytorch_runs_eagerly(run, used, monkeypatch, caplog):
+    monkeypatch.setattr("fedwin.clients.step.OLDEST_TORCH", "99.0")
+    run("method=fedavg", "rounds=1")
+    assert "PyTorch 99.0" in warnings_in(caplog)[0] and not used
+
+
+def test_a_step_that_cannot_be_captured_goes_on_eagerly(run, caplog):
+    keys = "method=fedavg", "method._target_=devices.uncapturable.Reads"
+    assert_same(run(*keys), run(*keys, "train.graph=false"))
+    (line,) = warnings_in(caplog)
+    assert "its capture failed (" in line and "\n" not in line
+
+
+def test_a_capture_that_fails_late_leaves_no_gradient_and_names_its_first_error(run, monkeypatch, caplog):
+    step, calls = Optimisers.step, itertools.count()
+
+    def failing(*args):
+        if next(calls) == graphs.WARM_UP:
+            try:
+                raise RuntimeError("not permitted")
+            finally:
+                raise RuntimeError("a previous error during capture")
+        step(*args)
+
+    monkeypatch.setattr(Optimisers, "step", failing)
     assert_same(run("method=fedavg"), run("method=fedavg", "train.graph=false"))
-    assert "cannot be captured (RuntimeError: not permitted)" in caplog.text
+    assert "its capture failed (RuntimeError: not permitted)" in caplog.text
 
 
-def test_another_thread_runs_eagerly(used):
-    replayer, x = graphs.Replayer("It", DEVICE), torch.ones(2).to(DEVICE)
-    for _ in range(5):
-        replayer.run(lambda x: [x + 1], x)
-    with ThreadPoolExecutor(1) as other:
-        assert other.submit(replayer.run, lambda x: [x + 1], 2 * x).result()[0].tolist() == [3, 3]
-    assert used["replay"] == 4
-
-
-def test_a_prediction_is_replayed(run, used):
-    folder, pixels = (
-        run("rounds=1", "train.graph=false"),
-        np.random.default_rng(0).integers(0, 255, (8, 16, 16, 3)),
-    )
-    on_gpu, on_cpu = (bundle_of(folder, d).outputs(pixels.astype(np.uint8), 1) for d in ("auto", "cpu"))
-    assert used == {"_capture": 1, "replay": 7}
-    np.testing.assert_allclose(on_gpu.logits, on_cpu.logits, atol=1e-3)
-    np.testing.assert_allclose(on_gpu.distances, on_cpu.distances, atol=1e-3)
+def test_a_private_run_is_eager_and_does_not_warn(run, used, caplog):
+    keys = "method=group_norm", "privacy.epsilon=8", "rounds=1", "train.graph=auto"
+    assert all(tensor.isfinite().all() for tensor in weights_of(run(*keys)).values())
+    assert not used and not warnings_in(caplog)
 
 
 @only_simulated
-def test_a_round_reads_one_value_and_sends_no_pixel_or_weight_again(run, monkeypatch):
-    seen = []
+def test_a_round_reads_one_value_and_sends_no_pixel_again(run, monkeypatch):
+    loop, seen = training._loop, []
 
-    def watch(name):
-        original = getattr(training_site, name)
+    def watched(*args):
+        simulated_gpu.counts.clear()
+        loss = loop(*args)
+        seen.append(simulated_gpu.counts.copy())
+        return loss
 
-        def watched(*args):
-            simulated_gpu.counts.clear()
-            result = original(*args)
-            seen.append((name, simulated_gpu.counts.copy()))
-            return result
-
-        monkeypatch.setattr(training_site, name, watched)
-
-    watch("train_round")
-    run("rounds=3")
-    assert seen[-1][1]["reads"] == 1 and seen[-1][1]["bytes up"] < 3 * 16 * 16 * 3
-    watch("train")
-    monkeypatch.setattr(training_site, "train_round", lambda *_: 0.0)
-    run("method=fedavg")
-    assert seen[-1] == ("train", Counter())  # it validated these weights, and has them still
+    monkeypatch.setattr(training, "_loop", watched)
+    run()
+    assert seen[-1]["reads"] == 1 and seen[-1]["bytes up"] < 3 * 16 * 16 * 3
 
 
 @pytest.mark.skipif(SIMULATED, reason="the simulation counts reads instead")
@@ -298,7 +360,7 @@ def test_replayed_steps_never_wait(run, monkeypatch):
     step, calls = Step.__call__, itertools.count()
 
     def strict(*args):
-        torch.cuda.set_sync_debug_mode("error" if next(calls) >= 5 else "default")
+        torch.cuda.set_sync_debug_mode("error" if next(calls) > graphs.WARM_UP else "default")
         try:
             return step(*args)
         finally:
@@ -309,19 +371,11 @@ def test_replayed_steps_never_wait(run, monkeypatch):
     assert next(calls) == 8
 
 
-def test_pixels_that_do_not_fit_are_read_ahead(run, monkeypatch):
+def test_pixels_that_do_not_fit_are_read_batch_by_batch(run, monkeypatch):
     resident = run("method=fedavg", "pooled=true")
-    monkeypatch.setattr(rows, "RESIDENT_SHARE", 0)
-    assert rows.DeviceRows(np.zeros((2, 2)), DEVICE).tensor is None
+    monkeypatch.setattr(devices, "RESIDENT_SHARE", 0)
+    assert devices.DeviceRows(np.zeros((2, 2)), DEVICE).tensor is None
     assert_same(resident, run("method=fedavg", "pooled=true"))
-
-
-def test_lanes_change_no_result_though_they_take_turns_at_every_step(run, used, monkeypatch):
-    monkeypatch.setattr(streams.Pace.__init__, "__defaults__", (0,))
-    keys, model = ("method=win", "train.epochs=2"), "model._target_=devices.uncapturable.with_dropout"
-    together = run(*keys, "workers=auto", model)
-    assert used["_capture"] == 2
-    assert_same(together, run(*keys, model))
 
 
 @pytest.fixture
@@ -339,25 +393,16 @@ def short_of_memory(monkeypatch):
 
 def test_a_lack_of_memory_names_the_sizes_and_the_run_resumes(run, tmp_path, short_of_memory):
     with pytest.raises(UserError) as error:
-        run("method=fedavg", "rounds=3", "workers=2")
-    assert "train.batch_size=4, data.image_size=16 and 2 sites at once" in str(error.value)
-    assert "workers=1" in str(error.value) and "\n" not in str(error.value)
-    resumed = fedwin.run(resume=tmp_path / "0", workers=1)
-    assert_same(resumed, run("method=fedavg", "rounds=3"))
+        run("method=fedavg", "rounds=3")
+    assert "train.batch_size=4, data.image_size=16" in str(error.value) and "\n" not in str(error.value)
+    assert_same(fedwin.run(resume=tmp_path / "0"), run("method=fedavg", "rounds=3"))
 
 
-def test_a_study_runs_its_folds_on_lanes_and_resumes(
-    run, images, tmp_path, short_of_memory, capsys, monkeypatch
-):
-    monkeypatch.setattr("fedwin.workflows.study.place", lambda *args: ["cuda:0"] * len(place(*args)))
-    monkeypatch.setattr("fedwin.devices.lanes.torch", SimpleNamespace(device=lambda _: DEVICE))
-    keys = [key for key in KEYS if not key.startswith(("workers", "held_out"))]
-    out = tmp_path / "study"
-    assert (
-        study.main([*keys, PLAIN, f"data.path={images}", "methods=[fedavg]", "seeds=[0]", f"out={out}"]) == 1
-    )
-    printed = capsys.readouterr().err
-    assert printed.count("out of memory") == 1 and "3 runs at once" in printed and "Round" not in printed
-    assert study.main([f"resume={out}", "workers=2", "resamples=100"]) == 0
-    in_study = RunFolder(out / "runs/fedavg/c/seed_0")
-    assert_same(in_study, run("method=fedavg", "seed=0"))
+def test_a_study_that_lacks_memory_resumes(run, images, tmp_path, short_of_memory, capsys, monkeypatch):
+    monkeypatch.setattr("fedwin.workflows.study.place", lambda *_: ["cuda:0"])
+    keys = [key for key in KEYS if not key.startswith("held_out")]
+    keys += [PLAIN, f"data.path={images}", "methods=[fedavg]", "seeds=[0]", f"out={tmp_path}/study"]
+    assert study.main(keys) == 1
+    assert "out of memory" in capsys.readouterr().err
+    assert study.main([f"resume={tmp_path}/study", "resamples=100"]) == 0
+    assert_same(RunFolder(tmp_path / "study/runs/fedavg/c/seed_0"), run("method=fedavg", "seed=0"))

@@ -5,13 +5,13 @@ Its tensors hold real values, which the CPU computes. As on a GPU:
 - an operation that mixes its tensors with the host's is refused, and NumPy cannot see them;
 - a copy to the host that does not block is garbage until its stream has been waited for;
 - a graph replays the recorded operations on the recorded buffers, with their numbers frozen and no Python
-  between them, and nothing may touch the host during a capture.
+  between them;
+- a capture changes no tensor, and nothing may touch the host during it.
 
 It says nothing of speed, of races between streams, or of the Triton kernels, which do not run on it.
 """
 
 import sys
-import threading
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 
@@ -26,7 +26,7 @@ INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default)
 READS = (aten._local_scalar_dense.default, aten.nonzero.default, aten.equal.default)
 
 counts = Counter()  # "reads" and "bytes up"
-_thread, _capture = threading.local(), []
+_capture = []
 
 
 class Simulated(torch.Tensor):
@@ -90,6 +90,8 @@ def _run(operation, *args, **kwargs):
     if "device" in kwargs:
         kwargs["device"] = torch.device("cpu")
     args, kwargs = _map(_held, args), {key: _map(_held, value) for key, value in kwargs.items()}
+    if _capture:
+        _capture[0].remember(tensor.held for tensor in ours.values())
     result = operation(*args, **kwargs)
     if deferred:
         _stream().pending.append((result, result.clone()))
@@ -119,36 +121,35 @@ class Stream:
     def wait_stream(self, other):
         pass
 
-    def record_event(self):
-        return self
-
     def synchronize(self):
         while self.pending:
             torch.Tensor.copy_(*self.pending.pop())
 
 
-_default = Stream()
+_streams = [Stream()]
 
 
 def _stream(device=None):
-    return getattr(_thread, "stream", _default)
+    return _streams[-1]
 
 
 @contextmanager
 def _on_stream(stream):
-    outer, _thread.stream = _stream(), stream
+    _streams.append(stream)
     try:
         yield
     finally:
-        _thread.stream = outer
+        _streams.pop()
 
 
 class Graph:
     def __init__(self):
-        self.operations = []
+        self.operations, self.before = [], {}
 
-    def pool(self):
-        return self.shared
+    def remember(self, tensors):
+        for storage in (tensor.untyped_storage() for tensor in tensors):
+            if storage.data_ptr() not in self.before:
+                self.before[storage.data_ptr()] = storage, storage.clone()
 
     def replay(self):
         for operation, args, kwargs, recorded in self.operations:
@@ -160,13 +161,16 @@ class Graph:
 
 @contextmanager
 def _capturing(cuda_graph, pool=None, stream=None, capture_error_mode="global"):
-    assert stream is _stream() is not _default, "a capture needs a stream of its own"
-    cuda_graph.shared = pool or object()
+    assert stream is _stream() is not _streams[0], "a capture needs a stream of its own"
+    draws = torch.get_rng_state()
     _capture.append(cuda_graph)
     try:
         yield
     finally:
         _capture.clear()
+        torch.set_rng_state(draws)
+        for storage, values in cuda_graph.before.values():
+            storage.copy_(values)
 
 
 class _Backend(backend_registration._DummyBackendModule):
@@ -198,8 +202,6 @@ def install():
     for types in (_foreach_utils._foreach_supported_types, optimizer._foreach_supported_types):
         types.append(Simulated)
     optimizer.Optimizer._accelerator_graph_capture_health_check = lambda self: None
-    torch._C._cuda_clearCublasWorkspaces = lambda: None
-    torch.Tensor.pin_memory = torch.Tensor.clone
     vars(torch.cuda).update(
         Stream=Stream,
         current_stream=_stream,
@@ -207,6 +209,7 @@ def install():
         device=nullcontext,
         CUDAGraph=Graph,
         graph=_capturing,
+        graph_pool_handle=object,
         mem_get_info=lambda device: (1 << 34, 1 << 34),
         get_device_capability=lambda device: (7, 0),
         get_rng_state=lambda device: torch.get_rng_state(),
@@ -223,5 +226,4 @@ def install():
     for name, module in list(sys.modules.items()):
         if name.startswith("fedwin.") and vars(module).get("pick_device") is pick_device:
             module.pick_device = pick
-    if hasattr(fedwin, "devices"):
-        fedwin.devices.GPU = NAME
+    fedwin.devices.GPU = NAME

@@ -1,10 +1,10 @@
-"""Methods whose step a graph would not repeat, each for another reason."""
+"""Methods whose step a graph would not repeat, each for another reason, and others that it would."""
 
 import random
 
 import torch
 
-from fedwin.methods import Method
+from fedwin.methods import Method, in_place
 
 
 def scaled_by(factor):
@@ -28,25 +28,17 @@ def _listed(self, x):
     return 1 / len(self.seen)
 
 
-def _late(self, x):
-    vars(self).setdefault("seen", []).append(None)
-    return 1.0 if len(self.seen) < 4 else 0.5 ** len(self.seen)
-
-
-def _late_read(self, x):
-    vars(self).setdefault("seen", []).append(None)
-    return 1.0 if len(self.seen) < 4 else x.std().item()
-
-
 Reads = scaled_by(lambda self, x: x.std().item())
 Masks = scaled_by(lambda self, x: x[x > 0].mean())
 Copies = scaled_by(lambda self, x: torch.ones(2).to(x.device).mean())
 DrawsOnTheHost = scaled_by(lambda self, x: torch.rand(()).item())
 DrawsInPython = scaled_by(lambda self, x: 1.0 + (random.random() > 1))
-Counts, Rebinds, Lists, ChangesLate, ReadsLate = map(scaled_by, (_count, _rebind, _listed, _late, _late_read))
+Counts, Rebinds, Lists = map(scaled_by, (_count, _rebind, _listed))
 
 
 class Ramps(Method):
+    """A graph keeps the strength of the round in which it was captured."""
+
     strength = 0.0
 
     def start_round(self, model):
@@ -54,6 +46,18 @@ class Ramps(Method):
 
     def loss(self, model, images, criterion):
         return criterion(model(images)) * self.strength
+
+
+class RampsInPlace(Ramps):
+    """The same, in a way that a graph follows."""
+
+    strength = None
+
+    @in_place
+    def start_round(self, model):
+        if self.strength is None:
+            self.strength = next(model.parameters()).new_zeros(())
+        self.strength += 0.5
 
 
 def with_dropout(outputs):

@@ -11,51 +11,38 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedwin.clients.private.gradients import image_gradients, trainable, training_mode
+from fedwin.clients.private.dp_sgd import image_gradients, trainable, training_mode
 from fedwin.configs.data_schema import BLENDS
 from fedwin.configs.plan import Plan
 from fedwin.data.transforms import Transforms
 from fedwin.errors import UserError
-from fedwin.methods import Method, built_in
+from fedwin.methods import Method, is_built_in
 from fedwin.nn import gated_layers, use_reference
+from fedwin.recipe import Recipe
 from fedwin.tasks import build_task
 
-# Any other built-in method is refused. A plug-in must say `separates_images = True`, and pass the probes.
-COMPLIANT = ("win", "win_win", "group_norm", "lcn", "fedavg", "fedprox", "fedadam")
 OUTSIDE_THE_STEP = ("prepare_site", "contribute", "summary")  # hooks that can read or send more
 PROBES = 3
-
-_SUMMARIES = "its DSBN takes statistics over a batch, and its summaries of the images carry no noise"
-_BATCH_NORM = "it is built on batch norm, whose statistics mix the images of a batch"
-_CAUSES = {  # and the nearest method that complies
-    **dict.fromkeys(("fedwin", "dcn"), (_SUMMARIES, "win_win")),
-    "fedwin_plus": (_SUMMARIES, "probe"),
-    **dict.fromkeys(("fedbn", "silobn", "rbn", "sn"), (_BATCH_NORM, "group_norm")),
-    **dict.fromkeys(("adabn", "tent", "ibn_a", "ibn_b", "bin", "snr"), (_BATCH_NORM, "win")),
-    **dict.fromkeys(("mixstyle", "cnsn", "fact"), ("it mixes each image's style with another's", "win")),
-    "rsc": ("it ranks the images of a batch against each other", "group_norm"),
-    "harmofl": ("it shares the mean spectrum of the images, without noise", "win"),
-    "fedsr": ("it keeps tensors at the site, which the accountant does not cover", "group_norm"),
-    "scaffold": ("it sends control variates, which the accountant does not cover", "group_norm"),
-    "ga": ("it sends each site's loss with its weights, without noise", "group_norm"),
-}
 _GATES = "the norms that it inserts in this network share a running mean of the images, without noise"
 
 
 def check_compliance(plan: Plan, method: Method, model: nn.Module) -> None:
     """Raise a `UserError` with every cause. The method and the model stay as they are."""
-    if plan.privacy.epsilon is None or not plan.has_network:
+    if plan.privacy.epsilon is None or not model.state_dict():  # without tensors, no step reads an image
         return
     method, model = copy.deepcopy((method, model))
     training_mode(model.cpu(), plan.model)
-    refusal = _refused_method(plan, method, model)
-    others = [refusal] if refusal else [*_hook_problems(method, model), *_batch_norm_problems(plan, model)]
-    if not (problems := [*_key_problems(plan), *others]):
+    problems = [*_key_problems(plan)]
+    if refusal := _refused_method(plan, method, model):
+        problems.append(refusal)
+    else:
+        problems += [*_hook_problems(method, model), *_batch_norm_problems(plan, method, model)]
+    if not problems:
         with torch.random.fork_rng(devices=[]), use_reference():
             problems += _transform_problems(plan)
             problems += [*_mixing_problems(plan, model)] or _gradient_problems(plan, method, model)
     if problems:
-        lead = "\n  - " if problems[1:] else " "
+        lead = "\n  - " if len(problems) > 1 else " "
         raise UserError(f"privacy.epsilon cannot be kept:{''.join(lead + text for text in problems)}")
 
 
@@ -75,12 +62,11 @@ def _key_problems(plan: Plan) -> Iterator[str]:
 
 def _refused_method(plan: Plan, method: Method, model: nn.Module) -> str | None:
     name = plan.method._target_ or plan.method.name
-    if name in built_in():
-        cause, nearest = _CAUSES.get(name, ("it is not known to treat each image on its own", "win"))
-        if gated_layers(model):
-            cause, nearest = _GATES, "fedavg"
-        elif name in COMPLIANT:
+    if is_built_in(plan.method):
+        obstacle = (_GATES, "fedavg") if gated_layers(model) else method.dp_obstacle
+        if obstacle is None:
             return None
+        cause, nearest = obstacle
         return f"method={name}: {cause}. Use method={nearest}."
     if getattr(method, "separates_images", False) is True:
         return None
@@ -100,7 +86,7 @@ def _hook_problems(method: Method, model: nn.Module) -> Iterator[str]:
         )
 
 
-def _batch_norm_problems(plan: Plan, model: nn.Module) -> Iterator[str]:
+def _batch_norm_problems(plan: Plan, method: Method, model: nn.Module) -> Iterator[str]:
     found = [
         name
         for name, layer in model.named_modules()
@@ -108,18 +94,18 @@ def _batch_norm_problems(plan: Plan, model: nn.Module) -> Iterator[str]:
     ]
     if not found:
         return
-    if plan.method.name not in ("win", "win_win", "group_norm", "lcn"):
+    if "stages" not in method.reads:  # it replaces no norm
         remedy = "Use method=group_norm or method=win, which replace it."
     elif plan.method.keep_last or plan.method.stages is not None:
         remedy = f"Use method={plan.method.name} in all stages: method.keep_last=0 method.stages=null."
     else:
         remedy = "Only batch norm on feature maps is replaced. Freeze this one, or use another model."
-    others = f" and {len(found) - 1} more" * (len(found) > 1)
+    others = f" and {len(found) - 1} more" if len(found) > 1 else ""
     yield f"batch norm ({found[0]}{others}) mixes the images of a batch. {remedy}"
 
 
 def _transform_problems(plan: Plan) -> Iterator[str]:
-    """A user's own sees the images in turn, outside `vmap`, and could carry one over to the next."""
+    """Try a user's transform, which sees the images in turn and could carry one over to the next."""
     if not (name := plan.data.augment.transform.label):
         return
     shape, results = (8, *plan.data.image_shape, 3), []
@@ -137,7 +123,7 @@ def _transform_problems(plan: Plan) -> Iterator[str]:
 
 @torch.no_grad()
 def _mixing_problems(plan: Plan, model: nn.Module) -> Iterator[str]:
-    """Under the same draws, an image's output must not follow its neighbour, and no buffer may move."""
+    """Check that, under the same draws, an image's output ignores its neighbour and no buffer moves."""
     before = {name: buffer.clone() for name, buffer in model.named_buffers()}
     outputs = []
     for seed in range(PROBES):
@@ -169,7 +155,7 @@ def _gradient_problems(plan: Plan, method: Method, model: nn.Module) -> Iterator
         method.start_round(model)
         method.start_site(model)
         second = images if plan.data.augment.twice else None
-        image_gradients(model, method, build_task(plan), plan.train.balance, images, targets, second)
+        image_gradients(Recipe(plan, build_task(plan), method), model, images, targets, second)
     except RuntimeError as error:
         yield (
             f"PyTorch cannot take each image's gradient of this model and loss ({error!s:.200}). "

@@ -4,13 +4,16 @@ import pytest
 import torch
 from torch import nn
 
-from fedwin.clients.private.compliance import COMPLIANT, check_compliance
+from fedwin.clients.private.compliance import check_compliance
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.data import transforms
 from fedwin.errors import UserError
 from fedwin.methods import Method, build_method, build_model, built_in
+from fedwin.methods.win import Win
+
+COMPLIANT = ("win", "win_win", "group_norm", "lcn", "fedavg", "fedprox", "fedadam")
 
 
 def plan_of(*keys):
@@ -113,6 +116,10 @@ class Declared(Method):
     separates_images = True
 
 
+class Inheriting(Win):
+    pass
+
+
 class Peeking(Declared):
     def prepare_site(self, model, batches):
         model[0].bias.data += next(iter(batches())).mean()
@@ -122,7 +129,8 @@ def test_a_plug_in_method_must_say_so_and_read_no_image_outside_the_step(plan, m
     monkeypatch.setattr(plan, "method", MethodConfig(name="win", _target_="own.Method"))
     model = around(nn.Identity())
     check_compliance(plan, Declared(plan.method), model)
-    with pytest.raises(UserError, match="separates_images = True"):
-        check_compliance(plan, Silent(plan.method), model)
+    for kind in (Silent, Inheriting):
+        with pytest.raises(UserError, match="separates_images = True"):
+            check_compliance(plan, kind(plan.method), model)
     with pytest.raises(UserError, match=r"\(prepare_site\)"):
         check_compliance(plan, Peeking(plan.method), model)

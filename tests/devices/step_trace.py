@@ -20,7 +20,6 @@ aten = torch.ops.aten
 _COPIES = (aten.copy_.default, aten._to_copy.default)
 _READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _LIBRARY = (str(Path(torch.__file__).parent), __file__)
-OWN_GENERATORS = "2.14"  # in older releases, graphs on different streams may overwrite each other's seed
 
 
 class Trace(TorchDispatchMode):
@@ -79,7 +78,9 @@ class Trace(TorchDispatchMode):
         if not isinstance(value, Tensor):
             return repr(value) if isinstance(value, int | float | str | torch.dtype) else type(value)
         if value.device.type != self._device:
-            return repr(value.item()) if value.numel() == 1 else value.shape
+            # Memory-efficient attention hands its backward pass scalars that it never fills in.
+            outside = value.numel() == 1 and _storage(value) not in self._made
+            return repr(value.item()) if outside else value.shape
         if (storage := _storage(value)) in self._made:
             return value.shape, value.storage_offset()
         self.lasting.setdefault(storage, value)
@@ -94,11 +95,9 @@ class Trace(TorchDispatchMode):
             reads = any(index.dtype == torch.bool for index in inputs[1:])
         if here(inputs) and (reads or (outputs and not here(outputs))):
             return "reads a value back to the host"
-        drawn = torch.Tag.nondeterministic_seeded in operation.tags
         if not here(outputs):
+            drawn = torch.Tag.nondeterministic_seeded in operation.tags
             return "draws random numbers on the host" if drawn else None
-        if drawn and torch.__version__ < OWN_GENERATORS:
-            return f"draws from PyTorch's generator, which needs PyTorch {OWN_GENERATORS} or newer"
         from_host = (one for one in inputs if not here([one]) and (one.ndim or operation in _COPIES))
         return "copies a tensor from the host" if any(one.numel() for one in from_host) else None
 

@@ -1,18 +1,21 @@
 """DP-SGD's step, against plain autograd on one image at a time."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from fedwin.clients.learner import Learner
-from fedwin.clients.private import step as private_step
-from fedwin.clients.private.gradients import image_gradients, trainable, training_mode
+from fedwin.clients.private import dp_sgd
+from fedwin.clients.private.dp_sgd import image_gradients, trainable, training_mode
 from fedwin.clients.private.randomness import normal, poisson_sample
 from fedwin.clients.step import Batch
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data.tensors import apply_changes, apply_second_draw, draw_changes, move_masks, with_second_draw
+from fedwin.errors import UserError
 from fedwin.nn import use_reference
 from fedwin.nn.draws import Draws
 from fedwin.tasks import Criterion
@@ -25,7 +28,7 @@ def learner_of(*keys):
     common = ["privacy.epsilon=8", f"data.image_size={SIDE}", "model.args.widths=[8,8]"]
     learner = Learner(Plan.of(compose(RunConfig, [*common, *keys]), ["0", "1"]), 1, torch.device("cpu"))
     training_mode(learner.model, learner.plan.model)
-    learner.step.reset()
+    learner.step.optimisers.reset()
     learner.method.start_round(learner.model)
     return learner
 
@@ -36,7 +39,7 @@ def batch_of(plan, count):
     shape = (SIDE, SIDE) if plan.data.masks else (2,) if plan.data.findings else ()
     changes = with_second_draw(draw_changes(count, augment, generator), augment, generator, plan.data.masks)
     prior = torch.tensor([[0.0, -5.0]])  # which a private step must not use
-    return Batch(pixels, torch.randint(2, (count, *shape), generator=generator), changes, prior, None)
+    return Batch(pixels, torch.randint(2, (count, *shape), generator=generator), changes, prior)
 
 
 def one_at_a_time(learner, batch):
@@ -59,6 +62,10 @@ def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors])
 
 
+def clipped_sum(learner, batch, sizes=None):
+    return flat(learner.dp_sgd.clipped_sums(batch, sizes or [1] * len(batch.pixels)))
+
+
 @pytest.mark.parametrize(
     "keys",
     [
@@ -79,18 +86,18 @@ def test_the_sum_is_of_each_images_whole_gradient_clipped(keys, monkeypatch):
     batch = batch_of(learner.plan, 5)
     each = one_at_a_time(learner, batch)
     norms = each.norm(dim=1)
-    learner.step.clipper.max_grad_norm = clip = norms.median().item()  # so some are clipped, and some not
+    learner.dp_sgd.clipper.max_grad_norm = clip = norms.median().item()  # so some are clipped, and some not
     expected = (each * (clip / norms).clamp(max=1)[:, None]).sum(0)
-    torch.testing.assert_close(flat(learner.step.clipped_sums(batch)), expected, rtol=1e-3, atol=1e-4 * clip)
+    torch.testing.assert_close(clipped_sum(learner, batch), expected, rtol=1e-3, atol=1e-4 * clip)
 
 
 def test_chunks_change_nothing_and_an_image_moves_the_sum_by_the_clip():
     learner = learner_of("method=group_norm", "privacy.clip=0.01")
     batch = batch_of(learner.plan, 5)
-    whole = flat(learner.step.clipped_sums(batch))
-    learner.step.chunk = 2
-    torch.testing.assert_close(flat(learner.step.clipped_sums(batch)), whole)
-    without = flat(learner.step.clipped_sums(Batch(*(part[1:] for part in batch[:3]), *batch[3:])))
+    whole = clipped_sum(learner, batch)
+    learner.dp_sgd.chunk = 2
+    torch.testing.assert_close(clipped_sum(learner, batch), whole)
+    without = clipped_sum(learner, Batch(*(part[1:] for part in batch[:3]), *batch[3:]))
     assert (whole - without).norm().item() == pytest.approx(0.01, rel=1e-3)
 
 
@@ -99,24 +106,24 @@ def test_a_patients_images_are_averaged_and_clipped_as_one(chunk):
     learner, sizes = learner_of("method=group_norm"), [1, 4, 2]
     batch = batch_of(learner.plan, 7)
     means = torch.stack([own.mean(0) for own in one_at_a_time(learner, batch).split(sizes)])
-    learner.step.clipper.max_grad_norm = clip = means.norm(dim=1).median().item()
-    learner.step.chunk = chunk
+    learner.dp_sgd.clipper.max_grad_norm = clip = means.norm(dim=1).median().item()
+    learner.dp_sgd.chunk = chunk
     expected = (means * (clip / means.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0)
-    found = flat(learner.step.clipped_sums(batch, sizes))
+    found = clipped_sum(learner, batch, sizes)
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4 * clip)
 
 
 def test_a_gradient_that_is_not_finite_does_not_betray_its_image(monkeypatch):
     learner = learner_of("method=group_norm")
     spoilt = lambda *given: [g.fill_(torch.nan) for g in image_gradients(*given)]  # noqa: E731
-    monkeypatch.setattr(private_step, "image_gradients", spoilt)
-    assert not flat(learner.step.clipped_sums(batch_of(learner.plan, 2))).any()
+    monkeypatch.setattr(dp_sgd, "image_gradients", spoilt)
+    assert not clipped_sum(learner, batch_of(learner.plan, 2)).any()
 
 
 def test_each_image_has_its_own_window():
     learner = learner_of("method=win")
     images, targets = torch.randn(1, 3, SIDE, SIDE).expand(2, -1, -1, -1), torch.zeros(2, dtype=torch.long)
-    first, second = image_gradients(learner.model, learner.method, learner.task, True, images, targets)[0]
+    first, second = image_gradients(learner.recipe, learner.model, images, targets)[0]
     assert not torch.allclose(first, second)
 
 
@@ -125,19 +132,32 @@ def test_an_empty_batch_steps_by_noise_that_no_seed_repeats():
     for _ in range(2):
         torch.manual_seed(0)
         before = flat(learner.model.parameters())
-        learner.step.learn(None, 3.0, torch.tensor(1.0))
+        learner.step(partial(learner.dp_sgd, sizes=[], noise_multiplier=3.0), None, torch.tensor(1.0))
         moves.append(flat(learner.model.parameters()) - before)
     assert moves[0].std().item() == pytest.approx(3 * 0.5 / 10, rel=0.1)
     assert abs(torch.corrcoef(torch.stack(moves))[0, 1]) < 0.15
-    assert not learner.step.replayer.enabled
 
 
 def test_a_step_divides_by_the_expected_size_and_not_by_the_batchs():
     learner = learner_of("method=group_norm", "train.batch_size=10", *PLAIN_SGD)
     batch, before = batch_of(learner.plan, 3), flat(learner.model.parameters())
-    total = flat(learner.step.clipped_sums(batch))
-    learner.step.learn(batch, 0.0, torch.tensor(1.0))
+    total = clipped_sum(learner, batch)
+    learner.step(partial(learner.dp_sgd, sizes=[1, 1, 1], noise_multiplier=0.0), batch, torch.tensor(1.0))
     torch.testing.assert_close(before - flat(learner.model.parameters()), total / 10)
+
+
+def test_a_site_has_no_private_rule_for_a_model_that_mixes_images():
+    with pytest.raises(UserError, match="batch norm"):
+        clipped_sum(learner_of("method=fedavg"), None, [1])
+
+
+def test_a_head_learns_privately_from_features_that_are_not_remembered():
+    off = ("rotation", "brightness", "contrast", "saturation", "hue", "channel_gain")
+    still = [f"data.augment.{key}" for key in ("crop=1", "flip=false", "twice=false")]
+    still += [f"data.augment.{key}=0" for key in off]
+    learner = learner_of("method=fedavg", "model.tune=head", f"model.weights_sha256={'a' * 64}", *still)
+    assert learner.model.forward.in_training
+    assert clipped_sum(learner, batch_of(learner.plan, 2)).any()
 
 
 def test_the_draws_have_their_distributions():
