@@ -9,6 +9,7 @@ import itertools
 import os
 from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -25,7 +26,7 @@ from fedwin.clients.optimisers import Optimisers
 from fedwin.clients.step import CAPTURABLE_MODELS, Batch, Step
 from fedwin.configs.compose import compose, group_options
 from fedwin.configs.plan import Plan, targets_of
-from fedwin.configs.schema import PROBING_METHODS, RunConfig
+from fedwin.configs.schema import PROBING_METHODS, ModelConfig, RunConfig
 from fedwin.data.tensors import draw_changes
 from fedwin.devices import graphs
 from fedwin.errors import UserError
@@ -167,25 +168,22 @@ def test_a_comparison_replays_one_graph_and_learns_what_it_does_eagerly(run, use
     assert_predicts_alike(folder)
 
 
-def transformer(kind):
-    """A small one of the same code as the preset's, which would need a download."""
-    sizes = "hidden_size:16,num_hidden_layers:2,num_attention_heads:2,intermediate_size:16"
-    return f"model.architecture={{model_type:{kind},{sizes},image_size:32,patch_size:8}}"
-
-
-PRESETS = {name: f"model.name={name}" for name in sorted(CAPTURABLE_MODELS)}
-PRESETS["unet"] += " task=segmentation"
-PRESETS["facebook/dinov2-small"] += f" {transformer('dinov2')}"
-PRESETS["google/vit-base-patch16-224"] += f" {transformer('vit')}"
-PRESETS["lora"] = f"{PRESETS['facebook/dinov2-small']} model.tune=lora"
-PRESETS["unet_resnet18"] = "model.name=resnet18 model.decoder=unet task=segmentation"
+# The transformers are small ones of the same code, as the presets' would need a download.
+NARROW = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 16}
+NARROW |= {"image_size": 32, "patch_size": 8}
+PRESETS = {name: ModelConfig(name=name) for name in sorted(CAPTURABLE_MODELS)}
+PRESETS["facebook/dinov2-small"].architecture = NARROW | {"model_type": "dinov2"}
+PRESETS["google/vit-base-patch16-224"].architecture = NARROW | {"model_type": "vit"}
+PRESETS["lora"] = replace(PRESETS["facebook/dinov2-small"], tune="lora")
+PRESETS["unet_resnet18"] = ModelConfig(name="resnet18", decoder="unet")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PRESETS)
 def test_a_preset_network_does_the_same_at_each_step(used, obstacles, name):
-    keys = [*PRESETS[name].split(), "method=win", "data.image_size=64", "data.augment.twice=false"]
-    plan = Plan.of(compose(RunConfig, [*keys, "train.optimizer=sgd"]), ["x", "y"])
+    keys = ["method=win", "data.image_size=64", "data.augment.twice=false", "train.optimizer=sgd"]
+    keys += ["task=segmentation"] if "unet" in name else []
+    plan = replace(Plan.of(compose(RunConfig, keys), ["x", "y"]), model=PRESETS[name])
     step = Learner(plan, 1, DEVICE).step
     parts = (
         torch.randint(256, (2, 64, 64, 3), dtype=torch.uint8),
