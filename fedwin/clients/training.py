@@ -37,7 +37,7 @@ def train_round(learner: Learner, sources: list[Source], banks: Tensors, number:
     by_site, rule = _by_site(learner, sources), learner.step.backpropagate
     steps = round_steps(learner, sources, seed)
     draws = [Draw(parts, parts[0][0] if by_site else None, rule) for parts in steps]
-    return _loop(learner, sources, draws, banks, number, seed)
+    return _loop(learner, sources, draws, banks, number, seed, apart=False)
 
 
 def train_privately(learner: Learner, sources: list[Source], account: Account, number: int) -> None:
@@ -50,16 +50,26 @@ def train_privately(learner: Learner, sources: list[Source], account: Account, n
     for _ in range(mechanism.steps):
         parts, sizes = _poisson_step(units, mechanism.sample_rate)
         draws.append(Draw(parts, 0, partial(rule, sizes=sizes, noise_multiplier=mechanism.noise_multiplier)))
-    _loop(learner, sources, draws, {}, number, secrets.randbits(63))
+    _loop(learner, sources, draws, {}, number, secrets.randbits(63), apart=True)
 
 
 def _loop(
-    learner: Learner, sources: list[Source], draws: list[Draw], banks: Tensors, number: int, seed: int
+    learner: Learner,
+    sources: list[Source],
+    draws: list[Draw],
+    banks: Tensors,
+    number: int,
+    seed: int,
+    *,
+    apart: bool,
 ) -> float:
-    """Take a step for each draw of round `number`, and return the mean loss. `seed` is the augmentation's."""
+    """Take a step for each draw of round `number`, and return the mean loss.
+
+    `seed` is the augmentation's. With `apart`, no image decides how another is mirrored or cut.
+    """
     model, plan, device = learner.model, learner.plan, learner.device
     filled = [draw.parts for draw in draws if draw.parts]
-    batches = round_batches(plan, learner.task, sources, filled, seed, device)
+    batches = round_batches(plan, learner.task, sources, filled, seed, device, apart=apart)
     rates = to_device(torch.tensor(rate_factors(plan, number, len(draws)), dtype=torch.float32), device)
     layer_banks = [learner.split_bank(banks.get(source.name)) for source in sources]
     total, domain = torch.zeros((), device=device), None

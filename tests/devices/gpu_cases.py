@@ -332,6 +332,15 @@ def test_a_capture_that_fails_late_leaves_no_gradient_and_names_its_first_error(
     assert "its capture failed (RuntimeError: not permitted)" in caplog.text
 
 
+def test_a_prediction_is_eager_and_gives_the_cpus_distances(run, used):
+    folder = run("rounds=1", "train.graph=false")
+    pixels = np.random.default_rng(0).integers(0, 255, (8, 16, 16, 3), np.uint8)
+    on_gpu, on_cpu = (bundle_of(folder, name).outputs(pixels, 1) for name in ("auto", "cpu"))
+    assert not used
+    np.testing.assert_allclose(on_gpu.logits, on_cpu.logits, atol=1e-3)
+    np.testing.assert_allclose(on_gpu.distances, on_cpu.distances, atol=1e-3)
+
+
 def test_a_private_run_is_eager_and_does_not_warn(run, used, caplog):
     keys = "method=group_norm", "privacy.epsilon=8", "rounds=1", "train.graph=auto"
     assert all(tensor.isfinite().all() for tensor in weights_of(run(*keys)).values())
@@ -342,9 +351,9 @@ def test_a_private_run_is_eager_and_does_not_warn(run, used, caplog):
 def test_a_round_reads_one_value_and_sends_no_pixel_again(run, monkeypatch):
     loop, seen = training._loop, []
 
-    def watched(*args):
+    def watched(*args, **keys):
         simulated_gpu.counts.clear()
-        loss = loop(*args)
+        loss = loop(*args, **keys)
         seen.append(simulated_gpu.counts.copy())
         return loss
 
