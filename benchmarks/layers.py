@@ -16,7 +16,7 @@ from torch.nn.functional import cross_entropy
 import fedwin
 from benchmarks.timing import HEADING, Work, format_row, interleaved_ratio
 from fedwin import nn as layers
-from fedwin.clients.allocator import keep_freed_memory
+from fedwin.clients.learner import keep_freed_memory
 
 CLASSES = 5
 BATCH = 16

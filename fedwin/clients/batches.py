@@ -15,7 +15,7 @@ from fedwin.data.inputs import Part, TrainingRows, inputs_of
 from fedwin.data.sides import settle_flip
 from fedwin.data.tensors import CHOSEN, draw_changes, rand_augmented, with_second_draw
 from fedwin.data.transforms import Transforms, draw_blend
-from fedwin.devices import is_gpu
+from fedwin.devices import to_device
 from fedwin.tasks import Task
 
 
@@ -24,13 +24,12 @@ def round_batches(
     task: Task,
     sources: list[Source],
     steps: list[list[Part]],
-    number: int,
     seed: int,
     device: torch.device,
     *,
     apart: bool,
 ) -> Iterator[Batch]:
-    """Yield a batch for each of `steps`, in round `number`.
+    """Yield a batch for each of `steps`.
 
     With `apart`, as differential privacy needs, no image decides how another is mirrored or cut.
     """
@@ -42,12 +41,8 @@ def round_batches(
     if augment.twice:
         changes = with_second_draw(changes, augment, generator, plan.data.masks)
     chosen = changes[:, CHOSEN].split(sizes)
-    rates = torch.tensor(rate_factors(plan, number, len(steps)))
     priors = torch.stack([task.prior(one.targets(task)[one.train], plan.train.balance) for one in sources])
-    # Only CUDA stages the source of a copy that does not block. MPS would read it after it is freed.
-    changes, rates, priors = (
-        part.to(device, non_blocking=is_gpu(device)) for part in (changes, rates, priors)
-    )
+    changes, priors = to_device(changes, device), to_device(priors, device)
     sites = [
         TrainingRows(one.on(device, one.images), one.on(device, one.targets(task)), one.train)
         for one in sources
@@ -64,7 +59,7 @@ def round_batches(
             prior = priors[parts[0][0]][None]
         else:
             prior = torch.cat([priors[site].expand(len(rows), -1) for site, rows in parts])
-        yield Batch(images, targets if masks is None else masks, own, prior, rates[step], blend)
+        yield Batch(images, targets if masks is None else masks, own, prior, blend)
 
 
 def draw_steps(

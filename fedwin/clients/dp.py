@@ -28,10 +28,10 @@ from fedwin.clients.client import Client, Refusal
 from fedwin.clients.disclosure import Disclosure
 from fedwin.clients.folder import BUDGET, FORMAT, Account, Budget, Split
 from fedwin.clients.old_formats import payments_in_old_log
-from fedwin.clients.private.gradients import trainable
+from fedwin.clients.private.dp_sgd import trainable
 from fedwin.clients.private.randomness import normal
-from fedwin.clients.private.training import train_privately
 from fedwin.clients.sources import Opener, Source, load_source
+from fedwin.clients.training import train_privately
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing, Site, same_data, split_site
@@ -277,7 +277,7 @@ class DifferentialPrivacy(Privacy):
             return self._with_noisy_counts(self.inner.answer().header)
         try:
             if self.plan.has_network:
-                self.client.learner.step  # noqa: B018  (making it checks that the method and the model comply)
+                self.client.learner.dp_sgd  # noqa: B018  (making it checks that the method and the model comply)
         except UserError as error:
             raise Refusal("settings", str(error)) from error
         if kind == protocol.TRAIN:

@@ -14,10 +14,10 @@ import torch
 from flwr.app import Context, Error, Message, RecordDict
 
 from fedwin.clients import audit, dp
-from fedwin.clients.allocator import keep_freed_memory
 from fedwin.clients.client import Client, Refusal
 from fedwin.clients.disclosure import Disclosure, check_data
 from fedwin.clients.folder import Ledger, open_folder
+from fedwin.clients.learner import keep_freed_memory
 from fedwin.clients.masking import SecureSum
 from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup

@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fedwin.clients.batches import Part, draw_steps, rate_factors, round_batches
+from fedwin.clients.batches import draw_steps, rate_factors, round_batches
+from fedwin.clients.folder import Account
 from fedwin.clients.learner import Learner
-from fedwin.clients.private.budget import Account
 from fedwin.clients.private.dp_sgd import training_mode
 from fedwin.clients.private.randomness import poisson_sample
 from fedwin.clients.sources import Source
 from fedwin.clients.step import GradientRule
+from fedwin.data.inputs import Part
 from fedwin.devices import to_device
 from fedwin.federation.tensors import Tensors
 from fedwin.models.tuning import start_training

@@ -308,7 +308,7 @@ class TrainConfig:
     precision: Literal["auto", "float32", "bf16", "fp16"] = "auto"
     """`auto` is bf16 on a GPU of compute capability 8.0, else float32. Scoring is always float32."""
     graph: Annotated[bool | Literal["auto"], must_be("auto, true or false")] = "auto"
-    """Replay a step as a CUDA graph: `auto` where that is safe; `true` also trusts unmarked hooks."""
+    """Replay a step as a CUDA graph: `auto` for built-in methods on preset models; `true` for any."""
     summary_images: Annotated[Whole, Field(ge=2)] = 128
     """How many training images calibration and summaries read."""
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from fedwin.devices.streams import to_host
+from fedwin.devices import to_host
 from fedwin.federation.tensors import Tensors
 from fedwin.models.tuning import held_names
 

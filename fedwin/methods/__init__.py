@@ -33,6 +33,10 @@ def built_in() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.name != "base")
 
 
+def is_built_in(settings: MethodConfig) -> bool:
+    return not settings._target_ and settings.name in built_in()
+
+
 def printed_name(name: str) -> str:
     """Return how papers print a built-in method's name. Any other name stays as it is."""
     return importlib.import_module(f"{__name__}.{name}").PRINTED_NAME if name in built_in() else name

@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim.swa_utils import update_bn
 
 from fedwin.federation.rounds import ServerRound, State
-from fedwin.methods.base import Batches, Method
+from fedwin.methods.base import ON_BATCH_NORM, Batches, Method
 from fedwin.methods.fedbn import require_batch_norm
 
 MOST_IMAGES = 1024
@@ -16,6 +16,7 @@ BATCH = 64
 
 
 class AdaBn(Method):
+    dp_obstacle = ON_BATCH_NORM, "win"
     single_image = False
 
     def server_start(self, state: State, server: ServerRound) -> State:

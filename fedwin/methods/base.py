@@ -24,16 +24,14 @@ from fedwin.tasks.joint_draws import apart, joined
 Batches = Callable[[], Iterable[Tensor]]
 
 LATE_STAGES = 3  # by default, these keep batch norm
+ON_BATCH_NORM = "it is built on batch norm, whose statistics mix the images of a batch"
+MIXES_STYLES = "it mixes each image's style with another's"
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
 
 
 def in_place(hook: Hook) -> Hook:
-    """Mark a hook that gives `loss` nothing new, or gives it only by writing into tensors that last.
-
-    A CUDA graph of the step sees no other change, so a method with an unmarked hook runs without one.
-    """
-    vars(hook)["in_place"] = True
+    """Return the hook as it is. The mark tells a reader that it writes only into tensors that last."""
     return hook
 
 
@@ -58,6 +56,9 @@ class Method:
 
     single_image = True  # False if an unseen site needs many images before it can predict
     reads: tuple[str, ...] = ()  # the keys under `method.` that it uses, besides `args`
+    # These two speak for built-in methods alone. A plug-in needs `train.graph=true` or `separates_images`.
+    capturable = True  # False if a CUDA graph of its step would not do the same each time
+    dp_obstacle: tuple[str, str] | None = None  # why DP-SGD cannot serve it, and the nearest method it can
 
     def __init__(self, settings: MethodConfig) -> None:
         self.settings = settings
@@ -97,15 +98,12 @@ class Method:
     def prepare_site(self, model: nn.Module, batches: Batches) -> None:
         """Set a site's private tensors up, once, before it first trains."""
 
-    @in_place
     def receive(self, model: nn.Module, site: SiteRound) -> None:
         """Take in what the server broadcast, and what the site remembers."""
 
-    @in_place
     def start_round(self, model: nn.Module) -> None:
         """Called when the model holds the server's weights and is about to train."""
 
-    @in_place
     def start_site(self, model: nn.Module) -> None:
         """Called in training when the model has been turned to another site's DSBN and bank."""
 
@@ -195,14 +193,6 @@ class Method:
             return
         with record_features(model) as features:
             yield lambda logits, _: nt_xent(*torch.cat(features)[-2 * len(logits) :].chunk(2))
-
-
-def rebinding_hook(method: Method) -> str | None:
-    """A hook that runs between steps and is not marked `in_place`, if there is one."""
-    hooks = (getattr(method, name) for name in ("receive", "start_round", "start_site"))
-    return next(
-        (getattr(hook, "__qualname__", repr(hook)) for hook in hooks if not hasattr(hook, "in_place")), None
-    )
 
 
 def batch_norm_names(model: nn.Module) -> set[str]:

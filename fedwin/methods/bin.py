@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.federation.rounds import Extras, SiteRound
-from fedwin.methods.base import Method
+from fedwin.methods.base import ON_BATCH_NORM, Method
 from fedwin.methods.fedbn import require_batch_norm
 from fedwin.nn.blended import BlendedNorm
 from fedwin.tasks import Criterion
@@ -30,6 +30,7 @@ class BatchInstanceNorm(BlendedNorm):
 
 
 class Bin(Method):
+    dp_obstacle = ON_BATCH_NORM, "win"
     reads = ("keep_last", "stages")
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:

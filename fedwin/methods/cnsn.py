@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fedwin.configs.schema import MethodConfig
 from fedwin.errors import UserError
-from fedwin.methods.base import Method
+from fedwin.methods.base import MIXES_STYLES, Method
 from fedwin.methods.fedbn import require_batch_norm
 from fedwin.models.blocks import children_of, residual_stages
 from fedwin.nn.base import AnyBatchNorm
@@ -42,6 +42,8 @@ def cross_norm(x: Tensor, partners: Tensor) -> Tensor:
 
 
 class Cnsn(Method):
+    dp_obstacle = MIXES_STYLES, "win"
+
     def __init__(
         self, settings: MethodConfig, probability: Annotated[float, Field(ge=0, le=1)] = 0.5
     ) -> None:

@@ -6,7 +6,7 @@ form, whose bank is the sources' DSBN: in training (Algorithm 1), and so in pred
 
 from torch import Tensor, nn
 
-from fedwin.methods.base import Batches, in_place
+from fedwin.methods.base import Batches
 from fedwin.methods.fedwin import FedWin
 from fedwin.nn import bank_from_domains, conditioned_layers
 from fedwin.nn.statistics import with_row
@@ -15,7 +15,6 @@ from fedwin.nn.statistics import with_row
 class Dcn(FedWin):
     can_do_without_bank = False
 
-    @in_place  # the training loop moves banks into lasting tensors
     def start_site(self, model: nn.Module) -> None:
         if self._draws_on_dsbn(model):
             bank_from_domains(model)

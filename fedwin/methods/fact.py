@@ -16,7 +16,7 @@ from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.errors import UserError
 from fedwin.federation.rounds import Extras, SiteRound
 from fedwin.federation.tensors import Tensors, prefixed, under
-from fedwin.methods.base import Method, in_place
+from fedwin.methods.base import MIXES_STYLES, Method
 from fedwin.nn import win_win_loss
 from fedwin.nn.blended import over_map
 from fedwin.tasks import Criterion
@@ -45,6 +45,8 @@ def co_teacher_loss(logits: Tensor, teachers: Tensor, temperature: float) -> Ten
 
 
 class Fact(Method):
+    dp_obstacle = MIXES_STYLES, "win"
+
     def __init__(
         self,
         settings: MethodConfig,
@@ -65,7 +67,6 @@ class Fact(Method):
                 "The nearest that can is method=harmofl."
             )
 
-    @in_place
     def receive(self, model: nn.Module, site: SiteRound) -> None:
         learnt = {name: tensor for name, tensor in model.named_parameters() if tensor.requires_grad}
         clock = torch.tensor([0.0, len(site.rates) / site.train.epochs])

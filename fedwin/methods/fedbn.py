@@ -10,7 +10,7 @@ from torch import nn
 
 from fedwin.errors import UserError
 from fedwin.federation.rounds import ServerRound, State
-from fedwin.methods.base import Method, batch_norm_names
+from fedwin.methods.base import ON_BATCH_NORM, Method, batch_norm_names
 from fedwin.nn.base import AnyBatchNorm
 
 
@@ -26,6 +26,8 @@ def require_batch_norm(
 
 
 class FedBn(Method):
+    dp_obstacle = ON_BATCH_NORM, "group_norm"
+
     def kept(self, model: nn.Module) -> set[str]:
         return batch_norm_names(model)
 

@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
 from fedwin.configs.schema import MethodConfig
-from fedwin.methods.base import Method, in_place
+from fedwin.methods.base import Method
 from fedwin.tasks import Criterion
 
 
@@ -15,7 +15,6 @@ class FedProx(Method):
         self.mu = mu
         self._anchor: Tensor | None = None
 
-    @in_place
     def start_round(self, model: nn.Module) -> None:
         weights = _flat(model).detach()
         self._anchor = weights if self._anchor is None else self._anchor.copy_(weights)

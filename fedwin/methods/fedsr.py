@@ -44,6 +44,8 @@ class GaussianHead(nn.Module):
 
 
 class FedSr(Method):
+    dp_obstacle = "it keeps tensors at the site, which the accountant does not cover", "group_norm"
+
     def __init__(
         self, settings: MethodConfig, l2r: NonNegativeFloat = 0.01, cmi: NonNegativeFloat = 0.001
     ) -> None:

@@ -44,6 +44,7 @@ from fedwin.seeding import derive_seed
 from fedwin.tasks import Criterion
 from fedwin.words import counted
 
+UNNOISED = "its DSBN takes statistics over a batch, and its summaries of the images carry no noise"
 SAFE_CONTRIBUTORS = 3
 REACH = 3.5  # of an episode's shift, in spreads: where sites do not differ, the best constant w is then 0.8
 LARGEST_LOG_SHIFT = 10.0  # a channel that is dead in some images has a spread that would overflow a variance
@@ -127,6 +128,7 @@ class BankRule(GateRule):
 
 
 class FedWin(BankRule):
+    dp_obstacle = UNNOISED, "win_win"
     reads: tuple[str, ...] = ("keep_last", "stages", "early_win", "window", "dcn", "bank", "episodes")
     reads += ("objective", "consistency", "consistency_on", "detach_plain", "gate")
 

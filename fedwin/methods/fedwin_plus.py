@@ -1,6 +1,11 @@
 """FedWIN's network with probes: its name switches `probe.enabled` on."""
 
-from fedwin.methods.fedwin import METHOD
+from fedwin.methods.fedwin import UNNOISED, FedWin
 
-__all__ = ["METHOD"]
+
+class FedWinPlus(FedWin):
+    dp_obstacle = UNNOISED, "probe"
+
+
+METHOD = FedWinPlus
 PRINTED_NAME = "FedWIN+"

@@ -19,6 +19,8 @@ from fedwin.methods.base import Method
 class GeneralizationAdjustment(Method):
     """It measures the gaps, and weighs the sites by what `shares` makes of them."""
 
+    dp_obstacle = "it sends each site's loss with its weights, without noise", "group_norm"
+
     def __init__(self, settings: MethodConfig, step: Annotated[float, Field(ge=0, le=1)] = 0.2) -> None:
         super().__init__(settings)
         self.step = step

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from fedwin.configs.schema import MethodConfig
-from fedwin.methods.base import Method, in_place
+from fedwin.methods.base import Method
 from fedwin.nn.stages import blank_images
 from fedwin.tasks import Criterion
 
@@ -63,6 +63,8 @@ class AmplitudeNorm(nn.Module):
 
 
 class HarmoFl(Method):
+    dp_obstacle = "it shares the mean spectrum of the images, without noise", "win"
+
     def __init__(
         self,
         settings: MethodConfig,
@@ -79,7 +81,6 @@ class HarmoFl(Method):
         spectrum = AmplitudeNorm(blank_images(network, image_size).shape[1:], self.band)
         return nn.Sequential(OrderedDict({SPECTRUM: spectrum, "network": network}))
 
-    @in_place
     def start_round(self, model: nn.Module) -> None:
         cast(AmplitudeNorm, model.get_submodule(SPECTRUM)).start()
 

@@ -8,7 +8,7 @@ from typing import get_args
 import torch
 from torch import Tensor, nn
 
-from fedwin.methods.base import Method
+from fedwin.methods.base import ON_BATCH_NORM, Method
 from fedwin.methods.fedbn import require_batch_norm
 from fedwin.models.blocks import children_of, residual_stages
 from fedwin.nn import WindowNorm2d
@@ -37,6 +37,7 @@ class HalfInstanceNorm(nn.Module):
 
 
 class IbnA(Method):
+    dp_obstacle = ON_BATCH_NORM, "win"
     reads = ("keep_last",)
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:

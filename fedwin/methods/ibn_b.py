@@ -6,7 +6,7 @@ The last `method.keep_last` stages stay as they are.
 from torch import nn
 
 from fedwin.errors import UserError
-from fedwin.methods.base import Method
+from fedwin.methods.base import ON_BATCH_NORM, Method
 from fedwin.methods.fedbn import require_batch_norm
 from fedwin.models.blocks import children_of, residual_stages
 from fedwin.nn import WindowNorm2d, convert
@@ -14,6 +14,7 @@ from fedwin.nn.base import AnyBatchNorm
 
 
 class IbnB(Method):
+    dp_obstacle = ON_BATCH_NORM, "win"
     reads = ("keep_last",)
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:

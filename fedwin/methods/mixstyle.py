@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedwin.configs.schema import MethodConfig
-from fedwin.methods.base import Method
+from fedwin.methods.base import MIXES_STYLES, Method
 from fedwin.models.blocks import residual_stages
 from fedwin.nn.blocks import STAGES, find_blocks
 from fedwin.nn.stages import replaceable_norms
@@ -20,6 +20,7 @@ EPS = 1e-6
 
 
 class MixStyle(Method):
+    dp_obstacle = MIXES_STYLES, "win"
     reads = ("keep_last",)
 
     def __init__(

@@ -6,7 +6,7 @@ z = BN(x + w_m mean(x)), and y = z sigmoid(w_v mean(z) + w_b), before the affine
 import torch
 from torch import Tensor, nn
 
-from fedwin.methods.base import Method
+from fedwin.methods.base import ON_BATCH_NORM, Method
 from fedwin.methods.fedbn import require_batch_norm
 from fedwin.nn.blended import BlendedNorm
 
@@ -30,6 +30,7 @@ class RepresentativeNorm(BlendedNorm):
 
 
 class Rbn(Method):
+    dp_obstacle = ON_BATCH_NORM, "group_norm"
     reads = ("keep_last", "stages")
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:

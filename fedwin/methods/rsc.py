@@ -28,6 +28,8 @@ LEAST_LOSS = 1e-4  # of probability, for an image to be challenged
 
 
 class Rsc(Method):
+    dp_obstacle = "it ranks the images of a batch against each other", "group_norm"
+
     def __init__(self, settings: MethodConfig, muted: Share = 0.333, challenged: Share = 0.333) -> None:
         super().__init__(settings)
         self.muted, self.challenged = muted, challenged

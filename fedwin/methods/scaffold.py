@@ -16,7 +16,7 @@ from fedwin.errors import UserError
 from fedwin.federation.aggregators import Combination, Terms
 from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
 from fedwin.federation.tensors import Tensors, prefixed, under
-from fedwin.methods.base import Method, in_place
+from fedwin.methods.base import Method
 from fedwin.models.tuning import backbone_parameters
 from fedwin.tasks import Criterion
 
@@ -24,6 +24,8 @@ CONTROL = "control_variates"
 
 
 class Scaffold(Method):
+    dp_obstacle = "it sends control variates, which the accountant does not cover", "group_norm"
+
     def __init__(self, settings: MethodConfig, lr: PositiveFloat = 1.0) -> None:
         super().__init__(settings)
         self.lr = lr  # the server's
@@ -40,7 +42,6 @@ class Scaffold(Method):
                 "train.optimizer=sgd. method=fedprox limits drift with any optimiser."
             )
 
-    @in_place
     def receive(self, model: nn.Module, site: SiteRound) -> None:
         own = site.memory()
         for name, server in site.terms[CONTROL].items():

@@ -6,7 +6,7 @@ The means and the variances each have three softmax weights a layer, which start
 import torch
 from torch import Tensor, nn
 
-from fedwin.methods.base import Method
+from fedwin.methods.base import ON_BATCH_NORM, Method
 from fedwin.methods.fedbn import require_batch_norm
 from fedwin.nn.blended import BlendedNorm, joined_moments
 
@@ -27,6 +27,7 @@ class SwitchableNorm(BlendedNorm):
 
 
 class Sn(Method):
+    dp_obstacle = ON_BATCH_NORM, "group_norm"
     reads = ("keep_last", "stages")
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:

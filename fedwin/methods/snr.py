@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from fedwin.configs.schema import MethodConfig, RunConfig
-from fedwin.methods.base import Method
+from fedwin.methods.base import ON_BATCH_NORM, Method
 from fedwin.methods.fedbn import require_batch_norm
 from fedwin.models.blocks import residual_stages
 from fedwin.models.classifier import find_classifier, require_one_class
@@ -56,6 +56,7 @@ def restitution_loss(logits: Tensor) -> Tensor:
 
 
 class Snr(Method):
+    dp_obstacle = ON_BATCH_NORM, "win"
     reads = ("keep_last",)
 
     def __init__(self, settings: MethodConfig, weight: NonNegativeFloat = 0.01) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedwin.data import to_tensor
 from fedwin.data.volumes.cached import Volumes
-from fedwin.devices.rows import DeviceRows
+from fedwin.devices import DeviceRows
 from fedwin.errors import UserError
 from fedwin.models.windows import VolumeBatches
 from fedwin.words import counted

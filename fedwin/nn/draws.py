@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedwin.devices import constant
+from fedwin.devices import constant, is_gpu
 from fedwin.nn.regions import POOL, TABLE, pooled, region
 from fedwin.nn.settings import Window
 from fedwin.nn.statistics import scale_shift_draws
@@ -57,7 +57,10 @@ class Draws:
     def seed(self, seed: int) -> None:
         """In place, so that a graph follows."""
         state = torch.tensor(random.Random(seed).sample(range(1, MODULUS), len(RANGES)), device="cpu")
-        self._state = state if self._state is None else self._state.copy_(state, non_blocking=True)
+        if self._state is None:
+            self._state = state
+        else:
+            self._state.copy_(state, non_blocking=is_gpu(self._state.device))
 
     def _next(self, device: torch.device) -> tuple[Tensor, ...]:
         """A number [1] below each of RANGES."""

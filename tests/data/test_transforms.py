@@ -9,7 +9,7 @@ from support import identical, weights_of
 from torch.nn.functional import cross_entropy
 
 import fedwin
-from fedwin.clients.blending import blended
+from fedwin.clients.step import blended
 from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.configs.deployment_schema import ServeConfig

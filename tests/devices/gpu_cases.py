@@ -24,7 +24,8 @@ from fedwin.clients import training
 from fedwin.clients.learner import Learner
 from fedwin.clients.optimisers import Optimisers
 from fedwin.clients.step import CAPTURABLE_MODELS, Batch, Step
-from fedwin.configs.compose import compose, group_options
+from fedwin.configs.compose import compose
+from fedwin.configs.groups import group_options
 from fedwin.configs.plan import Plan, targets_of
 from fedwin.configs.schema import PROBING_METHODS, ModelConfig, RunConfig
 from fedwin.data.tensors import draw_changes
@@ -32,6 +33,7 @@ from fedwin.devices import graphs
 from fedwin.errors import UserError
 from fedwin.methods import Method
 from fedwin.nn import WindowNorm2d, seed_layers, use_reference
+from fedwin.runtime.pool import Pool, Worker
 from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.run import run_simulation
 
@@ -406,7 +408,8 @@ def test_a_lack_of_memory_names_the_sizes_and_the_run_resumes(run, tmp_path, sho
 
 
 def test_a_study_that_lacks_memory_resumes(run, images, tmp_path, short_of_memory, capsys, monkeypatch):
-    monkeypatch.setattr("fedwin.workflows.study.place", lambda *_: ["cuda:0"])
+    """Its runs stay in this process, where the memory runs out."""
+    monkeypatch.setattr("fedwin.workflows.study.local_pool", lambda *_: nullcontext(Pool([Worker("cuda:0")])))
     keys = [key for key in KEYS if not key.startswith("held_out")]
     keys += [PLAIN, f"data.path={images}", "methods=[fedavg]", "seeds=[0]", f"out={tmp_path}/study"]
     assert study.main(keys) == 1

@@ -8,9 +8,8 @@ import pytest
 from private_node import KEYS, Node, exact_epsilon
 from support import identical, tap, weights_of, write_sites
 
-from fedwin.clients import dp
+from fedwin.clients import dp, training
 from fedwin.clients.policy import Policy, read_policy
-from fedwin.clients.private import training
 from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan

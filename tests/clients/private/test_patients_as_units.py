@@ -5,9 +5,8 @@ import json
 import numpy as np
 from private_node import Node
 
-from fedwin.clients import dp
-from fedwin.clients.private import training
-from fedwin.clients.private.step import PrivateStep
+from fedwin.clients import dp, training
+from fedwin.clients.private.dp_sgd import DpSgd
 from fedwin.federation.protocol import DESCRIBE, TRAIN
 
 
@@ -24,7 +23,13 @@ def test_a_step_takes_whole_patients_unless_the_run_began_with_images(tmp_path, 
     node, steps = Node(tmp_path, patients, plan), []
     monkeypatch.setattr(dp, "normal", lambda shape: np.array(0.0))
     monkeypatch.setattr(training, "poisson_sample", lambda units, rate: units[[0, 2, -1]])
-    monkeypatch.setattr(PrivateStep, "learn", lambda _, batch, *rest: steps.append((len(batch[0]), rest[-1])))
+    sums = DpSgd.clipped_sums
+
+    def recorded(rule, batch, sizes):
+        steps.append((len(batch.pixels), sizes))
+        return sums(rule, None, [])
+
+    monkeypatch.setattr(DpSgd, "clipped_sums", recorded)
     node.ask(DESCRIBE, run=2)
     node.ask(TRAIN, 1, run=2)
     record = json.loads((tmp_path / "privacy.json").read_text())
