@@ -23,8 +23,8 @@ from fedwin.analysis.intervals import Draws, difference, estimate, mean_of
 from fedwin.analysis.study import Analysis
 from fedwin.cli import run_command, show_progress
 from fedwin.cli.tables import print_table
+from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.resume import compose_study
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.files import write_atomically
 from fedwin.reports.table import Brief, Cell, Difference, Table
 from fedwin.workflows.study import Outcome, run_study

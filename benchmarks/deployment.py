@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.federations import Processes, StockFederation, free_port, wait_until
 from fedwin.clients.policy import POLICY, Policy
-from fedwin.configs.provision_schema import ProvisionConfig
+from fedwin.configs.command_schema import ProvisionConfig
 from fedwin.workflows.provision import provision
 
 TARGET = 0.5

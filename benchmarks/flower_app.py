@@ -24,7 +24,7 @@ from fedwin.clients.batches import draw_batches, rate_factor
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import parse
 from fedwin.data import Preprocessing, open_federation, split_site
-from fedwin.data.tensors import apply_changes, draw_changes
+from fedwin.data.augmentation import apply_changes, draw_changes
 from fedwin.models.running import batches_of, logits_of, pick_device
 from fedwin.models.small import SmallNet
 from fedwin.tasks.classification import Classification

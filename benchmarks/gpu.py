@@ -29,7 +29,7 @@ from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import to_tensor
-from fedwin.data.tensors import draw_changes
+from fedwin.data.augmentation import draw_changes
 from fedwin.devices.graphs import WARM_UP
 from fedwin.strategies.fedwin import FedWinStrategy
 

@@ -20,8 +20,7 @@ import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
-from fedwin.configs.compose import compose
-from fedwin.configs.groups import group_options
+from fedwin.configs.compose import compose, group_options
 from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.workflows.run import run_simulation
 

@@ -17,7 +17,7 @@ from rich import box
 from rich.table import Table
 
 from fedwin.cli import console, run_command, show_progress
-from fedwin.configs.predict_schema import EvaluateConfig
+from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.words import counted
 
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 
 from fedwin.cli import console, run_command, show_progress
-from fedwin.configs.predict_schema import ExportConfig
+from fedwin.configs.command_schema import ExportConfig
 
 
 def _export(config: ExportConfig) -> None:

@@ -14,8 +14,8 @@ import sys
 from collections.abc import Sequence
 
 from fedwin.cli import console, run_command, show_progress
-from fedwin.cli.service import as_service
-from fedwin.configs.deployment_schema import NodeConfig
+from fedwin.cli.command import as_service
+from fedwin.configs.command_schema import NodeConfig
 from fedwin.errors import UserError
 
 

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from fedwin.cli import console, run_command, show_progress
-from fedwin.configs.predict_schema import PredictConfig
+from fedwin.configs.command_schema import PredictConfig
 from fedwin.errors import UserError
 from fedwin.words import counted
 

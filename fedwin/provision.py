@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from fedwin.cli import console, run_command
-from fedwin.configs.provision_schema import ProvisionConfig
+from fedwin.configs.command_schema import ProvisionConfig
 
 
 def _provision(config: ProvisionConfig) -> None:

@@ -13,8 +13,8 @@ import sys
 from collections.abc import Sequence
 
 from fedwin.cli import console, run_command, show_progress
-from fedwin.cli.service import as_service
-from fedwin.configs.deployment_schema import ServeConfig
+from fedwin.cli.command import as_service
+from fedwin.configs.command_schema import ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_served
 

@@ -21,7 +21,7 @@ from rich.text import Text
 from fedwin.cli import console, run_command
 from fedwin.configs.typed import Keys
 from fedwin.errors import UserError
-from fedwin.store.server_files import ALIVE, LOG, STATUS, ServerFiles
+from fedwin.store.run_folder import ALIVE, LOG, STATUS, ServerFiles
 
 
 @dataclass

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from fedwin.cli import console, run_command
 from fedwin.configs.typed import Keys
-from fedwin.store.server_files import ALIVE, ServerFiles
+from fedwin.store.run_folder import ALIVE, ServerFiles
 
 
 @dataclass

@@ -15,8 +15,8 @@ import sys
 from collections.abc import Sequence
 
 from fedwin.cli import run_command, show_progress
+from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.resume import compose_study
-from fedwin.configs.study_schema import StudyConfig
 
 
 def _study(config: StudyConfig) -> None:

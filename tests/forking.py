@@ -16,7 +16,7 @@ LOADED = ["fedwin.workflows.serve", "fedwin.workflows.node", __name__]
 LOADED += ["torch._dynamo", "sklearn.metrics", "matplotlib.figure", "numba"]
 
 # Shorter pauses than a hospital's network needs.
-BRISK = {"fedwin.runtime.grpc.resident:RETRY": 0.3, "fedwin.runtime.grpc.fleet_client:BEATS": 10}
+BRISK = {"fedwin.runtime.grpc.resident:RETRY": 0.3, "fedwin.runtime.grpc.connection:BEATS": 10}
 
 
 def _run(command, arguments, log, constants):

@@ -14,7 +14,7 @@ from fedwin.store.image_scores import scores_path
 from fedwin.store.run_folder import Roster
 from fedwin.store.study_folder import DEEPALL, SINGLE_IMAGE, Arm, Design, StudyFolder
 from fedwin.tasks import Classification, Decision
-from fedwin.workflows.study.arms import settings_of
+from fedwin.workflows.study.design import settings_of
 
 
 @pytest.fixture(scope="session", autouse=True)

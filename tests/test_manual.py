@@ -20,14 +20,14 @@ from torchvision.models import resnet18
 
 import fedwin
 from fedwin import __main__, nn
-from fedwin.configs.arguments import read_arguments
-from fedwin.configs.published import Card, Published
+from fedwin.configs.command_schema import StudyConfig
+from fedwin.configs.compose import read_arguments
+from fedwin.configs.hub import Card, Published
 from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import MethodConfig, RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.files import write_json
 from fedwin.store.run_folder import Roster, RunFolder
-from fedwin.workflows.study.arms import arm_configs
+from fedwin.workflows.study.design import arm_configs
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

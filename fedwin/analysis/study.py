@@ -14,8 +14,16 @@ from fedwin.analysis.patients import patient_draws
 from fedwin.configs.plan import Plan
 from fedwin.store.image_scores import AnyScores, read_image_scores, scores_path
 from fedwin.store.run_faults import absences, saw_held_out_images
-from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, Design
-from fedwin.store.study_runs import Candidate, Run, chosen_runs
+from fedwin.store.study_folder import (
+    DEEPALL,
+    MANY_IMAGES,
+    POOLED,
+    SINGLE_IMAGE,
+    Candidate,
+    Design,
+    Run,
+    chosen_runs,
+)
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import BY_PATIENT, largest
 from fedwin.words import counted

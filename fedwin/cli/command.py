@@ -1,4 +1,4 @@
-"""Running a command: its help, its configuration, and an exit without a traceback."""
+"""Running a command: its help, its configuration, its signals, and an exit without a traceback."""
 
 import argparse
 import atexit
@@ -6,18 +6,18 @@ import gc
 import io
 import itertools
 import os
+import signal
 import sys
 import textwrap
+import threading
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fedwin.configs.arguments import read_arguments, sweep
-from fedwin.configs.compose import compose_values
-from fedwin.configs.groups import group_options, groups_of
+from fedwin.configs.compose import compose_values, group_options, groups_of, read_arguments, sweep
 from fedwin.configs.typed import Key, describe
-from fedwin.configs.yaml_files import to_yaml
 from fedwin.errors import UserError
+from fedwin.trees import to_yaml
 
 T = TypeVar("T")
 
@@ -138,3 +138,10 @@ def _key_help(key: Key) -> str:
     meaning = key.meaning + (f" One of {', '.join(key.choices)}." if key.choices else "")
     lines = textwrap.wrap(meaning.replace("`", ""), 94)
     return "\n      ".join([f"  {key.name}: {key.default}", *lines])
+
+
+def as_service() -> None:
+    """Treat SIGTERM as Ctrl-C, and keep gRPC's own log out of the terminal. Call it before gRPC loads."""
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)

@@ -19,7 +19,7 @@ from fedwin.configs.data_schema import OWN_STEPS
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import OWN_MODELS, ModelConfig
 from fedwin.data import same_data
-from fedwin.data.transforms import check_transforms
+from fedwin.data.augmentation import check_transforms
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.classes import classes_at, outside
@@ -27,7 +27,7 @@ from fedwin.federation.protocol import Evaluation, Packet, ProtocolError, Rule, 
 from fedwin.methods import build_method, built_in
 from fedwin.models import count_parameters, from_timm
 from fedwin.probes.episodes import Episode
-from fedwin.probes.readout import input_steps
+from fedwin.probes.model import input_steps
 from fedwin.tasks import Scores
 from fedwin.words import counted
 

@@ -41,9 +41,8 @@ from fedwin.federation.protocol import DataReport, Evaluation, Packet, Update
 from fedwin.federation.secure.identity import SITE_KEY
 from fedwin.federation.tensors import Tensors
 from fedwin.files import read_small, write_atomically
-from fedwin.probes.noise import WeighedChunks, noisy_sums
-from fedwin.probes.readout import layout_of
-from fedwin.probes.sums import groups_of
+from fedwin.probes.model import layout_of
+from fedwin.probes.sums import WeighedChunks, groups_of, noisy_sums
 from fedwin.words import counted
 
 CONSENT = "expose_private_images"

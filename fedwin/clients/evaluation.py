@@ -20,7 +20,7 @@ from fedwin.federation import protocol
 from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.models.running import logits_of
 from fedwin.nn import record_conditioning
-from fedwin.store.bundle.site_model import SITE_MODEL, dump_site_model, run_of
+from fedwin.store.bundle.files import SITE_MODEL, dump_site_model, run_of
 from fedwin.store.image_scores import image_scores_text, parse_image_scores, scores_name
 from fedwin.tasks import Decision, Scores
 

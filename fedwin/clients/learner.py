@@ -17,7 +17,7 @@ from fedwin.federation.protocol import ProtocolError
 from fedwin.federation.roles import copies
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import Method
-from fedwin.models.features import remember_features
+from fedwin.models.tuning import remember_features
 from fedwin.nn import conditioned_layers, set_bank, set_domain
 from fedwin.recipe import Recipe
 

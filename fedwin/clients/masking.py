@@ -27,7 +27,7 @@ from fedwin.federation.secure.layout import Layout, OutOfRange, as_tensor, as_te
 from fedwin.federation.secure.messages import Breach, Masking, TooFew
 from fedwin.federation.secure.participant import Participant
 from fedwin.federation.tensors import Tensors
-from fedwin.probes.readout import layout_of
+from fedwin.probes.model import layout_of
 
 logger = logging.getLogger(__name__)
 

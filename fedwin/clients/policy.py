@@ -12,13 +12,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedwin.configs.published import Published
+from fedwin.configs.hub import Published
 from fedwin.configs.schema import ModelConfig
 from fedwin.configs.typed import Count, Keys, Positive, Whole, parse
-from fedwin.configs.yaml_files import load_yaml
 from fedwin.errors import UserError
 from fedwin.federation.secure.messages import FEWEST_SITES, MOST_SITES, SAFE_SITES
 from fedwin.files import check_format
+from fedwin.trees import load_yaml
 
 FORMAT = 1
 POLICY = "policy.yaml"

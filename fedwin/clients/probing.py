@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedwin.clients.client import Client, Refusal
 from fedwin.clients.sources import Source, latest
-from fedwin.configs.published import Published
+from fedwin.configs.hub import Published
 from fedwin.data import to_tensor
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -24,8 +24,7 @@ from fedwin.models.running import pick_device
 from fedwin.probes.backbone import Backbone, identity
 from fedwin.probes.episodes import Episode, balanced_losses, log_spread
 from fedwin.probes.features import Features
-from fedwin.probes.model import averaged, read_probes
-from fedwin.probes.readout import Readout, input_steps, layout_of, resized
+from fedwin.probes.model import Readout, averaged, input_steps, layout_of, read_probes, resized
 from fedwin.probes.solving import Candidates, solve
 from fedwin.probes.sums import groups_of, outside_small_groups, sums_of
 from fedwin.tasks.multilabel import UNKNOWN

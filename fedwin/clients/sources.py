@@ -14,7 +14,7 @@ from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.typed import parse
 from fedwin.data import Preprocessing, Site, open_federation, open_site, split_site
-from fedwin.data.volumes.cached import Volumes
+from fedwin.data.volumes.volume import Volumes
 from fedwin.devices import DeviceRows
 from fedwin.errors import UserError
 from fedwin.federation.accounting import Unit

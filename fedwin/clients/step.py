@@ -12,7 +12,7 @@ from fedwin import plugins
 from fedwin.clients.optimisers import Optimisers
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import OWN_MODELS
-from fedwin.data.tensors import apply_changes, apply_second_draw, move_masks
+from fedwin.data.augmentation import apply_changes, apply_second_draw, move_masks
 from fedwin.devices import is_gpu
 from fedwin.devices.graphs import OLDEST_TORCH, Replayer, warn_eager
 from fedwin.methods import is_built_in

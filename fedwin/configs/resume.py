@@ -6,18 +6,16 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from fedwin.configs.compose import compose_values, file_beside, is_whole, read_config
+from fedwin.configs.command_schema import StudyConfig
+from fedwin.configs.compose import GROUPS, compose_values, file_beside, is_whole, read_config
 from fedwin.configs.data_schema import place_of
 from fedwin.configs.defaults import default_method
-from fedwin.configs.groups import GROUPS
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.configs.typed import field_types
-from fedwin.configs.yaml_files import read_yaml
 from fedwin.errors import UserError, os_errors, raise_problems
 from fedwin.files import load_json, read_small
 from fedwin.migrations import upgrade_settings, without_stored_only
-from fedwin.trees import Tree, flatten
+from fedwin.trees import Tree, flatten, read_yaml
 
 T = TypeVar("T", bound=RunConfig)
 

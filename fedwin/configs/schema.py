@@ -9,9 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedwin.configs.aggregation_schema import AggregationConfig
 from fedwin.configs.data_schema import DataConfig
-from fedwin.configs.privacy_schema import PrivacyConfig
 from fedwin.configs.typed import (
     Amount,
     Count,
@@ -27,8 +25,10 @@ from fedwin.configs.typed import (
     must_be,
     parse,
 )
-from fedwin.configs.yaml_files import read_yaml
-from fedwin.trees import flatten
+from fedwin.trees import flatten, read_yaml
+
+# How a message that refuses a secure run ends.
+OR_PLAIN = "set privacy.secure_aggregation=false, which shows the server each site's weights"
 
 OWN_MODELS = ("small", "unet", "osnet")  # any other name is timm's, or a plug-in's
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
@@ -41,6 +41,46 @@ Means = Annotated[list[Number], Field(min_length=3, max_length=3), must_be("thre
 Deviations = Annotated[list[Positive], Field(min_length=3, max_length=3), must_be("three numbers above 0")]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$"), must_be("64 hexadecimal digits")]
 Decoder = Literal["unet", "unetplusplus", "fpn", "deeplabv3plus", "manet", "linknet", "segformer", "upernet"]
+
+
+@dataclass
+class PrivacyConfig(Keys):
+    secure_aggregation: bool = False
+    """Mask each site's weights and summaries, so that the server learns only sums. On for real nodes."""
+    epsilon: Annotated[Number, Field(ge=0.05, le=1000)] | None = None
+    """Train with differential privacy: the most that the whole run may cost each patient or image."""
+    delta: Annotated[Number, Field(ge=1e-12, le=0.01)] = 1e-5
+    """The chance that `epsilon` does not hold. Keep it well under one over a site's number of images."""
+    clip: Positive = 1.0
+    """With `epsilon`, each patient's or image's gradient is scaled down to this norm, and noise to match."""
+
+    def conflicts(self) -> Iterator[str]:
+        for key in ("delta", "clip"):
+            if self.epsilon is None and getattr(self, key) != getattr(PrivacyConfig, key):
+                yield f"privacy.{key} gives no privacy by itself; add privacy.epsilon"
+
+
+@dataclass
+class AggregationConfig(Keys):
+    rule: Literal["mean", "median", "trimmed_mean"] = "mean"
+    """How each number is combined over sites. `median` and `trimmed_mean` give every site one vote."""
+    trim: Annotated[Number, Field(gt=0, le=0.49)] = 0.2
+    """For `trimmed_mean`: the share of the sites left out at each end, rounded down, and at least one."""
+    max_norm: Positive | None = None
+    """An update whose Euclidean norm over all parameters is larger is scaled down to this."""
+    max_share: Annotated[Number, Field(gt=0, le=1)] | None = None
+    """The most that one site may weigh in the mean. The rest goes to the others, in proportion."""
+
+    def conflicts(self) -> Iterator[str]:
+        if self.max_share is not None and self.rule != "mean":
+            yield f"aggregation.max_share is for rule=mean: under rule={self.rule} all sites weigh the same"
+
+    def conflicts_with_masks(self) -> Iterator[str]:
+        hidden = "reads each site's update, which secure aggregation hides"
+        if self.rule != "mean":
+            yield f"aggregation.rule={self.rule} {hidden}; use aggregation.rule=mean, or {OR_PLAIN}"
+        if self.max_norm is not None:
+            yield f"aggregation.max_norm {hidden}; leave it unset, or {OR_PLAIN}"
 
 
 def is_plain(value: Any, key: str = "") -> bool:

@@ -14,23 +14,19 @@ from PIL import Image
 from torch import Tensor
 
 from fedwin.configs.data_schema import DataConfig
+from fedwin.data.augmentation import MEAN, STD, VOLUME_MEAN, VOLUME_STD
 from fedwin.data.cache import Cache, Decode, Decoded, cache_folder, decoding_code, digest, read_ahead
 from fedwin.data.images.pixels import looks_like_mask
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import UnreadableImage, describe, open_image
+from fedwin.data.labels import site_entries
 from fedwin.data.listing import Store
-from fedwin.data.masks.meaning import VOID, without_void
-from fedwin.data.masks.values import MaskReader, given_values, highest_class
+from fedwin.data.masks import VOID, MaskReader, given_values, highest_class, without_void
 from fedwin.data.remarks import GUESSES, MOST_LIKE_MASKS, Flag, Lost, Marked, Remark, Spacing
-from fedwin.data.site_keys import site_entries
-from fedwin.data.tensors import MEAN, STD, VOLUME_MEAN, VOLUME_STD
-from fedwin.data.volumes.cached import Volume, Volumes
-from fedwin.data.volumes.grid import STANDARD, sides
-from fedwin.data.volumes.names import VolumeStore
-from fedwin.data.volumes.patches import cut, draw_region, patch_shape
+from fedwin.data.volumes.grid import STANDARD, VolumeSteps, sides
 from fedwin.data.volumes.reader import MR_PERCENTILES, require_libraries
-from fedwin.data.volumes.slices import preview
-from fedwin.data.volumes.steps import VolumeSteps
+from fedwin.data.volumes.volume import Volume, Volumes, cut, draw_region, patch_shape, preview
+from fedwin.data.walk import VolumeStore
 from fedwin.errors import UserError
 
 PREVIEW = 96  # the side, in pixels, of the slice that stands for a volume in checks and reports

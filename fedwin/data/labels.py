@@ -1,14 +1,18 @@
-"""When two spellings are one label, site or split."""
+"""When two spellings are one label, site or split, and which keys hold at a site of that name."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from itertools import permutations
 from statistics import median
+from typing import Any
 
 import numpy as np
+
+from fedwin.configs.data_schema import DataConfig
 
 LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
 JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
@@ -38,6 +42,8 @@ _NO_LABEL = re.compile(
     r"|unk|missing|pending|tbd|todo|n\.a\.?|<na>|\?+|--+"
 )
 _NOBODY = _UNKNOWN | {"none", "anon", "anonymous", "anonymized", "anonymised"}
+
+_MERGED = ("columns", "label_map", "mask_values")
 
 
 def tidy(text: str) -> str:
@@ -145,3 +151,31 @@ def placeholders(labels: Iterable[str]) -> list[str]:
     return [
         label for label, key in keys.items() if others.get(key, key in _UNKNOWN or _NO_LABEL.fullmatch(key))
     ]
+
+
+def site_entries(setting: Mapping[Any, Any], site: str) -> dict[Any, Any]:
+    """Of {key: value} and {site: {key: value}}, the entries for every site, then this site's own."""
+    entries = {key: value for key, value in setting.items() if not isinstance(value, Mapping)}
+    for name, own in setting.items():
+        if isinstance(own, Mapping) and name_key(str(name)) == name_key(site):
+            entries.update(own)
+    return entries
+
+
+def own_keys(data: DataConfig, site: str) -> dict[str, Any]:
+    """What `data.sites.<site>` sets."""
+    return site_entries(data.site_keys, site)
+
+
+def keys_at(data: DataConfig, site: str) -> DataConfig:
+    """`data` as if it had been written for this site alone."""
+    own = own_keys(data, site)
+    merged: dict[str, Any] = {
+        key: site_entries(getattr(data, key), site) | own.get(key, {}) for key in _MERGED
+    }
+    return replace(data, **own | merged, sites=[], only=[])
+
+
+def site_key(site: str, key: str) -> str:
+    """As advice spells it."""
+    return f"data.sites.{site}.{key}"

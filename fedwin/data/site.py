@@ -14,16 +14,14 @@ import numpy as np
 import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.configs.volume_defaults import DATASET_FILE, declared_void
-from fedwin.data.cache import Decoded, cache_folder, digest
-from fedwin.data.fingerprints import Stamp, file_hashes, fingerprint_of
+from fedwin.configs.defaults import DATASET_FILE, declared_void
+from fedwin.data.cache import Decoded, Stamp, cache_folder, digest, file_hashes, fingerprint_of
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import open_image
 from fedwin.data.inputs import ImageInputs, SiteFiles, inputs_of
-from fedwin.data.labels import are_measurements, in_order, name_key, placeholders
+from fedwin.data.labels import are_measurements, in_order, name_key, placeholders, site_entries
 from fedwin.data.listing import SEPARATOR, Listing, some
 from fedwin.data.remarks import GUESSES, Flag, Lost, Marked, Spacing, of_kind
-from fedwin.data.site_keys import site_entries
 from fedwin.errors import UserError, raise_problems
 from fedwin.words import counted
 

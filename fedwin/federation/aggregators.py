@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from fedwin.configs.aggregation_schema import AggregationConfig
+from fedwin.configs.schema import AggregationConfig
 from fedwin.federation.tensors import Tensors
 
 Terms = dict[str, Tensors]

@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.methods.base import Method
-from fedwin.models.classifier import find_classifier, require_one_class
+from fedwin.models.parts import find_classifier, require_one_class
 from fedwin.tasks import Criterion
 
 EPS = 1e-6

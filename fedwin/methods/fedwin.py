@@ -38,8 +38,8 @@ from fedwin.nn import (
     widen,
 )
 from fedwin.nn.base import BatchNorm
-from fedwin.nn.blocks import STAGES
 from fedwin.nn.gated import HIDDEN
+from fedwin.nn.structure import STAGES
 from fedwin.seeding import derive_seed
 from fedwin.tasks import Criterion
 from fedwin.words import counted

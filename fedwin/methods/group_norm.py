@@ -9,7 +9,7 @@ from fedwin.configs.schema import MethodConfig
 from fedwin.methods.base import Method
 from fedwin.methods.fedbn import require_batch_norm
 from fedwin.nn.base import BatchNorm
-from fedwin.nn.stages import replaceable_norms
+from fedwin.nn.structure import replaceable_norms
 
 LEAST_GROUP = 4  # channels; 32 groups of a narrow layer would be instance norm
 

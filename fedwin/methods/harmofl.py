@@ -17,7 +17,7 @@ from torch.func import functional_call
 
 from fedwin.configs.schema import MethodConfig
 from fedwin.methods.base import Method
-from fedwin.nn.stages import blank_images
+from fedwin.nn.structure import blank_images
 from fedwin.tasks import Criterion
 
 SPECTRUM = "mean_spectrum"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedwin.methods.base import ON_BATCH_NORM, Method
 from fedwin.methods.fedbn import require_batch_norm
-from fedwin.models.blocks import children_of, residual_stages
+from fedwin.models.parts import children_of, residual_stages
 from fedwin.nn import WindowNorm2d
 from fedwin.nn.base import CHANNELS_LAST, AnyBatchNorm
 

@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from fedwin.configs.schema import MethodConfig
 from fedwin.methods.base import MIXES_STYLES, Method
-from fedwin.models.blocks import residual_stages
-from fedwin.nn.blocks import STAGES, find_blocks
-from fedwin.nn.stages import replaceable_norms
+from fedwin.models.parts import residual_stages
+from fedwin.nn.structure import STAGES, find_blocks, replaceable_norms
 
 EPS = 1e-6
 

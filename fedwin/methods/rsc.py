@@ -18,9 +18,9 @@ from torch.nn.functional import linear
 
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.methods.base import Method
-from fedwin.models.classifier import find_classifier, require_one_class
+from fedwin.models.parts import find_classifier, require_one_class
 from fedwin.nn.base import evaluating
-from fedwin.nn.stages import blank_images
+from fedwin.nn.structure import blank_images
 from fedwin.tasks import Criterion
 
 Share = Annotated[float, Field(ge=0, le=1)]

@@ -15,8 +15,7 @@ from torch.nn.functional import softplus
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.methods.base import ON_BATCH_NORM, Method
 from fedwin.methods.fedbn import require_batch_norm
-from fedwin.models.blocks import residual_stages
-from fedwin.models.classifier import find_classifier, require_one_class
+from fedwin.models.parts import find_classifier, require_one_class, residual_stages
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.nn.blended import over_map, own_moments
 from fedwin.tasks import Criterion

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedwin import plugins
 from fedwin.configs.schema import ModelConfig
+from fedwin.data.augmentation import MEAN, STD
 from fedwin.errors import UserError
 from fedwin.models.hugging_face import build_backbone, build_classifier
-from fedwin.models.inputs import expect_levels
 from fedwin.models.osnet import OSNet
 from fedwin.models.pretrained import load_pretrained
 from fedwin.models.small import SmallNet
@@ -21,6 +21,23 @@ from fedwin.models.unet import UNet
 __all__ = ["OSNet", "SmallNet", "UNet", "build_network", "load_pretrained"]
 
 _OWN: dict[str, Any] = {"small": SmallNet, "unet": UNet, "osnet": OSNet}
+
+
+def expect_levels(network: nn.Module, settings: ModelConfig) -> None:
+    """Batches come with ImageNet's mean and deviation. A hook converts them, so no tensor is renamed."""
+    if settings.mean is None and settings.std is None:
+        return
+    mean, std = torch.tensor(settings.mean or MEAN), torch.tensor(settings.std or STD)
+    network.register_buffer("input_scale", torch.tensor(STD) / std, persistent=False)
+    network.register_buffer("input_shift", (torch.tensor(MEAN) - mean) / std, persistent=False)
+    network.register_forward_pre_hook(_converted)
+
+
+def _converted(network: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    images, *rest = inputs
+    shape = (3,) + (1,) * (images.dim() - 2)
+    scale, shift = (network.get_buffer(name).view(shape) for name in ("input_scale", "input_shift"))
+    return images * scale + shift, *rest
 
 
 def build_network(

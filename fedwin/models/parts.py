@@ -1,8 +1,14 @@
-"""Telling a network's head, which starts afresh, from its backbone, which may be pretrained."""
+"""Finds a network's parts: its head, its backbone, its classifier and its residual blocks."""
+
+from types import UnionType
 
 from torch import nn
 
+from fedwin.configs.data_schema import BLENDS
+from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
+from fedwin.nn import find_stages
+from fedwin.nn.base import AnyBatchNorm
 
 Head = nn.Linear | nn.Conv2d | nn.Conv3d
 
@@ -31,3 +37,48 @@ def within(name: str, paths: list[str]) -> bool:
 def backbone_modules(network: nn.Module) -> dict[str, nn.Module]:
     head = head_paths(network)
     return {path: module for path, module in network.named_modules() if not within(path, head)}
+
+
+def find_classifier(network: nn.Module, method: str) -> tuple[str, nn.Linear]:
+    """Its path, and the layer."""
+    linear = [(path, module) for path, module in network.named_modules() if isinstance(module, nn.Linear)]
+    if not linear:
+        raise UserError(
+            f"method={method} works on the input of a network's last nn.Linear, and this one has none. "
+            "method=fedavg takes any network."
+        )
+    return linear[-1]
+
+
+def require_one_class(config: RunConfig, cause: str, nearest: str) -> None:
+    """Refuse findings, masks and mixed labels. `cause` completes "It ..."."""
+    unfit = config.data.augment.used(*BLENDS) if config.task == "classification" else [f"task={config.task}"]
+    if unfit:
+        raise UserError(
+            f"method={config.method.name} {cause}, so it cannot serve {unfit[0]}. "
+            f"The nearest that can is method={nearest}."
+        )
+
+
+def residual_stages(network: nn.Module, image_size: int) -> list[list[nn.Module]]:
+    """The blocks of each stage, from the highest resolution down.
+
+    A block is a module, other than a plain sequence, with two batch norms or more of its own. A
+    decoder's blocks, which return to a higher resolution, are left out.
+    """
+    found = find_stages(network, image_size).items()
+    stage_of = {name: stage for name, stage in found if isinstance(network.get_submodule(name), AnyBatchNorm)}
+    stages: dict[int, list[nn.Module]] = {}
+    for path, module in network.named_modules():
+        own = [stage_of[key] for name, _ in module.named_children() if (key := f"{path}.{name}") in stage_of]
+        if len(own) >= 2 and not isinstance(module, nn.Sequential) and own[-1] >= max(stages, default=0):
+            stages.setdefault(own[-1], []).append(module)
+    if not stages:
+        raise UserError(
+            "This method needs a network of residual blocks, such as model=small or model=resnet18."
+        )
+    return [stages[stage] for stage in sorted(stages)]
+
+
+def children_of(block: nn.Module, kind: type[nn.Module] | UnionType) -> list[str]:
+    return [name for name, child in block.named_children() if isinstance(child, kind)]

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from torch import Tensor, nn
 
-from fedwin.configs.published import Published
+from fedwin.configs.hub import Published
 from fedwin.configs.schema import ModelConfig
 from fedwin.errors import UserError
 from fedwin.models import hugging_face, timm_networks

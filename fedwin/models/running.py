@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.data import to_tensor
-from fedwin.data.volumes.cached import Volumes
+from fedwin.data.volumes.volume import VolumeBatches, Volumes
 from fedwin.devices import DeviceRows
 from fedwin.errors import UserError
-from fedwin.models.windows import VolumeBatches
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)

@@ -1,11 +1,11 @@
 """WIN, DSBN, DCN and the two-view FedWIN layer, with or without batch norm. Needs no Flower."""
 
 from fedwin.nn.autoencoders import Rescaler, Standardiser
-from fedwin.nn.base import channels_last
-from fedwin.nn.conditioned import Conditioned, DomainConditionedNorm2d
+from fedwin.nn.base import Conditioning, Window, channels_last
 from fedwin.nn.control import (
     autoencoder_parameters,
     bank_from_domains,
+    calibrate,
     conditioned_layers,
     gated_layers,
     private_names,
@@ -16,19 +16,18 @@ from fedwin.nn.control import (
     set_domain,
     set_mixing,
     set_view,
+    summarise,
 )
 from fedwin.nn.conversion import convert
+from fedwin.nn.dcn import Conditioned, DomainConditionedNorm2d
 from fedwin.nn.dsbn import DomainBatchNorm2d
 from fedwin.nn.gated import GatedNorm
 from fedwin.nn.kernels import use_reference
 from fedwin.nn.losses import nt_xent, symmetric_kl, win_win_loss
-from fedwin.nn.settings import Conditioning, Window
-from fedwin.nn.stages import find_stages
 from fedwin.nn.statistics import draw_shift, rescaling_error, standardisation_error, summary_row, widen
-from fedwin.nn.summaries import calibrate, summarise
-from fedwin.nn.two_view import FedWinNorm2d
-from fedwin.nn.views import forward_views
-from fedwin.nn.window import WindowNorm2d
+from fedwin.nn.structure import find_stages
+from fedwin.nn.two_view import FedWinNorm2d, forward_views
+from fedwin.nn.win import WindowNorm2d
 
 __all__ = [
     "Conditioned",

@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from fedwin.nn.settings import DEFAULT_CONDITIONING, Conditioning
+from fedwin.nn.base import DEFAULT_CONDITIONING, Conditioning
 from fedwin.nn.statistics import EPS, LIMIT, relative
 
 

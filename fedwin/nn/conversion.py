@@ -10,23 +10,23 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.errors import UserError
-from fedwin.nn.base import BatchNorm, Model, Norm2d, sides
-from fedwin.nn.blocks import STAGES, find_blocks
-from fedwin.nn.conditioned import DomainConditionedNorm2d
+from fedwin.nn.base import DEFAULT_CONDITIONING, BatchNorm, Model, Norm2d, sides
+from fedwin.nn.dcn import DomainConditionedNorm2d
 from fedwin.nn.dsbn import DomainBatchNorm2d, DomainValues
 from fedwin.nn.gated import HIDDEN, GatedNorm
-from fedwin.nn.settings import DEFAULT_CONDITIONING
-from fedwin.nn.stages import (
+from fedwin.nn.statistics import EPS
+from fedwin.nn.structure import (
     BATCH_NORM_VALUES,
+    STAGES,
     ImageSize,
     NormPosition,
     blank_images,
+    find_blocks,
     is_frozen_batch_norm,
     place_layers,
 )
-from fedwin.nn.statistics import EPS
 from fedwin.nn.two_view import FedWinNorm2d
-from fedwin.nn.window import WindowNorm2d
+from fedwin.nn.win import WindowNorm2d
 from fedwin.words import counted
 
 Factory = Callable[[Any, int], nn.Module]  # from a norm and its stage

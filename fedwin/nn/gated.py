@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from fedwin.nn import kernels
 from fedwin.nn.base import CHANNELS_LAST, Norm2d, without_autocast
-from fedwin.nn.blocks import for_each_view
-from fedwin.nn.conditioned import DomainConditionedNorm2d
+from fedwin.nn.dcn import DomainConditionedNorm2d
+from fedwin.nn.structure import for_each_view
 from fedwin.nn.two_view import FedWinNorm2d
 
 MOMENTUM = 0.1

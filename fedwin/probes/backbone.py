@@ -1,6 +1,7 @@
-"""The frozen network, read out as statistics of several layers under several windows."""
+"""The frozen network and its published weights, read out as statistics of layers under windows."""
 
 import functools
+import hashlib
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -8,18 +9,19 @@ from contextlib import ExitStack
 from dataclasses import asdict, replace
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedwin.configs.backbone import probe_wording
+from fedwin.configs.hub import Published, Unfetched, probe_wording
 from fedwin.configs.schema import ProbeConfig
 from fedwin.errors import UserError
 from fedwin.models import build_network
 from fedwin.models.parts import head_paths
 from fedwin.models.pretrained import load_weights
-from fedwin.nn.blocks import Block, find_blocks
+from fedwin.nn.structure import Block, find_blocks
 
 DEPTHS = (3 / 6, 4 / 6, 5 / 6, 1)  # the blocks that are read, as shares of all: 6, 8, 10 and 12 of 12
 CENTRE = 0.35  # the deviation of the Gaussian window, on a map that runs from -1 to 1
@@ -28,6 +30,8 @@ LAST = "last layer"
 WIDEST = 4096  # a probe's second moment grows with the square of its width
 
 _widths: dict[str, dict[str, int]] = {}  # of the backbones built so far, by their `identity`
+
+_checked: set[tuple[str, str | None]] = set()  # a study asks for each of its runs
 
 
 class Backbone(nn.Module):
@@ -137,3 +141,30 @@ class _OneDnnLinear(TorchFunctionMode):
 def _suits_onednn(inputs: Tensor) -> bool:
     plain = type(inputs) is Tensor and not inputs.requires_grad and not torch.compiler.is_exporting()
     return plain and inputs.is_cpu and inputs.ndim > 2 and torch.backends.mkldnn.is_available()
+
+
+def fetch_weights(settings: ProbeConfig) -> bytes:
+    """As one safetensors file, from the hub's cache, the hub or a folder. It has the settings' digest."""
+    try:
+        content = Published(str(settings.pretrained)).safetensors()
+    except Unfetched as error:
+        raise UserError(
+            f"{error.cause} There are two ways on: copy that model's folder to this machine and give "
+            "probe.model=FOLDER (with resume=, probe.pretrained=FOLDER), or start a new run without probes: "
+            "method=fedwin, or under privacy.epsilon method=win."
+        ) from error
+    except UserError as error:
+        raise UserError(probe_wording(error)) from error
+    if (found := hashlib.sha256(content).hexdigest()) != settings.weights_sha256:
+        raise UserError(
+            f"{settings.pretrained} is not the weights that this run is built on: its SHA-256 is {found}, "
+            f"and probe.weights_sha256 is {settings.weights_sha256}. Give the right ones as probe.pretrained."
+        )
+    return content
+
+
+def check_weights(settings: ProbeConfig) -> None:
+    """Raise a `UserError` unless the weights can be had, and fit the network."""
+    if (key := (identity(settings), settings.pretrained)) not in _checked:
+        Backbone(settings, safetensors.torch.load(fetch_weights(settings)))
+        _checked.add(key)

@@ -18,7 +18,7 @@ from fedwin.errors import UserError, os_errors, raise_problems
 from fedwin.files import make_folder
 from fedwin.probes import backbone
 from fedwin.probes.backbone import Backbone
-from fedwin.probes.readout import input_steps, resized
+from fedwin.probes.model import input_steps, resized
 
 BLOCK = 16  # images that one worker claims at a time
 CPU_BATCH = 4  # more would not stay in the processor's cache

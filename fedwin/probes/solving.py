@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwin.errors import UserError
-from fedwin.probes import noise as private
+from fedwin.probes import sums as private
 from fedwin.probes.sums import Sums, SumsLayout
 
 RIDGE = 1.0  # times the scatter's own diagonal

@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageColor
 
-from fedwin.data.volumes.names import is_nifti, parts_of
-from fedwin.data.volumes.nifti import mask_file
-from fedwin.data.walk import absolute, stem_of
+from fedwin.data.volumes.reader import mask_file
+from fedwin.data.walk import absolute, is_nifti, parts_of, stem_of
 from fedwin.files import write_atomically
 from fedwin.reports import COLOURS
 

@@ -16,9 +16,8 @@ from fedwin.configs.data_schema import place_of
 from fedwin.configs.plan import targets_of
 from fedwin.data import Site, open_federation
 from fedwin.data.images.preprocessing import Preprocessing
-from fedwin.data.volumes.cached import Volume
 from fedwin.data.volumes.reader import open_volume, scaled
-from fedwin.data.volumes.slices import grey, shown
+from fedwin.data.volumes.volume import Volume, grey, shown
 from fedwin.errors import UserError, os_errors
 from fedwin.federation.bank import Bank, is_summed
 from fedwin.files import read_small

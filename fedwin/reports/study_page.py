@@ -16,8 +16,7 @@ from fedwin.reports.plotting import GREY, INK, Panel, print_files, shortened
 from fedwin.reports.study_tables import method_sections, printed_names
 from fedwin.reports.table import Difference, Table, shown
 from fedwin.store.image_scores import AnyScores
-from fedwin.store.study_folder import SINGLE_IMAGE, StudyFolder
-from fedwin.store.study_runs import Run, undecided
+from fedwin.store.study_folder import SINGLE_IMAGE, Run, StudyFolder, undecided
 from fedwin.tasks.metrics import LABELS
 from fedwin.words import counted
 

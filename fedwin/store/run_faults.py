@@ -5,8 +5,7 @@ import io
 from collections.abc import Iterable
 from typing import Any
 
-from fedwin.data.checks.copies import ACROSS_SITES, OF_HELD_OUT
-from fedwin.data.checks.quick import SHARED_PATIENTS
+from fedwin.data.checks import ACROSS_SITES, OF_HELD_OUT, SHARED_PATIENTS
 from fedwin.data.listing import some
 from fedwin.errors import os_errors
 from fedwin.files import open_regular

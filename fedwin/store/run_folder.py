@@ -1,9 +1,10 @@
-"""A run's folder: what is in it, and who may write to it."""
+"""A run's folder: what is in it, who may write to it, and how its server is watched and stopped."""
 
 import dataclasses
 import json
 import secrets
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -13,12 +14,16 @@ from filelock import FileLock, Timeout
 
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import field_types, parse
-from fedwin.configs.yaml_files import read_yaml, to_yaml
 from fedwin.errors import UserError, os_errors
 from fedwin.files import append_line, make_folder, read_json, safe_name, write_atomically, write_json
 from fedwin.migrations import upgrade_settings
+from fedwin.trees import read_yaml, to_yaml
 
 FORMAT = 1
+
+SERVER_FORMAT = 1
+STATUS, STOP, LOG, LOCK = "status.json", "stop", "server.log", ".serving.lock"
+ALIVE = ("running", "stopping")
 
 
 def hold(folder: Path, if_held: str) -> AbstractContextManager[object]:
@@ -144,3 +149,53 @@ class RunFolder(OutputFolder):
         ours = {"config.yaml", ".config.yaml.partial"} if (self.path / ".lock").exists() else set()
         if self._entries() - ours:
             raise UserError(f"out={self.path} is not empty, and nothing is overwritten. Name a new folder.")
+
+
+@dataclass(frozen=True)
+class ServerFiles:
+    folder: Path
+
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Hold the lock that shows a live server. The system frees it however the server ends.
+
+        It is not the run's own lock: a look at that one could turn a starting server away.
+        """
+        with os_errors(f"Cannot write to {self.folder}"):
+            (self.folder / STOP).unlink(missing_ok=True)
+            held = FileLock(self.folder / LOCK).acquire()
+        with held:
+            try:
+                yield
+            finally:
+                (self.folder / STOP).unlink(missing_ok=True)
+
+    def is_served(self) -> bool:
+        with os_errors(f"Cannot tell whether a server works in {self.folder}", "Run this as its user."):
+            try:
+                with FileLock(self.folder / LOCK).acquire(timeout=0.1):  # another look holds it briefly
+                    return False
+            except Timeout:
+                return True
+
+    def store_status(self, status: dict[str, Any]) -> None:
+        write_json(self.folder / STATUS, {"format": SERVER_FORMAT, **status})
+
+    def status(self) -> dict[str, Any]:
+        """Return the last status stored. A server that ended without a word has the state `killed`."""
+        path = self.folder / STATUS
+        if not path.exists():
+            raise UserError(f"No server has worked in {self.folder}. Name the out= of fedwin serve.")
+        status = read_json(path, SERVER_FORMAT)
+        if status.get("state") in ALIVE and not self.is_served():
+            status = read_json(path, SERVER_FORMAT)  # it may have ended just now
+            if status["state"] in ALIVE:
+                status["state"] = "killed"
+        return status
+
+    def ask_to_stop(self, *, now: bool) -> None:
+        write_atomically(self.folder / STOP, json.dumps({"format": SERVER_FORMAT, "now": now}))
+
+    def stop_request(self) -> dict[str, Any] | None:
+        path = self.folder / STOP
+        return read_json(path, SERVER_FORMAT) if path.is_file() else None

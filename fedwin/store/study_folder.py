@@ -1,10 +1,11 @@
-"""A study's folder, and `study.json`: which runs belong in it.
+"""A study's folder: which runs belong in it, which have finished, and the sweep's choice among them.
 
 study.json  results.csv  report.html  chart.png  tables/  figures/
 runs/<method>/[<swept setting>/]<fold>/seed_<n>/     an ordinary run folder
 """
 
 import dataclasses
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,13 +14,19 @@ from typing import Any, NamedTuple, Self
 from filelock import FileLock
 
 from fedwin.configs.resume import STUDY_FORMAT, read_study
+from fedwin.data import same_data
 from fedwin.errors import UserError, os_errors
-from fedwin.files import safe_name, write_json
+from fedwin.files import csv_text, safe_name, write_atomically, write_json
+from fedwin.store.run_faults import diverged, predicts_one_class
 from fedwin.store.run_folder import OutputFolder, RunFolder
+from fedwin.tasks.metrics import mean
 
 # An arm's kind. Only the first kind competes: the others use more than a federation and one image.
 SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL = "single_image", "many_images", "pooled", "deepall"
 ALL_SITES = "all"  # the one fold of DeepAll
+
+COLUMNS = ("method", "held_out", "seed", "metric", "score")
+MORE_COLUMNS = ("train_mean", "validation_mean", "selected_round", "fold", "setting", "data", "run")
 
 
 @dataclass(frozen=True)
@@ -110,3 +117,134 @@ class StudyFolder(OutputFolder):
 
     def store(self, design: Design) -> None:
         write_json(self.path / self.MARK, {"format": STUDY_FORMAT, **dataclasses.asdict(design)})
+
+
+@dataclass(frozen=True)
+class Run:
+    """A finished run, seen from one fold. DeepAll's serves every fold."""
+
+    job: RunKey
+    fold: str
+    held_out: list[str]
+    folder: RunFolder
+    summary: dict[str, Any]
+    deepall: bool
+
+    @property
+    def score(self) -> float | None:
+        return mean([self.summary["sites"][site]["score"] for site in self.held_out])
+
+    @property
+    def training_sites(self) -> dict[str, dict[str, Any]]:
+        return {name: site for name, site in self.summary["sites"].items() if name not in self.held_out}
+
+    @property
+    def train_mean(self) -> float | None:
+        return mean([site["score"] for site in self.training_sites.values()])
+
+    @property
+    def validation_mean(self) -> float | None:
+        """What a sweep chooses by. DeepAll's own would include the images that it is scored on."""
+        return self.train_mean if self.deepall else self.summary["validation_mean"]
+
+    @property
+    def diverged(self) -> bool:
+        return diverged(self.summary)
+
+    def collapsed(self, sites: Iterable[str]) -> bool:
+        """Whether the model predicts one class for every image at each of these sites."""
+        return predicts_one_class(self.folder, self.summary, sites)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A method's runs of one fold with one setting."""
+
+    method: str
+    fold: str
+    setting: str
+    runs: list[Run]
+    validation: float | None
+    chosen: bool
+
+
+def finished_runs(folder: StudyFolder, design: Design) -> list[Candidate]:
+    """Every setting that has a finished run, by method and fold."""
+    summaries = {job: _summary(folder, design, job) for job in design.jobs() if folder.run(job).finished}
+    candidates = []
+    for method, arm in design.arms.items():
+        for fold, held_out in design.folds.items():
+            runs = {
+                setting: [
+                    Run(job, fold, held_out, folder.run(job), summaries[job], arm.kind == DEEPALL)
+                    for seed in design.seeds
+                    if (job := design.job(method, setting, fold, seed)) in summaries
+                ]
+                for setting in arm.settings
+            }
+            finished = {setting: found for setting, found in runs.items() if found}
+            candidates += _choose(method, fold, finished, swept=len(runs) > 1)
+    return candidates
+
+
+def chosen_runs(candidates: list[Candidate]) -> list[Run]:
+    return [run for candidate in candidates if candidate.chosen for run in candidate.runs]
+
+
+def undecided(candidates: list[Candidate]) -> list[str]:
+    """The methods and folds whose sweep has finished runs, and no validation score to choose by."""
+    decided = {(one.method, one.fold) for one in candidates if one.chosen}
+    lacking = dict.fromkeys((one.method, one.fold) for one in candidates)
+    return [f"{method} in the fold {fold}" for method, fold in lacking if (method, fold) not in decided]
+
+
+def write_results(folder: StudyFolder, design: Design, runs: list[Run]) -> None:
+    rows = (
+        (
+            run.job.method,
+            "+".join(run.held_out),
+            run.job.seed,
+            run.summary["metric"],
+            run.score,
+            run.train_mean,
+            run.validation_mean,
+            run.summary["selected_round"],
+            run.fold,
+            run.job.setting,
+            "synthetic" if design.synthetic else "real",
+            run.folder.path.relative_to(folder.path).as_posix(),
+        )
+        for run in runs
+    )
+    write_atomically(folder.path / "results.csv", csv_text([*COLUMNS, *MORE_COLUMNS], rows))
+
+
+def _choose(method: str, fold: str, runs: dict[str, list[Run]], *, swept: bool) -> list[Candidate]:
+    """The best mean validation score wins, over the seeds that scored every setting; of equals, the first.
+
+    A setting without a score is never chosen over another, nor one that failed at the training sites.
+    """
+    scored = [{run.job.seed for run in found if run.validation_mean is not None} for found in runs.values()]
+    common = set.intersection(*filter(None, scored)) if any(scored) else set()
+    scores = {
+        setting: mean([run.validation_mean for run in found if run.job.seed in common or not common])
+        for setting, found in runs.items()
+    }
+    competing = [setting for setting, score in scores.items() if score is not None or not swept]
+    failed = {
+        setting: swept and any(run.diverged or run.collapsed(run.training_sites) for run in runs[setting])
+        for setting in competing
+    }
+    best = max(competing, key=lambda setting: (not failed[setting], scores[setting] or 0), default=None)
+    return [Candidate(method, fold, key, runs[key], scores[key], key == best) for key in runs]
+
+
+def _summary(folder: StudyFolder, design: Design, job: RunKey) -> dict[str, Any]:
+    run = folder.run(job)
+    for site, fingerprint in run.roster().fingerprints.items():
+        if site in design.sites and not same_data(fingerprint, design.sites[site]["fingerprint"]):
+            raise UserError(
+                f"{run.path} saw other images or labels at {site} than the study started with. "
+                "Restore the data and delete that run's folder."
+            )
+    return run.summary()

@@ -8,8 +8,7 @@ import torch
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedwin.configs.privacy_schema import OR_PLAIN
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import OR_PLAIN, RunConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.protocol import H, Packet, StepReply

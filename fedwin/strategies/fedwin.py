@@ -11,8 +11,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedwin.configs.plan import Plan
-from fedwin.configs.privacy_schema import OR_PLAIN
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import OR_PLAIN, RunConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.aggregators import (

@@ -11,7 +11,7 @@ from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedwin.configs.plan import Plan
-from fedwin.configs.privacy_schema import OR_PLAIN
+from fedwin.configs.schema import OR_PLAIN
 from fedwin.errors import UserError
 from fedwin.federation import protocol, tensors
 from fedwin.federation.accounting import probe_noise
@@ -21,11 +21,11 @@ from fedwin.federation.secure.messages import Breach
 from fedwin.federation.secure.ring import LONG_BYTES
 from fedwin.federation.tensors import DamagedFile, mismatch
 from fedwin.files import read_tensor_file, write_atomically
+from fedwin.probes.backbone import fetch_weights
 from fedwin.probes.episodes import Episode, best_scale, cut_off, mean_over, network_share, shares_of
-from fedwin.probes.readout import Readout, layout_of
+from fedwin.probes.model import Readout, layout_of
 from fedwin.probes.solving import Probes, solve
 from fedwin.probes.sums import SumsLayout
-from fedwin.probes.weights import fetch_weights
 from fedwin.store.bundle.metadata import EpisodeRecord, ProbeRecord, ProbesRecord
 from fedwin.strategies.attempt import Repeated
 from fedwin.strategies.exchange import Replies, send

@@ -13,7 +13,7 @@ from fedwin.federation import protocol
 from fedwin.federation.protocol import SiteEvaluation, pack_terms
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import held_weights
-from fedwin.probes.weights import fetch_weights
+from fedwin.probes.backbone import fetch_weights
 from fedwin.store.bundle.files import probe_tensors, record_run, save_bundle
 from fedwin.store.bundle.metadata import ProbesRecord
 from fedwin.store.summary import site_entry, summary_of

@@ -14,7 +14,7 @@ from fedwin.federation.classes import run_classes
 from fedwin.federation.protocol import SiteFacts
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.probes.weights import fetch_weights
+from fedwin.probes.backbone import fetch_weights
 from fedwin.reports.tracking import Tracking, track_finished
 from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
 from fedwin.store.run_folder import RunFolder

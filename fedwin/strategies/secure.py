@@ -11,8 +11,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedwin.configs.plan import Plan
-from fedwin.configs.privacy_schema import OR_PLAIN
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import OR_PLAIN, RunConfig
 from fedwin.errors import raise_problems
 from fedwin.federation.aggregators import Combination, Terms, update_norm
 from fedwin.federation.bank import ROW, moments_shape, summed

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwin.data import Site
-from fedwin.data.tensors import Device
+from fedwin.data.augmentation import Device
 from fedwin.models.running import joined
 from fedwin.nn import symmetric_kl
 from fedwin.tasks import metrics

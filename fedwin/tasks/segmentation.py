@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedwin.data import Preprocessing, Site
-from fedwin.data.masks.meaning import VOID, without_void
+from fedwin.data.masks import VOID, without_void
 from fedwin.data.synthetic.hospitals import MASK_CLASSES, STRUCTURES
 from fedwin.errors import UserError
 from fedwin.tasks import metrics

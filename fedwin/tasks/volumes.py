@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedwin.data import Site
-from fedwin.data.masks.meaning import VOID
+from fedwin.data.masks import VOID
 from fedwin.tasks import metrics
 from fedwin.tasks.segmentation import Segmentation, cross_entropy
 

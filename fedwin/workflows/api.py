@@ -9,12 +9,11 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from fedwin.configs.compose import read_arguments
-from fedwin.configs.groups import GROUPS
+from fedwin.configs.command_schema import StudyConfig
+from fedwin.configs.compose import GROUPS, read_arguments
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run, compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.configs.typed import hint_of
 from fedwin.errors import UserError
 from fedwin.files import plain_cell

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from fedwin.configs.predict_schema import EvaluateConfig
+from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.data import match_classes, read_image
 from fedwin.data.cleaning import label_map_of
-from fedwin.data.layouts.cifar import CORRUPTIONS, SEVERITIES, read_corrupted
+from fedwin.data.layouts.public import CORRUPTIONS, SEVERITIES, read_corrupted
 from fedwin.data.listing import some
 from fedwin.errors import UserError
 from fedwin.reports.table import Table

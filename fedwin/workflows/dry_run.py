@@ -13,7 +13,7 @@ from fedwin.clients.audit import read_audit
 from fedwin.clients.disclosure import check_settings
 from fedwin.clients.folder import BUDGET, LEDGER, ContextFolder, SiteFolder
 from fedwin.clients.policy import POLICY
-from fedwin.configs.deployment_schema import NodeConfig, ServeConfig
+from fedwin.configs.command_schema import NodeConfig, ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run
 from fedwin.data import merge_classes, open_site
@@ -26,7 +26,7 @@ from fedwin.federation.secure.messages import SAFE_SITES, Masking
 from fedwin.federation.tensors import Tensors
 from fedwin.files import read_file
 from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.probes.readout import layout_of
+from fedwin.probes.model import layout_of
 from fedwin.probes.sums import sums_of
 from fedwin.runtime.grpc.flower import local_message
 from fedwin.workflows.node import open_node

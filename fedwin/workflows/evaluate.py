@@ -12,11 +12,10 @@ import numpy as np
 from fedwin.analysis.groups import check_column
 from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
 from fedwin.analysis.patients import with_patient_score
+from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
-from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.data import Federation, Site, default_positive, match_classes, open_site
-from fedwin.data.checks.copies import copies_by_kind
-from fedwin.data.checks.decoded import decoded_notes, decoded_problems
+from fedwin.data.checks import copies_by_kind, decoded_notes, decoded_problems
 from fedwin.data.listing import some
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError

@@ -4,9 +4,8 @@ import logging
 import os
 from typing import Any
 
-from fedwin.configs.predict_schema import EvaluateConfig
-from fedwin.data.layouts.cifar import corrupted_folder
-from fedwin.data.layouts.market1501 import GALLERY, QUERY, people_folder
+from fedwin.configs.command_schema import EvaluateConfig
+from fedwin.data.layouts.public import GALLERY, QUERY, corrupted_folder, people_folder
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 from fedwin.files import write_json

@@ -5,13 +5,13 @@ from typing import NoReturn
 
 from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
+from fedwin.configs.command_schema import NodeConfig
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
-from fedwin.configs.deployment_schema import NodeConfig
 from fedwin.data import Federation, Preprocessing, open_site, warn_of_data
 from fedwin.errors import os_errors
 from fedwin.files import read_file
 from fedwin.models.running import pick_device
-from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc.kits import SiteKit
 from fedwin.runtime.grpc.resident import run_node
 from fedwin.store.run_folder import hold
 

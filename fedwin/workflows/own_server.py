@@ -19,7 +19,7 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.methods import Method
 from fedwin.runtime.grid import SimulationGrid
 from fedwin.runtime.grpc.flower import InMemoryGrid
-from fedwin.runtime.grpc.kits.vouching import require_kit, with_certificates
+from fedwin.runtime.grpc.vouching import require_kit, with_certificates
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.describing import agreed_sites, describe_sites

@@ -4,11 +4,11 @@ import tempfile
 from collections.abc import Callable
 
 from fedwin.clients.policy import POLICY, read_policy
-from fedwin.configs.deployment_schema import NodeConfig
+from fedwin.configs.command_schema import NodeConfig
 from fedwin.errors import UserError, os_errors
 from fedwin.files import read_file
 from fedwin.models.running import pick_device
-from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc.kits import SiteKit
 from fedwin.runtime.grpc.preflight import Finding, try_server
 from fedwin.workflows.node import check_data, needs_data
 

@@ -6,16 +6,14 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from fedwin.clients.policy import POLICY, Policy
-from fedwin.configs.provision_schema import ProvisionConfig
+from fedwin.configs.command_schema import ProvisionConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.files import read_file, safe_name, write_atomically
-from fedwin.runtime.grpc.kits import certificates, server, site
-from fedwin.runtime.grpc.kits.authority import Authority
-from fedwin.runtime.grpc.kits.certificates import PrivateKey, PublicKey
-from fedwin.runtime.grpc.kits.expiry import NOTICE
-from fedwin.runtime.grpc.kits.folder import AUTHORITY, describe_kit, write_secret
-from fedwin.runtime.grpc.kits.server import Registration, Registry, ServerKit
-from fedwin.runtime.grpc.kits.vouching import certify_sites
+from fedwin.runtime.grpc import keys as certificates
+from fedwin.runtime.grpc import kits
+from fedwin.runtime.grpc.keys import AUTHORITY, Authority, PrivateKey, PublicKey, describe_kit, write_secret
+from fedwin.runtime.grpc.kits import NOTICE, Registration, Registry, ServerKit
+from fedwin.runtime.grpc.vouching import certify_sites
 from fedwin.words import counted
 
 
@@ -25,7 +23,7 @@ def provision(config: ProvisionConfig) -> list[str]:
         folder = Path(config.new_key).expanduser()
         key = _new_key_pair(folder)
         return [
-            f"Hand over {folder / site.PUBLIC_KEY} only. Its fingerprint: {certificates.fingerprint(key)}"
+            f"Hand over {folder / kits.PUBLIC_KEY} only. Its fingerprint: {certificates.fingerprint(key)}"
         ]
     root, names = Path(config.out).expanduser(), config.sites or config.add
     if config.sites and root.exists() and (not root.is_dir() or any(root.iterdir())):
@@ -90,7 +88,7 @@ def _clashes(registry: Registry, names: list[str], given: dict[str, PublicKey]) 
 
 
 def _new_federation(root: Path, authority: PrivateKey, host: str, port: int) -> None:
-    write_secret(root / "server" / server.SERVER_KEY, certificates.private_bytes(certificates.new_key()))
+    write_secret(root / "server" / kits.SERVER_KEY, certificates.private_bytes(certificates.new_key()))
     write_atomically(root / "server" / AUTHORITY, certificates.authority_certificate(authority))
     describe_kit(root / "server", "server", host, port)
 
@@ -119,9 +117,9 @@ def _renew_authority(root: Path, kit: ServerKit, key: PrivateKey, days: int) -> 
 
 
 def _certify(kit: ServerKit, authority: PrivateKey, days: int) -> None:
-    key = certificates.read_private_key(kit.folder / server.SERVER_KEY).public_key()
+    key = certificates.read_private_key(kit.folder / kits.SERVER_KEY).public_key()
     certificate = certificates.server_certificate(key, authority, kit.host, days)
-    write_atomically(kit.folder / server.CERTIFICATE, certificate)
+    write_atomically(kit.folder / kits.CERTIFICATE, certificate)
 
 
 def _unused(folder: Path) -> Path:
@@ -144,6 +142,6 @@ def _site_kit(kit: ServerKit, folder: Path, name: str, key: PublicKey | None) ->
 
 def _new_key_pair(folder: Path) -> PublicKey:
     key = certificates.new_key()
-    write_secret(folder / site.SITE_KEY, certificates.private_bytes(key, ssh=True))
-    write_atomically(folder / site.PUBLIC_KEY, certificates.public_text(key.public_key()) + "\n")
+    write_secret(folder / kits.SITE_KEY, certificates.private_bytes(key, ssh=True))
+    write_atomically(folder / kits.PUBLIC_KEY, certificates.public_text(key.public_key()) + "\n")
     return key.public_key()

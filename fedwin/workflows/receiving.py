@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fedwin.configs.predict_schema import BundleKeys, RunningKeys
+from fedwin.configs.command_schema import BundleKeys, RunningKeys
 from fedwin.errors import UserError, os_errors
 from fedwin.files import make_folder
 from fedwin.store.bundle.predictor import Bundle

@@ -15,8 +15,8 @@ from fedwin.federation.secure.identity import AUTHORITY, SITE_KEY
 from fedwin.federation.secure.messages import Masking, Rules
 from fedwin.federation.secure.participant import Participant
 from fedwin.federation.secure.ring import Numbers
-from fedwin.runtime.grpc.kits.certificates import private_bytes
-from fedwin.runtime.grpc.kits.vouching import stand_in_keys
+from fedwin.runtime.grpc.keys import private_bytes
+from fedwin.runtime.grpc.vouching import stand_in_keys
 
 Ask = Callable[[str, Masking], Message]
 

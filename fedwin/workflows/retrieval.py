@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedwin.configs.predict_schema import EvaluateConfig
+from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.data import Preprocessing, read_image, to_tensor
-from fedwin.data.layouts.market1501 import GALLERY, QUERY, Sighting, people_folder, sightings
+from fedwin.data.layouts.public import GALLERY, QUERY, Sighting, people_folder, sightings
 from fedwin.errors import UserError
 from fedwin.nn import record_features
 from fedwin.reports.table import Table

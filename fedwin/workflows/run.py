@@ -15,10 +15,10 @@ from fedwin.clients.gate import LOG
 from fedwin.clients.policy import POLICY
 from fedwin.clients.private.compliance import check_compliance
 from fedwin.clients.setup import Setup, Simulated
+from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.hub import Published
 from fedwin.configs.plan import Plan, targets_of, training_targets
-from fedwin.configs.predict_schema import EvaluateConfig
-from fedwin.configs.published import Published
 from fedwin.configs.schema import RunConfig
 from fedwin.data import (
     Federation,
@@ -29,7 +29,7 @@ from fedwin.data import (
     same_data,
     warn_of_data,
 )
-from fedwin.data.transforms import check_transforms
+from fedwin.data.augmentation import check_transforms
 from fedwin.devices.memory import OutOfMemory
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.classes import check_named, check_own_sites
@@ -37,10 +37,10 @@ from fedwin.files import read_file, write_atomically
 from fedwin.methods import build_method, build_model
 from fedwin.models.pretrained import check_digest
 from fedwin.nn import use_reference
-from fedwin.probes.weights import check_weights
+from fedwin.probes.backbone import check_weights
 from fedwin.reports.run_page import write_run_report
 from fedwin.reports.tracking import track_afterwards, tracker_class
-from fedwin.runtime.grpc.kits.vouching import certify_simulated
+from fedwin.runtime.grpc.vouching import certify_simulated
 from fedwin.runtime.simulation import check_runtime, simulate
 from fedwin.store.checkpoint import LATEST
 from fedwin.store.run_folder import Roster, RunFolder

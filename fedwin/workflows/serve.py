@@ -7,16 +7,16 @@ from pathlib import Path
 
 from flwr.app import Context, RecordDict
 
+from fedwin.configs.command_schema import ServeConfig
 from fedwin.configs.data_schema import OWN_STEPS, SHARED_KEYS, DataConfig
-from fedwin.configs.deployment_schema import ServeConfig
 from fedwin.configs.plan import Plan
-from fedwin.configs.privacy_schema import OR_PLAIN
+from fedwin.configs.schema import OR_PLAIN
 from fedwin.errors import UserError
 from fedwin.methods import build_method
 from fedwin.reports.run_page import write_run_report
-from fedwin.runtime.grpc.kits.server import ServerKit
-from fedwin.runtime.grpc.kits.vouching import with_certificates
+from fedwin.runtime.grpc.kits import ServerKit
 from fedwin.runtime.grpc.superlink import open_superlink
+from fedwin.runtime.grpc.vouching import with_certificates
 from fedwin.runtime.stock import write_flower_app
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies.app import app as server_app

@@ -13,11 +13,9 @@ from typing import Any
 from fedwin.clients.audit import timestamp
 from fedwin.errors import UserError
 from fedwin.files import append_line, read_file
-from fedwin.runtime.grpc.kits.expiry import Reminder, site_endings
-from fedwin.runtime.grpc.kits.server import CERTIFICATE, Registry, ServerKit
+from fedwin.runtime.grpc.kits import CERTIFICATE, Registry, Reminder, ServerKit, site_endings
 from fedwin.runtime.grpc.superlink import SuperLinkGrid
-from fedwin.store.run_folder import Roster, RunFolder
-from fedwin.store.server_files import LOG, ServerFiles
+from fedwin.store.run_folder import LOG, Roster, RunFolder, ServerFiles
 
 logger = logging.getLogger(__name__)
 

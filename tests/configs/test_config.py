@@ -8,11 +8,10 @@ from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.yaml_files import to_yaml
 from fedwin.errors import UserError
 from fedwin.migrations import STORED_ONLY
 from fedwin.store.run_folder import Roster, RunFolder
-from fedwin.trees import flatten, merged, nested
+from fedwin.trees import flatten, merged, nested, to_yaml
 
 
 @pytest.mark.parametrize(

@@ -12,14 +12,13 @@ from hypothesis import strategies as st
 from fedwin import __main__
 from fedwin.cli import run_command
 from fedwin.clients.policy import read_policy
+from fedwin.configs.command_schema import ExportConfig, StudyConfig
 from fedwin.configs.compose import compose, compose_values, read_arguments
 from fedwin.configs.plan import Plan
-from fedwin.configs.predict_schema import ExportConfig
 from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import MethodConfig, RunConfig
-from fedwin.configs.study_schema import StudyConfig
-from fedwin.configs.yaml_files import to_yaml
 from fedwin.errors import UserError
+from fedwin.trees import to_yaml
 
 BOMB = "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}' if n else '1'] * 10)}]\n" for n in range(10))
 

@@ -10,13 +10,12 @@ from PIL import Image
 from support import slow_but
 
 from fedwin import study
-from fedwin.configs.compose import compose, read_arguments
-from fedwin.configs.groups import group_options
+from fedwin.configs.command_schema import StudyConfig
+from fedwin.configs.compose import compose, group_options, read_arguments
 from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.workflows.run import run_simulation
-from fedwin.workflows.study.arms import arm_configs
+from fedwin.workflows.study.design import arm_configs
 
 # The recipes' own networks, sizes and downloads would take minutes each.
 BRIEF = [

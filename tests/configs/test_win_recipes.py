@@ -3,8 +3,7 @@
 import pytest
 
 import fedwin
-from fedwin.configs.compose import compose
-from fedwin.configs.groups import group_options
+from fedwin.configs.compose import compose, group_options
 from fedwin.configs.schema import RunConfig
 from fedwin.nn import WindowNorm2d
 

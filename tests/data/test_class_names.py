@@ -2,8 +2,8 @@
 
 import pytest
 
+from fedwin.clients.batches import _SIDE
 from fedwin.data import default_positive
-from fedwin.data.sides import _SIDE
 
 
 @pytest.mark.parametrize(

@@ -12,11 +12,11 @@ from PIL import Image
 
 from fedwin import simulate
 from fedwin.configs.compose import compose
+from fedwin.configs.data_schema import VolumesConfig
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.volume_schema import VolumesConfig
 from fedwin.data import Preprocessing, open_site, same_data
 from fedwin.data.datasets import DatasetSite
-from fedwin.data.volumes.cached import Volume
+from fedwin.data.volumes.volume import Volume
 from fedwin.workflows.run import run_simulation
 
 

@@ -6,8 +6,7 @@ import pytest
 from data.trees import everything, pixels, put
 
 from fedwin.check import CheckConfig
-from fedwin.configs.compose import compose
-from fedwin.configs.groups import group_options
+from fedwin.configs.compose import compose, group_options
 from fedwin.data import Preprocessing, open_federation, quick_problems
 from fedwin.errors import UserError
 

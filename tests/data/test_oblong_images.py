@@ -14,10 +14,10 @@ from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.configs.schema import RunConfig
 from fedwin.data import Preprocessing
-from fedwin.data.tensors import GEOMETRY, draw_changes, move_masks
+from fedwin.data.augmentation import GEOMETRY, draw_changes, move_masks
 from fedwin.errors import UserError
 from fedwin.models import OSNet
-from fedwin.store.bundle.onnx_file import open_session
+from fedwin.workflows.export import open_session
 
 
 @pytest.mark.parametrize(

@@ -6,13 +6,12 @@ import torch
 from data.trees import augmented
 from PIL import Image
 
-from fedwin.clients.batches import round_batches
+from fedwin.clients.batches import round_batches, settle_flip
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import Preprocessing, open_site
-from fedwin.data.sides import settle_flip
-from fedwin.data.tensors import draw_changes
+from fedwin.data.augmentation import draw_changes
 
 
 def mirrors(*keys, classes=None, apart=False):

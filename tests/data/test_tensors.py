@@ -8,7 +8,7 @@ from data.trees import augmented, pixels
 
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.data import to_tensor
-from fedwin.data.tensors import MEAN, STD
+from fedwin.data.augmentation import MEAN, STD
 
 OFF = AugmentConfig(**{field.name: field.name == "crop" for field in fields(AugmentConfig)})
 IMAGE = pixels("image") // 4 + 80

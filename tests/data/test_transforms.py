@@ -10,12 +10,12 @@ from torch.nn.functional import cross_entropy
 
 import fedwin
 from fedwin.clients.step import blended
+from fedwin.configs.command_schema import ServeConfig
 from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import AugmentConfig
-from fedwin.configs.deployment_schema import ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
-from fedwin.data.transforms import Transforms, check_transforms, draw_blend
+from fedwin.data.augmentation import Transforms, check_transforms, draw_blend
 from fedwin.errors import UserError
 from fedwin.tasks import Criterion
 from fedwin.workflows.run import check_model

@@ -17,12 +17,11 @@ from fedwin.configs.compose import compose
 from fedwin.configs.data_schema import AugmentConfig
 from fedwin.configs.schema import RunConfig
 from fedwin.data import Federation, Preprocessing, open_site, warn_of_data
+from fedwin.data.augmentation import apply_changes, draw_changes, move_masks
 from fedwin.data.remarks import Flag, Marked
-from fedwin.data.tensors import apply_changes, draw_changes, move_masks
-from fedwin.data.volumes.cached import Volume
-from fedwin.data.volumes.nifti import mask_file
-from fedwin.data.volumes.patches import cut, draw_region
-from fedwin.data.volumes.steps import VolumeSteps
+from fedwin.data.volumes.grid import VolumeSteps
+from fedwin.data.volumes.reader import mask_file
+from fedwin.data.volumes.volume import Volume, cut, draw_region
 from fedwin.errors import UserError
 
 IMAGE, MASK = phantom()

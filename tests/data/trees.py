@@ -10,7 +10,7 @@ from PIL import Image
 
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data import open_federation
-from fedwin.data.tensors import apply_changes, draw_changes, move_masks
+from fedwin.data.augmentation import apply_changes, draw_changes, move_masks
 from fedwin.workflows.check import check_data
 
 BUNDLED_DICOM = Path(pydicom.__file__).parent / "data" / "test_files"

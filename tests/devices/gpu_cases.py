@@ -24,11 +24,10 @@ from fedwin.clients import training
 from fedwin.clients.learner import Learner
 from fedwin.clients.optimisers import Optimisers
 from fedwin.clients.step import CAPTURABLE_MODELS, Batch, Step
-from fedwin.configs.compose import compose
-from fedwin.configs.groups import group_options
+from fedwin.configs.compose import compose, group_options
 from fedwin.configs.plan import Plan, targets_of
 from fedwin.configs.schema import PROBING_METHODS, ModelConfig, RunConfig
-from fedwin.data.tensors import draw_changes
+from fedwin.data.augmentation import draw_changes
 from fedwin.devices import graphs
 from fedwin.errors import UserError
 from fedwin.methods import Method

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import identical, tap, weights_of
 
-from fedwin.configs.aggregation_schema import AggregationConfig
+from fedwin.configs.schema import AggregationConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.aggregators import Contribution, aggregator_of, capped, shortened

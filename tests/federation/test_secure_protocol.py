@@ -17,8 +17,8 @@ from fedwin.federation.secure.participant import Participant
 from fedwin.federation.secure.ring import Numbers
 from fedwin.federation.secure.unmasking import unmask
 from fedwin.methods.fedwin import moment_spread
-from fedwin.runtime.grpc.kits import certificates
-from fedwin.runtime.grpc.kits.vouching import site_certificate, stand_in_keys
+from fedwin.runtime.grpc import keys as certificates
+from fedwin.runtime.grpc.vouching import site_certificate, stand_in_keys
 
 RULES = Rules(attempt="0" * 64, threshold=3, equal_shares=False, max_share=None)
 CONTEXT = context_of("run", 1, "plan", RULES)

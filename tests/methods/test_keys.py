@@ -5,11 +5,10 @@ import dataclasses
 import pytest
 
 import fedwin
-from fedwin.configs.compose import compose, read_arguments
-from fedwin.configs.groups import group_options
+from fedwin.configs.command_schema import StudyConfig
+from fedwin.configs.compose import compose, group_options, read_arguments
 from fedwin.configs.resume import compose_run, compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.methods import build_method
 from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.study.design import Planner

@@ -9,8 +9,7 @@ from support import COMPARISONS, identical, slow_but, tap, weights_of
 from torch import nn
 
 import fedwin
-from fedwin.configs.compose import compose
-from fedwin.configs.groups import group_options
+from fedwin.configs.compose import compose, group_options
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.data import Preprocessing, open_site

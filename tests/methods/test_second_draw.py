@@ -7,11 +7,17 @@ import torch
 
 import fedwin
 from examples.own_method import QuietLogits
-from fedwin.configs.compose import compose
+from fedwin.configs.compose import compose, group_options
 from fedwin.configs.data_schema import AugmentConfig
-from fedwin.configs.groups import group_options
 from fedwin.configs.schema import PROBING_METHODS, RunConfig, TrainConfig
-from fedwin.data.tensors import MEAN, STD, apply_changes, apply_second_draw, draw_changes, with_second_draw
+from fedwin.data.augmentation import (
+    MEAN,
+    STD,
+    apply_changes,
+    apply_second_draw,
+    draw_changes,
+    with_second_draw,
+)
 from fedwin.federation.rounds import SiteRound
 from fedwin.methods import Method, build_method
 from fedwin.nn import forward_views, seed_layers, use_reference

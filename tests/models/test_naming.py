@@ -12,10 +12,10 @@ import fedwin
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.yaml_files import to_yaml
-from fedwin.data.tensors import MEAN, STD
+from fedwin.data.augmentation import MEAN, STD
 from fedwin.errors import UserError
 from fedwin.models import build_network
+from fedwin.trees import to_yaml
 
 TIMM_VIT = {"embed_dim": 32, "depth": 2, "num_heads": 2, "patch_size": 8}
 FETCHED_KERNEL = {"attn_implementation": "flash_attention_2"}

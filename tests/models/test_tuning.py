@@ -20,11 +20,11 @@ from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
-from fedwin.models import SmallNet, features
+from fedwin.models import SmallNet, tuning
 from fedwin.models.hugging_face import Classifier
 from fedwin.models.tuning import merged_adapters
-from fedwin.store.bundle.onnx_file import TOLERANCE, largest_difference, to_onnx
 from fedwin.strategies import rounds
+from fedwin.workflows.export import TOLERANCE, largest_difference, to_onnx
 from fedwin.workflows.run import run_simulation
 
 
@@ -136,7 +136,7 @@ def test_a_head_computes_each_images_features_once(published, keys, tmp_path, mo
     once = run(keys(*settings, f"out={tmp_path / 'once'}"))
     sites = once.summary()["sites"].values()  # one more, blank image checks the model's shape
     assert sum(counts) - 1 == sum(site["images"] + site.get("train_images", 0) for site in sites)
-    monkeypatch.setattr(features.RememberedFeatures, "__call__", lambda self, images: self.whole(images))
+    monkeypatch.setattr(tuning.RememberedFeatures, "__call__", lambda self, images: self.whole(images))
     plain = run(keys(*settings, f"out={tmp_path / 'plain'}"))
     assert weights_of(once)["head.weight"].any()
     torch.testing.assert_close(weights_of(once), weights_of(plain))

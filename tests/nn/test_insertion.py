@@ -27,7 +27,7 @@ from fedwin.nn import (
     summarise,
     summary_row,
 )
-from fedwin.nn.blocks import Layout, find_blocks
+from fedwin.nn.structure import Layout, find_blocks
 
 
 class Pooled(nn.Module):

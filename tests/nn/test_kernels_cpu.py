@@ -27,7 +27,7 @@ from fedwin.nn import (
     set_view,
     use_reference,
 )
-from fedwin.nn.kernels.cpu import lanes, threads
+from fedwin.nn.kernels import cpu, vectors
 
 WINDOWS = [Window(), Window("block", alpha=1.0), Window(ratio=0.3, mix=False), None]
 
@@ -110,7 +110,7 @@ def outputs_and_gradient(count):
 
 @pytest.fixture
 def always_threaded(monkeypatch):
-    monkeypatch.setattr(threads, "VALUES_PER_THREAD", 1)
+    monkeypatch.setattr(cpu, "VALUES_PER_THREAD", 1)
     yield
     torch.set_num_threads(1)
 
@@ -124,7 +124,7 @@ def test_every_image_is_given_out_once_inside_torchs_pool(always_threaded):
 
     kernel.overloads = ["compiled"]
     torch.set_num_threads(2)
-    threads.over_images(kernel, 5, 100)
+    cpu.over_images(kernel, 5, 100)
     assert sorted(ranges) == [(0, 2), (2, 5)]
 
 
@@ -172,4 +172,4 @@ assert per_image.normalise_each.stats.cache_hits and not per_image.normalise_eac
 def test_a_kernel_with_nowhere_to_cache_still_runs():
     scope = {}
     exec("def double(value): return 2 * value", scope)
-    assert lanes.kernel(scope["double"])(21) == 42
+    assert vectors.kernel(scope["double"])(21) == 42

@@ -21,7 +21,7 @@ from nn.layer_cases import (
 from fedwin.nn import Conditioning, Window, WindowNorm2d, kernels, use_reference
 
 triton = pytest.importorskip("triton")
-from fedwin.nn.kernels.cuda import functions  # noqa: E402
+from fedwin.nn.kernels import cuda  # noqa: E402
 
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA device")
@@ -38,7 +38,7 @@ def triton_on_cpu(monkeypatch):
 def device(request, monkeypatch):
     if INTERPRETING:  # it is slow, so small maps must reach the second span
         request.getfixturevalue("triton_on_cpu")
-        monkeypatch.setattr(functions, "MOST_STEPS", 2)
+        monkeypatch.setattr(cuda, "MOST_STEPS", 2)
         return "cpu"
     if not torch.cuda.is_available():
         pytest.skip("this machine has no CUDA device; test_in_the_interpreter runs this on the CPU")
@@ -102,8 +102,8 @@ class TestAgreement:
             torch.testing.assert_close(outputs, expected, rtol=2e-2, atol=1e-2)
 
     def test_wrong_kernels_fail_their_check(self, device, unchecked, monkeypatch):
-        right = functions.moments
-        monkeypatch.setattr(functions, "moments", lambda x, mix: right(x * 1.01, mix))
+        right = cuda.moments
+        monkeypatch.setattr(cuda, "moments", lambda x, mix: right(x * 1.01, mix))
         x = maps((2, 5, 4, 4)).to(device)
         with pytest.warns(RuntimeWarning, match="(?s)plain PyTorch.*not close"):
             y = WindowNorm2d(5, window=None).to(device)(x)
@@ -125,7 +125,7 @@ def test_kernels_that_cannot_run_warn_once_and_give_way(triton_on_cpu, unchecked
     def refuse(*args, **named):
         raise OSError("no compiler")
 
-    monkeypatch.setattr(functions, "launch", refuse)
+    monkeypatch.setattr(cuda, "launch", refuse)
     layer, x = WindowNorm2d(5, window=None), maps((2, 5, 4, 4))
     with pytest.warns(RuntimeWarning, match="plain PyTorch.*no compiler"), torch.inference_mode():
         layer(x)
@@ -160,7 +160,7 @@ def test_every_launch_compiles(capability, dtype, triton_on_cpu, monkeypatch, tm
         built.add(kernel.__name__)
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(functions, "launch", build)
+    monkeypatch.setattr(cuda, "launch", build)
     monkeypatch.setattr(kernels, "triton_works", lambda *_: True)
     x = maps((2, 40, 9, 7)).to(dtype).requires_grad_()
     WindowNorm2d(40)(x).sum().backward()

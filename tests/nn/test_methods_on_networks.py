@@ -7,8 +7,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import fedwin
-from fedwin.configs.compose import compose
-from fedwin.configs.groups import group_options
+from fedwin.configs.compose import compose, group_options
 from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.errors import UserError
 from fedwin.federation.rounds import RuleState, ServerRound, SiteRound

@@ -21,8 +21,8 @@ from fedwin.nn import (
     forward_views,
     seed_layers,
 )
+from fedwin.nn.base import REGIONS
 from fedwin.nn.draws import Draws
-from fedwin.nn.settings import REGIONS
 
 
 def volumes(shape):

@@ -19,8 +19,7 @@ from fedwin.probes.episodes import (
     network_share,
     shares_of,
 )
-from fedwin.probes.model import averaged
-from fedwin.probes.readout import resized
+from fedwin.probes.model import averaged, resized
 from fedwin.probes.solving import Probes, solve
 from fedwin.probes.sums import SumsLayout, groups_of, outside_small_groups, sums_of
 

@@ -17,8 +17,7 @@ from fedwin.configs.schema import RunConfig
 from fedwin.data import read_image, to_tensor
 from fedwin.errors import UserError
 from fedwin.federation import protocol
-from fedwin.probes.backbone import Backbone
-from fedwin.probes.weights import fetch_weights
+from fedwin.probes.backbone import Backbone, fetch_weights
 from fedwin.store.bundle.files import save_bundle
 
 PLUS = ("method=fedwin_plus", "model.args.widths=[8,8,8]")

@@ -3,15 +3,14 @@ import json
 import pytest
 
 from fedwin import simulate
+from fedwin.configs.command_schema import ServeConfig, StudyConfig
 from fedwin.configs.compose import read_arguments
-from fedwin.configs.deployment_schema import ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run, compose_served, compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.errors import UserError
-from fedwin.probes.readout import input_steps
-from fedwin.workflows.study.arms import arm_configs
+from fedwin.probes.model import input_steps
+from fedwin.workflows.study.design import arm_configs
 
 
 def config(*keys):

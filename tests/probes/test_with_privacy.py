@@ -18,8 +18,8 @@ from fedwin.errors import UserError
 from fedwin.federation.protocol import BACKBONE, DESCRIBE, EPISODE, FILE, SCORE, SUMS, TOTAL
 from fedwin.federation.secure.layout import as_tensor
 from fedwin.flower import FedWin
-from fedwin.probes.readout import layout_of
-from fedwin.probes.weights import fetch_weights
+from fedwin.probes.backbone import fetch_weights
+from fedwin.probes.model import layout_of
 from fedwin.strategies import probing
 
 

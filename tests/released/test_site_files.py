@@ -15,8 +15,7 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.federation import protocol
 from fedwin.runtime.grpc.flower import local_message
-from fedwin.runtime.grpc.kits.server import ServerKit
-from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc.kits import ServerKit, SiteKit
 
 pytestmark = pytest.mark.usefixtures("released")
 

@@ -9,11 +9,11 @@ from PIL import Image
 
 import fedwin
 from fedwin import migrations, predict, simulate, study
+from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.data import open_site, split_site
 from fedwin.store.run_folder import RunFolder
 from fedwin.store.study_folder import StudyFolder

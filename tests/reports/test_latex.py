@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from fedwin.analysis.intervals import Estimate
-from fedwin.configs.groups import group_options
+from fedwin.configs.compose import group_options
 from fedwin.reports import plotting
 from fedwin.reports.plotting import FOR_PRINT
 from fedwin.reports.study_tables import printed_names

@@ -16,8 +16,7 @@ from fedwin.files import plain_cell
 from fedwin.reports.sections import read_history
 from fedwin.reports.study_tables import study_tables
 from fedwin.store.run_folder import RunFolder
-from fedwin.store.study_folder import MANY_IMAGES, RunKey
-from fedwin.store.study_runs import chosen_runs, finished_runs
+from fedwin.store.study_folder import MANY_IMAGES, RunKey, chosen_runs, finished_runs
 from fedwin.study import main
 
 ODD = ["<script>", "=1+1", "a_b&c", "$x$", "_[x]|../\\{%"]

@@ -27,7 +27,7 @@ from fedwin.federation.protocol import DataReport, Naming, NamingKey, Request, d
 from fedwin.federation.secure.names import DIGITS, Namer, proofs_for
 from fedwin.runtime.grid import SimulationGrid
 from fedwin.runtime.grpc.flower import local_message
-from fedwin.runtime.grpc.kits.vouching import certify_simulated
+from fedwin.runtime.grpc.vouching import certify_simulated
 from fedwin.runtime.pool import Pool, Worker
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies import rounds

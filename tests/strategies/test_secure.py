@@ -16,8 +16,8 @@ from fedwin import provision
 from fedwin.cli.outgoing import print_dry_run
 from fedwin.clients import handlers, masking, probing
 from fedwin.clients.setup import Setup
+from fedwin.configs.command_schema import NodeConfig
 from fedwin.configs.compose import compose
-from fedwin.configs.deployment_schema import NodeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError

@@ -11,7 +11,7 @@ from fedwin import evaluate
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
-from fedwin.data.layouts.cifar import CORRUPTIONS
+from fedwin.data.layouts.public import CORRUPTIONS
 from fedwin.store.bundle.predictor import save_bundle
 from fedwin.tasks import Decision
 from fedwin.tasks.retrieval import Described, match_ranks, retrieval_metrics

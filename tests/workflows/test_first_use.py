@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from fedwin import check, evaluate, simulate
-from fedwin.data.layouts.cifar import CORRUPTIONS
+from fedwin.data.layouts.public import CORRUPTIONS
 
 TINY = ["method=fedavg", "model.args.widths=[8,8,8]", "data.image_size=16", "rounds=1", "workers=1"]
 

@@ -11,8 +11,7 @@ from support import COMPARISONS, tap
 import fedwin
 from fedwin import check, evaluate, export, predict, study
 from fedwin import simulate as simulate_command
-from fedwin.configs.compose import compose
-from fedwin.configs.groups import group_options
+from fedwin.configs.compose import compose, group_options
 from fedwin.configs.schema import PROBING_METHODS, RunConfig
 from fedwin.errors import UserError
 from fedwin.reports.run_page import write_run_report
@@ -139,7 +138,7 @@ def test_evaluate_gives_the_runs_score(run, spots, tmp_path, capsys):
 @pytest.mark.slow
 def test_onnx_runtime_gives_each_pixels_probabilities(run, tmp_path):
     pytest.importorskip("onnxscript")
-    from fedwin.store.bundle.onnx_file import open_session
+    from fedwin.workflows.export import open_session
 
     assert export.main([f"bundle={run.bundle}", f"out={tmp_path / 'model.onnx'}"]) == 0
     images = np.random.default_rng(0).integers(0, 256, (2, 32, 32, 3), np.uint8)

@@ -14,7 +14,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedwin.clients.private.dp_sgd import image_gradients, trainable, training_mode
 from fedwin.configs.data_schema import BLENDS
 from fedwin.configs.plan import Plan
-from fedwin.data.transforms import Transforms
+from fedwin.data.augmentation import Transforms
 from fedwin.errors import UserError
 from fedwin.methods import Method, is_built_in
 from fedwin.nn import gated_layers, use_reference

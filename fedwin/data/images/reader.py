@@ -8,15 +8,20 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin, UnidentifiedImageErr
 from PIL.ExifTags import Base as Tag
 
 from fedwin.data.images import dicom
-from fedwin.data.images.deep import (
+from fedwin.data.images.pixels import (
+    MOST_PIXELS,
+    Opened,
     Tags,
+    check_size,
     colour_values,
+    from_array,
+    from_picture,
     has_deep_colour,
     has_more_pages,
     tiff_tags,
     tiff_values,
+    turned,
 )
-from fedwin.data.images.pixels import MOST_PIXELS, Opened, check_size, from_array, from_picture, turned
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.remarks import GUESSES, Flag
 from fedwin.errors import UserError

@@ -1,18 +1,43 @@
-"""Reading `<site>/<class>/<image>`, with or without a train/val/test level."""
+"""Reading folders: `<site>/<class>/<image>`, or `<site>/images` with `<site>/masks`."""
 
 import os
+import re
 import sys
 from collections import Counter
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from fedwin.configs.data_schema import DataConfig
 from fedwin.data.labels import name_key, split_named
-from fedwin.data.listing import Catalogue, Listing, OneSiteError, Passed, passed_over, some, text_table
-from fedwin.data.walk import walk
-from fedwin.errors import UserError
+from fedwin.data.listing import (
+    SEPARATOR,
+    Catalogue,
+    Listing,
+    OneSiteError,
+    Passed,
+    passed_over,
+    some,
+    text_table,
+)
+from fedwin.data.walk import NO_IMAGE, holds_only, is_excluded, is_mask, is_nifti, stem_of, walk
+from fedwin.errors import UserError, raise_problems
+from fedwin.words import counted
 
 _PLAIN_FOLDERS = frozenset({"image", "images", "img", "imgs", "dicom", "png", "jpg"})
 
 Tree = dict[tuple[str, ...], list[str]]  # the folders below some root: the images directly in them
+
+_MASK_FOLDER = re.compile(
+    r"(.*[_ -])?(masks?|labels?|annotations?|segmentations?|segs?|gts?|manual\d?|fov|ground[_ -]?truths?)"
+    r"|labelst[rs]|segmentation(class|object)\w*",
+    re.IGNORECASE,
+)
+_IMAGE_FOLDER = re.compile(r"(.*[_ -])?(images?|imgs?)|imagest[rs]|jpegimages", re.IGNORECASE)
+_PREFIX = re.compile(r"^(mask|seg|label|gt)[_ .-]")
+_NUMBERED = re.compile(r"mask([_ -]?\d+)?$")  # x_mask.png and x_mask_1.png are two lesions of one image
+_IMAGE_MARK = re.compile(
+    r"_0000$|[_ .-](train(ing)?|test|val|im(age|g)?|raw|orig(inal)?|input|rgb)$|^im(age|g)[_ .-]"
+)  # what an image's name may add to its mask's: nnU-Net's first channel, 21_training.tif
 
 
 def read_tree(root: Path, passed: Passed, channels: int = 0) -> Tree:
@@ -130,3 +155,202 @@ def read_folders(root: Path, alone: str | None, *, guess: bool = True, channels:
         catalogue = Catalogue({alone: site_listing(tree)})
     catalogue.notes += passed_over(passed)
     return catalogue
+
+
+def by_convention(
+    images: list[Path], masks: list[Path]
+) -> tuple[list[Path], list[Path], dict[Path, str], list[str]]:
+    """The images and masks to pair, the splits of some images, and notes on the files that are left out."""
+    for image in images:
+        if image.parent.name == "imagesTr" and image.stem.endswith("_0001") and not is_nifti(image.name):
+            raise UserError(
+                f"{image} is a second channel, and nnU-Net's channels are not joined. Save each case as one "
+                "picture, or keep the first channel with data.exclude=[*_000[1-9].*]."
+            )
+    folders = {mask.parent for mask in masks}
+    names, notes, splits = {folder.name for folder in folders}, [], {}
+    others = {name for name in names if name.startswith("Segmentation")} - {"SegmentationClass"}
+    if others and "SegmentationClass" in names:
+        masks = [mask for mask in masks if mask.parent.name not in others]
+        notes.append(f"read SegmentationClass, and not {some(sorted(others))} (data.mask_folder chooses).")
+    if voc := {folder.parent for folder in folders if folder.name.startswith("SegmentationClass")}:
+        listed = {
+            (root, stem): side
+            for root in voc
+            for side in ("test", "val", "train")
+            for stem in _listed(root, side)
+        }
+        splits = {image: listed.get((image.parent.parent, image.stem), "") for image in images}
+    stems = {mask.stem for mask in masks}
+
+    def is_unlabelled(image: Path) -> bool:
+        """VOC has masks for few of its images, and nnU-Net's test images seldom come with any."""
+        folder = image.parent.name
+        if folder == "JPEGImages":
+            return bool(voc) and image.stem not in stems
+        return folder == "imagesTs" and "labelsTs" not in names
+
+    if unlabelled := [image for image in images if is_unlabelled(image)]:
+        notes.append(
+            f"passed over images in {unlabelled[0].parent.name} that have no mask: {len(unlabelled)}."
+        )
+        images = [image for image in images if not is_unlabelled(image)]
+    splits |= {image: "test" for image in images if image.parent.name == "imagesTs"}
+    return images, masks, splits, notes
+
+
+def _listed(root: Path, side: str) -> list[str]:
+    file = root / "ImageSets" / "Segmentation" / f"{side}.txt"
+    try:
+        return file.read_text("utf-8-sig", "replace").split() if file.is_file() else []
+    except OSError as error:
+        raise UserError(f"{file} cannot be read: {error.strerror}.") from error
+
+
+def sort_files(
+    root: Path, passed: Passed, chosen: str | None = None, channels: int = 0
+) -> tuple[list[Path], list[Path]]:
+    """The images and the masks under `root`. With a `chosen` folder's name, no other holds masks."""
+    folders: dict[Path, list[Path]] = {}
+    for file in map(Path, walk(root, passed, with_masks=True, channels=channels)):
+        folders.setdefault(file.parent, []).append(file)
+    images: list[Path] = []
+    masks: list[Path] = []
+    for folder, files in folders.items():
+        parts, stems = folder.relative_to(root).parts, {stem_of(file.name) for file in files}
+        named = [part for part in parts if holds_only(_MASK_FOLDER, part)]
+        if chosen and is_excluded(f"/{'/'.join(parts)}", [chosen]):
+            masks += files
+            continue
+        for file in files:
+            if not (named or is_mask(stem_of(file.name), stems)):
+                images.append(file)
+            elif chosen:
+                passed["masks outside data.mask_folder", named[-1] if named else ""] += 1
+            else:
+                masks.append(file)
+    return images, masks
+
+
+def read_mask_folders(
+    root: Path, alone: str | None, data: DataConfig, unused: Iterable[str] = ()
+) -> Catalogue:
+    """Read a folder for each site or, with `alone`, the folder of the site of that name."""
+    passed: Passed = Counter()
+    images, masks = sort_files(root, passed, data.mask_folder, data.volume_channels)
+    if patterns := [*data.exclude, *unused]:
+        start = len(str(root))
+        images, masks = (
+            [f for f in files if not is_excluded(str(f)[start:], patterns)] for files in (images, masks)
+        )
+    if not (images and masks):
+        raise UserError(
+            f"{root} holds {counted(len(images), 'image')} and {counted(len(masks), 'mask')}. "
+            "Name the masks' folder with "
+            "data.mask_folder, or call them <image>_mask.png, or list them in a manifest's column mask."
+            + "".join(f" It {note}" for note in passed_over(passed) if "NIfTI" in note)
+        )
+    by_top: dict[str, tuple[list[Path], list[Path]]] = {}
+    for kind, files in enumerate((images, masks)):
+        for file in files:
+            top = file.parts[len(root.parts)] if len(file.parts) > len(root.parts) + 1 else ""
+            by_top.setdefault(top, ([], []))[kind].append(file)
+    tops = sorted(top for top in by_top if by_top[top][0])
+    sites = [top for top in tops if top and not (split_named(top) or _IMAGE_FOLDER.fullmatch(top))]
+    if alone is not None and (alone not in sites or not by_top[alone][1]):
+        return Catalogue({alone: _paired(root, images, masks, data)}, notes=passed_over(passed))
+    if sites != tops:
+        raise OneSiteError(
+            f"{root} is not laid out as <site>/images and <site>/masks: it holds "
+            f"{images[0].relative_to(root)}. Name the folder that holds the sites' folders, or a manifest."
+        )
+    passed.update((f"{NO_IMAGE}, taken for masks", top) for top in by_top.keys() - tops)
+    return Catalogue(
+        {site: _paired(root / site, *by_top[site], data) for site in sites}, notes=passed_over(passed)
+    )
+
+
+def _paired(root: Path, images: list[Path], masks: list[Path], data: DataConfig) -> Listing:
+    images, masks, given, notes = by_convention(images, masks)
+    found, lone = _masks_of(images, masks)
+    columns: dict[str, list[str]] = {"path": [], "split": [], "mask": []}
+    problems, doubts = [], []
+    for image, own in found.items():
+        if not own:
+            problems.append(
+                f"{image} has no mask. If it is a mask itself, name its folder with data.mask_folder."
+            )
+        elif len(own) > 1 and not _are_parts(own):
+            options = some(os.path.relpath(mask, root) for mask in own)
+            key = "data.mask_folder=NAME" if len({mask.parent for mask in own}) > 1 else "data.exclude"
+            problems.append(f"{image} has several masks: {options}. Choose with {key}, or in a manifest.")
+        else:
+            splits = filter(None, map(split_named, image.parent.relative_to(root).parts))
+            columns["path"].append(str(image))
+            columns["split"].append(given.get(image) or next(splits, ""))
+            columns["mask"].append(SEPARATOR.join(map(str, own)))
+    if lone:
+        notes.append(f"passed over masks that have no image: {some(os.path.relpath(m, root) for m in lone)}.")
+    used = {mask.parent.name for own in found.values() for mask in own}
+    if used and (unused := {mask.parent.name for mask in lone} - used):
+        doubts.append(
+            f"the masks were taken from {some(sorted(used))}, and none in {some(sorted(unused))} has an "
+            "image's name. If those are the right ones, rename them. Choose with data.mask_folder."
+        )
+        if data.strict and not data.mask_folder:
+            raise_problems(f"In {root}", doubts)
+    if shared := [cell for cell, count in Counter(columns["mask"]).items() if count > 1]:
+        doubts.append(
+            f"several images have one mask: {some(shared, 3)}. If some of those images are masks, name their "
+            "folder with data.mask_folder, or leave them out with data.exclude."
+        )
+    return Listing(text_table(columns), problems=problems, notes=notes, doubts=doubts)
+
+
+def _place(file: Path) -> tuple[str, ...]:
+    """Its folders, but for those that only say whether it is an image or a mask."""
+    return tuple(p for p in file.parts[:-1] if not (_MASK_FOLDER.fullmatch(p) or _IMAGE_FOLDER.fullmatch(p)))
+
+
+def _masks_of(images: list[Path], masks: list[Path]) -> tuple[dict[Path, list[Path]], list[Path]]:
+    """Each image's masks, and the masks of no image."""
+    whole: dict[str, dict[tuple[str, ...], list[Path]]] = {}
+    shortened: dict[str, dict[tuple[str, ...], list[Path]]] = {}
+    for image in images:
+        stem, place = stem_of(image.name).casefold(), _place(image)
+        whole.setdefault(stem, {}).setdefault(place, []).append(image)
+        shortened.setdefault(_IMAGE_MARK.sub("", stem), {}).setdefault(place, []).append(image)
+    found: dict[Path, list[Path]] = {image: [] for image in images}
+    lone = []
+    for mask in masks:
+        stems, place = list(_stems_of(mask)), _place(mask)
+        named = next((index[stem] for index in (whole, shortened) for stem in stems if stem in index), {})
+        owners = named.get(place) or _nearest(mask, [image for own in named.values() for image in own])
+        for owner in owners:
+            found[owner].append(mask)
+        if not owners:
+            lone.append(mask)
+    return found, lone
+
+
+def _nearest(mask: Path, images: list[Path]) -> list[Path]:
+    """Choose the images whose folders are most like the mask's, so that no namesake elsewhere takes it."""
+    likeness = [len({*image.parent.parts} & {*mask.parent.parts}) for image in images]
+    best = max(likeness, default=0)
+    return [image for image, like in zip(images, likeness, strict=True) if like == best]
+
+
+def _stems_of(mask: Path) -> Iterator[str]:
+    """What its image may be called: the same, or that less a suffix, the shortest first."""
+    whole = stem_of(mask.name).casefold()
+    for stem in dict.fromkeys([whole, _PREFIX.sub("", whole)]):
+        yield stem
+        cuts = [mark.start() for mark in re.finditer("[_ .-]", stem)]
+        # A suffix has a letter: x_2.png is another image's mask, and not x.jpg's.
+        yield from (stem[:cut] for cut in reversed(cuts) if re.match(r"[_ .-]+\d*[^\W\d_]", stem[cut:]))
+
+
+def _are_parts(masks: Iterable[Path]) -> bool:
+    stems = [(mask.parent, stem_of(mask.name).casefold()) for mask in masks]
+    bases = {(folder, _NUMBERED.sub("mask", stem)) for folder, stem in stems}
+    return len(bases) == 1 and len(set(stems)) == len(stems)

@@ -10,10 +10,9 @@ from pathlib import Path
 
 from fedwin.data.images.reader import VOLUMES_HINT
 from fedwin.data.labels import name_key, split_named, tidy
-from fedwin.data.layouts.mask_folders import sort_files
+from fedwin.data.layouts.folders import sort_files
 from fedwin.data.listing import some
-from fedwin.data.volumes.names import CHANNEL_MARK
-from fedwin.data.walk import IMAGE_SUFFIXES, entries, is_folder, stem_of, suffix_of, walk
+from fedwin.data.walk import CHANNEL_MARK, IMAGE_SUFFIXES, entries, is_folder, stem_of, suffix_of, walk
 from fedwin.files import plain_cell
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")

@@ -7,20 +7,23 @@ from pathlib import Path
 import numpy as np
 
 from fedwin.configs.data_schema import DataConfig
+from fedwin.data.cleaning import fields_of
 from fedwin.data.labels import LIST_MARKS, name_key, patient_named, spellings, split_named
 from fedwin.data.listing import SEPARATOR, Catalogue, Listing, OneSiteError, some, text_table
-from fedwin.data.patterns import fields_of
-from fedwin.data.tables.cells import Cells
-from fedwin.data.tables.contents import (
+from fedwin.data.tables.columns import (
+    Cells,
+    Columns,
+    find_columns,
     findings_from_label,
+    header_score,
     label_from,
+    listed,
     settle_classes,
     settle_path,
     settle_patient,
     settle_site,
     settle_split,
 )
-from fedwin.data.tables.headings import Columns, find_columns, header_score, listed
 from fedwin.data.tables.locate import Locator
 from fedwin.data.tables.sheets import Row, open_sheet
 from fedwin.data.walk import absolute, is_excluded

@@ -68,9 +68,9 @@ def triton_works(device: torch.device) -> bool:
     """
     x = torch.arange(24.0, dtype=torch.float32, device=device).view(1, 2, 3, 4)
     try:
-        from fedwin.nn.kernels.cuda import functions
+        from fedwin.nn.kernels import cuda
 
-        torch.testing.assert_close(functions.moments(x, None), reference.moments(x, None))
+        torch.testing.assert_close(cuda.moments(x, None), reference.moments(x, None))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton, its compiler and the driver each raise their own
@@ -93,18 +93,18 @@ def _operations(x: Tensor, mix: Mix | None = None) -> ModuleType:
         and x.numel() <= LARGEST_CUDA_IMAGE * x.shape[0]
         and triton_works(x.device)
     ):
-        from fedwin.nn.kernels.cuda import functions
+        from fedwin.nn.kernels import cuda
 
-        return functions
+        return cuda
     return reference
 
 
 def moments(x: Tensor, mix: Mix | None = None) -> tuple[Tensor, Tensor]:
     """Mean and variance per image and channel, in float32 or better."""
     if mix is None and not x.requires_grad and on_numba(x):
-        from fedwin.nn.kernels.cpu import functions
+        from fedwin.nn.kernels import cpu
 
-        return functions.moments(planar(x))
+        return cpu.moments(planar(x))
     return _operations(x, mix).moments(planar(x), mix)
 
 
@@ -116,7 +116,7 @@ def normalise(x: Tensor, mean: Tensor, var: Tensor, scale: Tensor, shift: Tensor
 def window_norm(x: Tensor, scale: Tensor, shift: Tensor, mix: Mix | None, eps: float) -> Tensor:
     """Normalise each map by its own moments."""
     if on_numba(x, scale, mix):
-        from fedwin.nn.kernels.cpu import functions
+        from fedwin.nn.kernels import cpu
 
-        return shaped_like(x, functions.window_norm(planar(x), scale, shift, mix, eps))
+        return shaped_like(x, cpu.window_norm(planar(x), scale, shift, mix, eps))
     return shaped_like(x, _operations(x, mix).window_norm(planar(x), scale, shift, mix, eps))

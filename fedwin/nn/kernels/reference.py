@@ -1,11 +1,38 @@
 """The two operations that touch a feature map, and DCN between them: the kernels' plain oracle."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from fedwin.nn.autoencoders import Rescaler, Standardiser
 from fedwin.nn.draws import Mix
-from fedwin.nn.kernels.inference import Inference, Inferred
 from fedwin.nn.statistics import rescaling_error, standardisation_error, widen
+
+
+class Inference(NamedTuple):
+    """One pass of DCN with a bank."""
+
+    bank: Tensor  # [rows, 2 or 4, C]
+    noise: Tensor | None  # [2, N, C], by which each image's bank is widened
+    affine: list[Tensor]  # the layer's scale and shift, unless the bank's rows have their own
+    standardiser: Standardiser
+    rescaler: Rescaler
+    target: list[Tensor]  # the mean, variance, scale and shift of Eq. 9 and 12, if there is a regression
+    scale_free: bool
+    eps: float
+
+
+class Inferred(NamedTuple):
+    """What normalises each image, all [N, C]; Eq. 9 + 12; w [N, C]; and Eq. 8 [N, rows, C]."""
+
+    mean: Tensor
+    var: Tensor
+    scale: Tensor
+    shift: Tensor
+    error: Tensor | None
+    weight: Tensor
+    distance: Tensor
 
 
 def planar(x: Tensor) -> Tensor:

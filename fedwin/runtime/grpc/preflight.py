@@ -8,9 +8,8 @@ from typing import Literal, get_args
 from urllib.parse import urlsplit
 
 from fedwin import __version__
-from fedwin.runtime.grpc.greeting import Welcome
-from fedwin.runtime.grpc.joining import Disconnected, Refused, Step, join, leave, open_channel
-from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc.connection import Disconnected, Refused, Step, Welcome, join, leave, open_channel
+from fedwin.runtime.grpc.kits import SiteKit
 
 STEPS = ("host", "port", *get_args(Step))
 PATIENCE = 10  # seconds, for the port

@@ -19,11 +19,9 @@ from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.errors import UserError
 from fedwin.federation import protocol
-from fedwin.runtime.grpc.fleet_client import Connection, Dropped
+from fedwin.runtime.grpc.connection import Connection, Disconnected, Dropped
 from fedwin.runtime.grpc.flower import TooLarge, objects
-from fedwin.runtime.grpc.joining import Disconnected
-from fedwin.runtime.grpc.kits.expiry import Reminder
-from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc.kits import Reminder, SiteKit
 
 logger = logging.getLogger(__name__)
 

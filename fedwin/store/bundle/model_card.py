@@ -6,9 +6,8 @@ from collections.abc import Iterable, Iterator
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ModelConfig
 from fedwin.data import Preprocessing
-from fedwin.data.tensors import MEAN, STD
-from fedwin.data.volumes.grid import sides
-from fedwin.data.volumes.steps import VolumeSteps
+from fedwin.data.augmentation import MEAN, STD
+from fedwin.data.volumes.grid import VolumeSteps, sides
 from fedwin.recipe import Recipe
 from fedwin.store.bundle.metadata import (
     EPISODES_NOTE,

@@ -17,31 +17,30 @@ from fedwin.data.images.reader import UnreadableImage
 from fedwin.data.inputs import Sample, inputs_of
 from fedwin.data.listing import some
 from fedwin.data.remarks import MASK_LIKE, ODD_FILES, Flag, Remark
-from fedwin.data.volumes.cached import Volumes
+from fedwin.data.volumes.volume import Volumes
 from fedwin.devices.memory import short_of_memory
 from fedwin.errors import UserError
 from fedwin.federation.tensors import mismatch, under
 from fedwin.files import write_atomically
 from fedwin.models.running import Collect, batches_of, joined, pick_device, predictions_of
 from fedwin.nn import set_domain
-from fedwin.probes.model import WithProbes
-from fedwin.probes.readout import resized
+from fedwin.probes.model import WithProbes, resized
 from fedwin.recipe import Recipe
 from fedwin.store.bundle.explanation import Explainer
-from fedwin.store.bundle.familiarity import logits_and_distance
 from fedwin.store.bundle.files import (
     BACKBONE,
     DESCRIPTION,
     PROBES,
     WEIGHTS,
+    SiteModel,
+    load_site_model,
     read_tensors,
     read_weights,
     save_bundle,
     write_description,
 )
 from fedwin.store.bundle.metadata import Refit, read_description
-from fedwin.store.bundle.network import read_plan, restore_model, restore_probes
-from fedwin.store.bundle.site_model import SiteModel, load_site_model
+from fedwin.store.bundle.model import logits_and_distance, read_plan, restore_model, restore_probes
 from fedwin.tasks import Decision, Segmentation, build_task
 from fedwin.trees import merged
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedwin.analysis.study import Analysis
+from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.files import write_atomically
 from fedwin.reports.study_page import write_study_report
@@ -20,8 +20,17 @@ from fedwin.reports.table import Table
 from fedwin.reports.tracking import track_afterwards
 from fedwin.runtime.pool import Job, WorkerLost, log_here
 from fedwin.runtime.simulation import local_pool, place
-from fedwin.store.study_folder import DEEPALL, Design, RunKey, StudyFolder
-from fedwin.store.study_runs import Candidate, chosen_runs, finished_runs, undecided, write_results
+from fedwin.store.study_folder import (
+    DEEPALL,
+    Candidate,
+    Design,
+    RunKey,
+    StudyFolder,
+    chosen_runs,
+    finished_runs,
+    undecided,
+    write_results,
+)
 from fedwin.words import counted, duration_text
 from fedwin.workflows.run import run_simulation
 from fedwin.workflows.study.design import NO_CHOICE, Planner, joined, narrowed

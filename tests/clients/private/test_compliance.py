@@ -8,7 +8,7 @@ from fedwin.clients.private.compliance import check_compliance
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import MethodConfig, RunConfig
-from fedwin.data import transforms
+from fedwin.data import augmentation
 from fedwin.errors import UserError
 from fedwin.methods import Method, build_method, build_model, built_in
 from fedwin.methods.win import Win
@@ -103,7 +103,7 @@ def test_a_users_transform_may_not_carry_one_image_into_the_next(plan, monkeypat
     keys, model = plan.data.augment.transform, around(nn.Identity())
     monkeypatch.setattr(keys, "_target_", "torchvision.transforms.v2.RandomVerticalFlip")
     check_compliance(plan, Method(plan.method), model)
-    monkeypatch.setattr(transforms, "own_transform", lambda keys: Ghosting())
+    monkeypatch.setattr(augmentation, "own_transform", lambda keys: Ghosting())
     with pytest.raises(UserError, match="depends on earlier ones"):
         check_compliance(plan, Method(plan.method), model)
 

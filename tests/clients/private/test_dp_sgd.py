@@ -14,7 +14,13 @@ from fedwin.clients.step import Batch
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
-from fedwin.data.tensors import apply_changes, apply_second_draw, draw_changes, move_masks, with_second_draw
+from fedwin.data.augmentation import (
+    apply_changes,
+    apply_second_draw,
+    draw_changes,
+    move_masks,
+    with_second_draw,
+)
 from fedwin.errors import UserError
 from fedwin.nn import use_reference
 from fedwin.nn.draws import Draws

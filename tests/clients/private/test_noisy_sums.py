@@ -18,11 +18,10 @@ from fedwin.federation import protocol
 from fedwin.federation.accounting import Mechanism
 from fedwin.federation.protocol import BACKBONE, DESCRIBE, EPISODE, SUMS
 from fedwin.federation.secure.layout import as_tensor
-from fedwin.probes import noise
-from fedwin.probes.backbone import Backbone
-from fedwin.probes.readout import layout_of
+from fedwin.probes import sums as noise
+from fedwin.probes.backbone import Backbone, fetch_weights
+from fedwin.probes.model import layout_of
 from fedwin.probes.sums import SumsLayout, groups_of
-from fedwin.probes.weights import fetch_weights
 
 LAYOUTS = pytest.mark.parametrize("layout", [SumsLayout([6], 3, False), SumsLayout([6], 3, True)])
 

@@ -14,12 +14,11 @@ import torch
 import yaml
 
 from benchmarks.federations import free_port
+from fedwin.configs.command_schema import ProvisionConfig
 from fedwin.configs.compose import compose
-from fedwin.configs.provision_schema import ProvisionConfig
 from fedwin.federation.protocol import DESCRIBE
-from fedwin.runtime.grpc.fleet_client import Connection
-from fedwin.runtime.grpc.kits.server import ServerKit
-from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc.connection import Connection
+from fedwin.runtime.grpc.kits import ServerKit, SiteKit
 from fedwin.runtime.grpc.superlink import open_superlink
 from fedwin.strategies.exchange import Exchange
 from fedwin.workflows.provision import provision

@@ -12,9 +12,9 @@ from flwr.app import Error, Message
 from fedwin import node, serve, status
 from fedwin.federation.protocol import DESCRIBE, TRAIN, DataReport, Failure, Request, encode
 from fedwin.runtime import grid as simulated
-from fedwin.runtime.grpc import flower, joining
-from fedwin.runtime.grpc.fleet_client import Disconnected, Dropped
-from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc import connection, flower
+from fedwin.runtime.grpc.connection import Disconnected, Dropped
+from fedwin.runtime.grpc.kits import SiteKit
 from fedwin.store.run_folder import RunFolder
 from fedwin.strategies.exchange import send
 
@@ -79,7 +79,7 @@ def test_a_wrong_clock_is_named(grid, refusal, monkeypatch):
 
 @pytest.mark.parametrize("version", ["0.1.0", "99.0.0"])
 def test_another_release_is_named(grid, refusal, monkeypatch, version):
-    monkeypatch.setattr(joining, "__version__", version)
+    monkeypatch.setattr(connection, "__version__", version)
     assert f"the node runs fedwin '{version}'" in refusal()
 
 
@@ -137,7 +137,7 @@ def test_a_site_cannot_answer_for_another(grid, connect, ask):
 
 
 def test_a_node_that_dropped_its_request_does_not_hold_the_round_open(grid, connect, ask, monkeypatch):
-    monkeypatch.setattr("fedwin.runtime.grpc.fleet_server.LONG_POLL", 0.01)
+    monkeypatch.setattr("fedwin.runtime.grpc.superlink.LONG_POLL", 0.01)
     site = connect("a")
     ids = grid.push_messages(ask(grid, "a")[1])
     assert site.poll() and not site.poll()

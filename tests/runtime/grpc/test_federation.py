@@ -23,19 +23,17 @@ from fedwin import serve, status, stop
 from fedwin.clients import handlers
 from fedwin.clients.app import app as client_app
 from fedwin.clients.setup import Setup
+from fedwin.configs.command_schema import NodeConfig
 from fedwin.configs.compose import compose
-from fedwin.configs.deployment_schema import NodeConfig
 from fedwin.configs.schema import RunConfig
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Request, Update, decode, encode, pack
-from fedwin.runtime.grpc.fleet_client import Connection, Disconnected, Dropped
-from fedwin.runtime.grpc.kits.server import ServerKit
-from fedwin.runtime.grpc.kits.site import SiteKit
-from fedwin.runtime.grpc.kits.vouching import CERTIFICATES
+from fedwin.runtime.grpc.connection import Connection, Disconnected, Dropped
+from fedwin.runtime.grpc.kits import ServerKit, SiteKit
+from fedwin.runtime.grpc.vouching import CERTIFICATES
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.checkpoint import load_checkpoint
-from fedwin.store.run_folder import RunFolder
-from fedwin.store.server_files import ServerFiles
+from fedwin.store.run_folder import RunFolder, ServerFiles
 from fedwin.workflows.run import run_simulation
 
 A, B, C, D = NAMES = [f"hospital_0{number}" for number in range(1, 5)]

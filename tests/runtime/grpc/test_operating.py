@@ -17,13 +17,13 @@ from fedwin import node, serve, status, stop
 from fedwin.clients.setup import Setup
 from fedwin.errors import UserError
 from fedwin.federation.protocol import DESCRIBE, Failure
-from fedwin.runtime.grpc import fleet_client, flower, joining, preflight, resident
-from fedwin.runtime.grpc.fleet_client import Connection, Disconnected, Dropped
-from fedwin.runtime.grpc.fleet_server import GuardedFleet
-from fedwin.runtime.grpc.kits import certificates, expiry
-from fedwin.runtime.grpc.kits.server import ServerKit
-from fedwin.runtime.grpc.kits.site import SiteKit
-from fedwin.store.server_files import ServerFiles
+from fedwin.runtime.grpc import connection, flower, preflight, resident
+from fedwin.runtime.grpc import keys as certificates
+from fedwin.runtime.grpc import kits as expiry
+from fedwin.runtime.grpc.connection import Connection, Disconnected, Dropped
+from fedwin.runtime.grpc.kits import ServerKit, SiteKit
+from fedwin.runtime.grpc.superlink import GuardedFleet
+from fedwin.store.run_folder import ServerFiles
 from fedwin.strategies import attendance
 from fedwin.strategies.attendance import Attendance
 
@@ -75,7 +75,7 @@ def test_a_preflight_names_each_fault(kits, grid, try_node, step, tmp_path, monk
     elif step == "name":
         (kits.site("a") / "site.key").write_bytes((kits.site("b") / "site.key").read_bytes())
     else:
-        monkeypatch.setattr(joining, "__version__", "99.0.0")
+        monkeypatch.setattr(connection, "__version__", "99.0.0")
     code, steps = try_node(f"data.path={tmp_path / 'absent'}")
     place = preflight.STEPS.index(step)
     expected = ["ok"] * place + ["failed"] + ["not"] * (len(preflight.STEPS) - place - 1) + ["failed"]
@@ -145,7 +145,7 @@ def test_a_waiting_server_warns_takes_a_renewed_certificate_and_stops(
     kits, server_keys, try_node, tmp_path, capsys, monkeypatch
 ):
     run, codes = tmp_path / "run", []
-    monkeypatch.setattr(fleet_client, "BEATS", 100)
+    monkeypatch.setattr(connection, "BEATS", 100)
     kits.change("renew=true", "days=10")
     keys = [f"kit={kits.server}", *server_keys, f"out={run}"]
     server = threading.Thread(target=lambda: codes.append(serve.main(keys)), daemon=True)
@@ -280,11 +280,11 @@ def test_a_piece_with_another_hash_makes_the_reply_malformed(grid, connect, aske
 
 def test_heartbeats_pass_a_stalled_upload_which_is_then_named(kits, grid, asked, tunnel, monkeypatch):
     kit, content = SiteKit.open(kits.site("a")), flower.Parcel.content
-    monkeypatch.setattr(fleet_client, "BEATS", 100)
-    monkeypatch.setattr(fleet_client, "leave", lambda *_: None)
+    monkeypatch.setattr(connection, "BEATS", 100)
+    monkeypatch.setattr(connection, "leave", lambda *_: None)
     with tunnel(kits.port) as proxy, contextlib.closing(Connection(kit, kit.address, proxy.url, 10)) as site:
         _, reply = asked(site)
-        monkeypatch.setattr(fleet_client, "OBJECT_TIMEOUT", 0.3)
+        monkeypatch.setattr(connection, "OBJECT_TIMEOUT", 0.3)
         monkeypatch.setattr(flower.Parcel, "content", lambda *about: proxy.stalled.add(0) or content(*about))
         with pytest.raises(Disconnected, match="the link is down, or slower than"):
             site.send(reply)

@@ -12,11 +12,9 @@ import yaml
 
 from fedwin import __main__, provision, serve
 from fedwin.errors import UserError
-from fedwin.runtime.grpc.kits import certificates
-from fedwin.runtime.grpc.kits.authority import Authority
-from fedwin.runtime.grpc.kits.folder import write_secret
-from fedwin.runtime.grpc.kits.server import ServerKit
-from fedwin.runtime.grpc.kits.site import SiteKit
+from fedwin.runtime.grpc import keys as certificates
+from fedwin.runtime.grpc.keys import Authority, write_secret
+from fedwin.runtime.grpc.kits import ServerKit, SiteKit
 
 
 def files(folder):

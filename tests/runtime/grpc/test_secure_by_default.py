@@ -11,13 +11,13 @@ from PIL import Image
 import fedwin
 from fedwin import node, serve
 from fedwin.clients.policy import read_policy
-from fedwin.configs.deployment_schema import ServeConfig
+from fedwin.configs.command_schema import ServeConfig
 from fedwin.configs.resume import compose_served
 from fedwin.federation import protocol
 from fedwin.federation.secure.layout import MASKED
-from fedwin.runtime.grpc.kits import certificates
-from fedwin.runtime.grpc.kits.authority import Authority
-from fedwin.runtime.grpc.kits.vouching import CERTIFICATES
+from fedwin.runtime.grpc import keys as certificates
+from fedwin.runtime.grpc.keys import Authority
+from fedwin.runtime.grpc.vouching import CERTIFICATES
 from fedwin.store.run_folder import RunFolder
 
 PLAIN = "privacy.secure_aggregation=false"

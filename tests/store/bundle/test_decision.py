@@ -7,7 +7,7 @@ from scipy.special import expit, softmax
 
 from fedwin.errors import UserError
 from fedwin.nn import FedWinNorm2d, set_bank, set_view
-from fedwin.store.bundle.familiarity import logits_and_distance
+from fedwin.store.bundle.model import logits_and_distance
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks import Classification, Decision, Multilabel, Tuning, decide, refitting
 from fedwin.tasks.decision import MARGINS, TEMPERATURES

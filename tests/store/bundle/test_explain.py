@@ -15,8 +15,7 @@ import fedwin
 from fedwin.data import Preprocessing, to_tensor
 from fedwin.errors import UserError
 from fedwin.predict import main
-from fedwin.store.bundle.explanation import GAP, SIDE, Explainer, check_explainable, overlay
-from fedwin.store.bundle.gradcam import GradCam
+from fedwin.store.bundle.explanation import GAP, SIDE, Explainer, GradCam, check_explainable, overlay
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.tasks import Decision, Multilabel, Segmentation
 

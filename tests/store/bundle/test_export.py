@@ -6,9 +6,9 @@ import pytest
 
 from fedwin import export
 from fedwin.data import read_image
-from fedwin.store.bundle.onnx_file import open_session
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.workflows import export as workflow
+from fedwin.workflows.export import open_session
 
 pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")

@@ -4,16 +4,15 @@ import pytest
 from support import write_sites
 
 from fedwin.configs import defaults
+from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.compose import compose, read_arguments
 from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.study_schema import StudyConfig
 from fedwin.errors import UserError
 from fedwin.store.study_folder import RunKey, StudyFolder
 from fedwin.study import main
 from fedwin.workflows.study import TimeLeft
-from fedwin.workflows.study.arms import arm_configs
-from fedwin.workflows.study.design import Planner, joined
+from fedwin.workflows.study.design import Planner, arm_configs, joined
 
 
 def study(*arguments):

@@ -7,8 +7,7 @@ from support import write_sites
 
 import fedwin
 from fedwin.errors import UserError
-from fedwin.store.study_folder import RunKey
-from fedwin.store.study_runs import chosen_runs, finished_runs
+from fedwin.store.study_folder import RunKey, chosen_runs, finished_runs
 from fedwin.study import main
 
 SWEEP = {"train.lr": [1, 2]}

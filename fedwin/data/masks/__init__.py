@@ -1,1 +1,0 @@
-"""From a mask's file to a class for each pixel."""

@@ -1,1 +1,0 @@
-"""Numba kernels for float32 maps in channels-last order."""

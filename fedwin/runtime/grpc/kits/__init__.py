@@ -1,1 +1,0 @@
-"""The files that let a server and its sites know each other: certificates, keys and the registry."""
