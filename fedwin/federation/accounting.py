@@ -6,9 +6,9 @@ import math
 import warnings
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from types import ModuleType
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from fedwin.configs.schema import TrainingKeys
 from fedwin.errors import UserError
@@ -158,6 +158,17 @@ class Spent:
     sample_rate: float | None = None
     noise_multiplier: float | None = None
     probe_noise: float | None = None
+
+
+def spent_record(plan: TrainingKeys, spent: Spent | None, unit: Unit | None) -> dict[str, Any]:
+    """What a private run adds to a training site's entry in the summary. A silent site may have spent all."""
+    if plan.privacy.epsilon is None:
+        return {}
+    told = asdict(spent) if spent else {"epsilon": plan.privacy.epsilon}
+    return {
+        "privacy": {"unit": unit or "image"}
+        | {key: value for key, value in told.items() if value is not None}
+    }
 
 
 @functools.lru_cache(maxsize=256)

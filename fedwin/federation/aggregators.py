@@ -87,7 +87,7 @@ def capped(shares: dict[str, float], most: float | None) -> dict[str, float]:
 
 
 def update_norm(weights: Tensors, start: Tensors, model: torch.nn.Module) -> float:
-    """Over the model's parameters: running statistics can be of any size."""
+    """The norm of the change in the model's parameters. Running statistics can be of any size."""
     names = dict(model.named_parameters()).keys() & weights.keys()
     return norm(weights[name] - start[name] for name in sorted(names))
 

@@ -4,9 +4,10 @@ A summary has four rows: the mean and deviation of per-image means, and of per-i
 With `bank=per_site` two more follow, the site's scale and shift. A bank is [sources, 2, channels]
 (mean and variance), or [sources, 4, channels] with scale and shift.
 
-Under secure aggregation the server has no summaries, only the sum of their `moments`. It keeps that under
-the name `SUM`, and under each contributing site's name the round in which it was made.
+Under secure aggregation the server has no summaries, only the sum of their `moments`: a `SummedRows`.
 """
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,8 +54,8 @@ def episodes_due(settings: MethodConfig, number: int) -> bool:
 
 
 def moments_shape(model: nn.Module, settings: MethodConfig, number: int) -> tuple[int, int]:
-    """The spread between sites is summed only in the rounds that use it."""
-    return ROW + SPREAD * episodes_due(settings, number), sum(layer_widths(model).values())
+    """The shape of a round's sum. The spread between sites is summed only in the rounds that use it."""
+    return ROW + SPREAD if episodes_due(settings, number) else ROW, sum(layer_widths(model).values())
 
 
 def moments(summary: Tensor) -> Tensor:
@@ -62,17 +63,39 @@ def moments(summary: Tensor) -> Tensor:
     return torch.cat([summary_row(summary).double(), summary[2:3].double(), summary.double().square()])
 
 
-def summed(total: Tensor, sites: list[str], number: int) -> dict[str, Tensor]:
-    """What stands in the place of these sites' summaries, given the sum of their moments."""
-    return {SUM: total} | {site: torch.tensor(number) for site in sites}
+class SummedRows(NamedTuple):
+    """What stands in the place of these sites' summaries: the sum of their moments, made in that round."""
+
+    total: Tensor
+    sites: list[str]
+    round: int
+
+    @classmethod
+    def read(cls, summaries: dict[str, Tensor]) -> "SummedRows | None":
+        """Undo `tensors`. It gives None for summaries by site, which are float32 whatever their names."""
+        if SUM not in summaries or summaries[SUM].dtype != torch.float64:
+            return None
+        sites = sorted(summaries.keys() - {SUM})
+        return cls(summaries[SUM], sites, int(summaries[sites[0]]) if sites else 0)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """As it travels and is stored: the total under `SUM`, and the round under each site's name."""
+        return {SUM: self.total} | {site: torch.tensor(self.round) for site in self.sites}
 
 
 def is_summed(summaries: dict[str, Tensor]) -> bool:
-    return SUM in summaries and summaries[SUM].dtype == torch.float64
+    return SummedRows.read(summaries) is not None
 
 
 def contributors(summaries: dict[str, Tensor]) -> list[str]:
-    return sorted(summaries.keys() - ({SUM} if is_summed(summaries) else set()))
+    return summed.sites if (summed := SummedRows.read(summaries)) else sorted(summaries)
+
+
+def total_of(statistics: dict[str, Tensor]) -> Tensor:
+    """The sum of the sites' statistics, added in the order of their names unless it came as a sum."""
+    if summed := SummedRows.read(statistics):
+        return summed.total
+    return sum((statistics[site] for site in sorted(statistics)), torch.zeros((), dtype=torch.float64))
 
 
 def episode_summaries(summaries: dict[str, Tensor], seed: int) -> dict[str, Tensor]:
@@ -80,12 +103,12 @@ def episode_summaries(summaries: dict[str, Tensor], seed: int) -> dict[str, Tens
 
     Each channel is drawn on its own, as a sum cannot tell which channels move together between sites.
     """
-    if not is_summed(summaries):
+    if (summed := SummedRows.read(summaries)) is None:
         return summaries
-    if len(summaries[SUM]) == ROW:
+    if len(summed.total) == ROW:
         return {}
-    count = len(contributors(summaries))
-    mean = summaries[SUM] / count
+    count = len(summed.sites)
+    mean = summed.total / count
     centre, squares = mean[[0, ROW]], mean[ROW + 1 :]
     between, within = (squares[[0, 2]] - centre.square()).clamp(min=0).sqrt(), squares[[1, 3]].sqrt()
     draws = torch.randn(count, *centre.shape, generator=torch.Generator().manual_seed(seed)).double()
@@ -106,12 +129,12 @@ class Bank:
     """The rows of the sites that sent `summaries`, pooled or one by one, as `kind` says."""
 
     def __init__(self, summaries: dict[str, Tensor], kind: str) -> None:
-        self.sites, self.kind = contributors(summaries), kind
-        self.summed_in = int(summaries[self.sites[0]]) if is_summed(summaries) else None
-        known = [summaries[site] for site in self.sites if self.summed_in is None]
+        self.sites, self.kind, summed = contributors(summaries), kind, SummedRows.read(summaries)
+        self.summed_in = summed.round if summed else None
+        known = [] if summed else [summaries[site] for site in self.sites]
         rows = [torch.cat([summary_row(summary[:4]), summary[4:]]) for summary in known]
         self.rows = torch.stack(rows) if rows else torch.empty(0)
-        self._total = self.rows.double().sum(0) if self.summed_in is None else summaries[SUM][:ROW]
+        self._total = summed.total[:ROW] if summed else self.rows.double().sum(0)
 
     def without(self, site: str | None = None) -> Tensor | None:
         """The bank of every site but this one, or None if there is no other."""
@@ -127,7 +150,7 @@ class Bank:
 
     def as_sum(self) -> dict[str, Tensor]:
         """The sum of the rows and whose they are, from which each site makes its own bank. Empty if none."""
-        return {} if self.summed_in is None else summed(self._total, self.sites, self.summed_in)
+        return {} if self.summed_in is None else SummedRows(self._total, self.sites, self.summed_in).tensors()
 
     def sent_to(self, sites: list[str], *, whole: bool = False) -> dict[str, Tensor]:
         """A client's banks, by site. Unless they are `whole`, each leaves that site out.

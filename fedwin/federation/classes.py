@@ -78,7 +78,7 @@ def disagreement(data: DataConfig, site: str, names: list[str], classes: list[st
         return (lacking if len(odd) == len(lacking) == 1 else close or ["CLASS"])[0]
 
     entries = {name: meant(name) for name in odd[:MOST_SHOWN]}
-    blank = ", with the other sites' name for CLASS" * ("CLASS" in entries.values())
+    blank = ", with the other sites' name for CLASS" if "CLASS" in entries.values() else ""
     key = _label_map(entries if alone else {site: entries})
     return f"{found} {key} joins them{blank}. The value null leaves a label out."
 

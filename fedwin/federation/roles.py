@@ -22,7 +22,7 @@ class Roles:
 
     @classmethod
     def of(cls, model: nn.Module, private: set[str], local: set[str]) -> "Roles":
-        """A parameter that takes no gradient is frozen, unless it is private."""
+        """Sort a model's tensors. A parameter that takes no gradient is frozen, unless it is private."""
         parameters = model.named_parameters(remove_duplicate=False)
         names = model.state_dict().keys() - private
         held = held_names(model) & names
@@ -36,5 +36,5 @@ class Roles:
 
 
 def copies(tensors: Tensors, names: Collection[str]) -> Tensors:
-    """Of the named tensors, on the CPU."""
+    """Copies of the named tensors, on the CPU."""
     return to_host({name: tensor for name, tensor in tensors.items() if name in names})

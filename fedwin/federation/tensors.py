@@ -24,7 +24,7 @@ class DamagedFile(UserError):
 
 
 def dump(header: dict[str, Any], tensors: Tensors) -> bytes:
-    """The header holds a CRC-32 of the whole file, taken with zeros in its own place."""
+    """The bytes of a file. Its header holds a CRC-32 of the whole, taken with zeros in its own place."""
     text = json.dumps({"crc32": _BLANK.decode(), **header}, allow_nan=False)
     content = safetensors.torch.save(tensors, {"fedwin": text})
     start = content.index(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedwin.federation.bank import ROW, Bank, episode_summaries, moments, others_bank, summed
+from fedwin.federation.bank import ROW, Bank, SummedRows, episode_summaries, moments, others_bank
 from fedwin.federation.secure import identity
 from fedwin.federation.secure.cohort import context_of, threshold_of
 from fedwin.federation.secure.layout import Layout, OutOfRange
@@ -221,7 +221,7 @@ def test_the_mean_is_within_the_stated_error_at_any_size():
 def test_summed_moments_give_the_same_banks_and_the_same_spread():
     torch.manual_seed(0)
     summaries = {name: torch.rand(4, 50) * torch.logspace(-2, 0.5, 50) for name in "abcd"}
-    total = summed(sum(map(moments, summaries.values())), [*summaries], 3)
+    total = SummedRows(sum(map(moments, summaries.values())), [*summaries], 3).tensors()
     plain, secure = Bank(summaries, "pooled"), Bank(total, "pooled")
     assert secure.without(None).equal(plain.without(None))
     own = moments(summaries["b"])[:ROW]

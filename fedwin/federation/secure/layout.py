@@ -26,12 +26,12 @@ LARGEST_STATISTIC = 2**18  # numbers in a buffer. A larger one is treated as a p
 
 
 class OutOfRange(ValueError):
-    """To clip it would change the model in silence."""
+    """A number is too large to be masked. To clip it would change the model in silence."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Both sides make it from what the server sent.
+    """The place of each tensor among the summed numbers. Both sides make it from what the server sent.
 
     Short numbers are each parameter's change and the method's terms. Long ones are a 1, which tells whether
     the masks have cancelled; running statistics; and a summary's moments.
@@ -81,7 +81,8 @@ class Layout:
         for name, values in self._short_values(weights, terms):
             _require_within(name, values, SHORT_LIMIT)
             scaled = values.mul_(fraction * SHORT_SCALE).round_().reshape(-1)
-            short[place : (place := place + len(scaled))] = scaled
+            short[place : place + len(scaled)] = scaled
+            place += len(scaled)
         long = [torch.ones(1, dtype=torch.float64)]
         for name in self.statistics:
             _require_within(name, weights[name], LONG_LIMIT)

@@ -7,9 +7,9 @@ sites, and a *proof* from each. The server passes a proof on where two marks are
 from dataclasses import dataclass
 
 from cryptography.hazmat.primitives import hashes, hmac
-from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
 from fedwin.data.labels import name_key
+from fedwin.federation.secure.cohort import agreed, public_key
 
 DIGITS = 16  # hexadecimal, of a mark and of a proof. A tag is the two, end to end
 Tags = dict[str, list[str]]  # a site's for each other site, with its names in one secret order
@@ -24,11 +24,11 @@ class Namer:
 
     @property
     def key(self) -> str:
-        return X25519PrivateKey.from_private_bytes(self.secret).public_key().public_bytes_raw().hex()
+        return public_key(self.secret)
 
     def tags(self, peers: dict[str, str]) -> Tags:
         names, own = sorted(self.names, key=lambda name: _keyed(self.secret, "order", name)), self.key
-        pairs = {peer: self._pair_key(key) for peer, key in peers.items()}
+        pairs = dict(zip(peers, agreed(self.secret, peers.values()), strict=True))
         return {
             peer: [_keyed(pair, "mark", name) + _keyed(pair, own, name) for name in names]
             for peer, pair in pairs.items()
@@ -36,16 +36,13 @@ class Namer:
 
     def proven(self, peers: dict[str, str], proofs: list[str]) -> list[str]:
         """The names for which there is a proof that another site has them. Its own proofs do not count."""
-        pairs, given = {key: self._pair_key(key) for key in {*peers.values()} - {self.key}}, set(proofs)
+        keys, given = [key for key in peers.values() if key != self.key], set(proofs)
+        pairs = dict(zip(keys, agreed(self.secret, keys), strict=True))
         return [
             name
             for name in self.names
             if any(_keyed(pair, key, name) in given for key, pair in pairs.items())
         ]
-
-    def _pair_key(self, key: str) -> bytes:
-        other = X25519PublicKey.from_public_bytes(bytes.fromhex(key))
-        return X25519PrivateKey.from_private_bytes(self.secret).exchange(other)
 
 
 def proofs_for(site: str, tags: dict[str, Tags]) -> list[str | None]:

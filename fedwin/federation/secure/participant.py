@@ -24,7 +24,7 @@ Step = Literal["share", "mask", "confirm", "reveal", "done"]
 
 
 class Participant(BaseModel):
-    """It holds the attempt's secrets, and belongs in memory: restored from a disk, it could mask twice."""
+    """A site's secrets for one attempt. It belongs in memory: restored from a disk, it could mask twice."""
 
     model_config = ConfigDict(ser_json_bytes="hex", val_json_bytes="hex", hide_input_in_errors=True)
 

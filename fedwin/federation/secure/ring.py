@@ -21,7 +21,7 @@ Mask = tuple[bytes, int]  # a key, and 1 to add its stream or -1 to subtract it
 
 @dataclass
 class Numbers:
-    """Its operations work in place."""
+    """A site's terms, or a sum of them, in fixed point. Its operations work in place."""
 
     short: np.ndarray  # int32, which wraps around
     long: int

@@ -15,7 +15,8 @@ _PRIMES = {32: 2**255 - 19, 48: 2**384 - 2**128 - 2**96 + 2**32 - 1}  # by their
 
 def create_shares(secret: bytes, threshold: int, count: int) -> list[bytes]:
     """`count` shares, of which any `threshold` give the secret. Each is an index and a value."""
-    prime = _PRIMES[size := len(secret) + SPARE_BYTES]
+    size = len(secret) + SPARE_BYTES
+    prime = _PRIMES[size]
     coefficients = [*(secrets.randbelow(prime) for _ in range(threshold - 1)), int.from_bytes(secret)]
     shares = []
     for index in range(1, count + 1):
@@ -28,7 +29,8 @@ def create_shares(secret: bytes, threshold: int, count: int) -> list[bytes]:
 
 def combine_shares(shares: Sequence[bytes]) -> bytes:
     """The secret of `threshold` shares. Raises `ValueError` if they do not fit together."""
-    prime = _PRIMES[size := len(shares[0]) - INDEX_BYTES]
+    size = len(shares[0]) - INDEX_BYTES
+    prime = _PRIMES[size]
     weights = _lagrange_weights(tuple(int.from_bytes(share[:INDEX_BYTES]) for share in shares), prime)
     values = (int.from_bytes(share[INDEX_BYTES:]) for share in shares)
     secret = sum(weight * value for weight, value in zip(weights, values, strict=True)) % prime
