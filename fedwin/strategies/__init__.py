@@ -1,1 +1,1 @@
-"""The server: the ServerApp, its round loop, aggregation, the bank and meta-episodes."""
+"""The server: `rounds.py` conducts a run, and `server.py` holds each step of it."""

@@ -2,209 +2,198 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from flwr.serverapp import Grid
 from torch import Tensor
 
 from fedwin.configs.plan import Plan
 from fedwin.configs.privacy_schema import OR_PLAIN
+from fedwin.configs.schema import ProbeConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol, tensors
 from fedwin.federation.accounting import probe_noise
-from fedwin.federation.protocol import Evaluation, Holding, Packet, Update, pack
-from fedwin.federation.secure.layout import Layout, as_tensor
-from fedwin.federation.secure.messages import Breach
-from fedwin.federation.secure.ring import LONG_BYTES
+from fedwin.federation.bank import contributors, total_of
+from fedwin.federation.protocol import Evaluation, Holding, Packet, pack
+from fedwin.federation.rounds import ServerRound
+from fedwin.federation.secure.layout import as_tensor
+from fedwin.federation.secure.messages import Breach, TooFew
 from fedwin.federation.tensors import DamagedFile, mismatch
 from fedwin.files import read_tensor_file, write_atomically
-from fedwin.probes.episodes import Episode, best_scale, cut_off, mean_over, network_share, shares_of
+from fedwin.probes.episodes import Episode, best_scale, mean_over, shares_of
 from fedwin.probes.readout import Readout, layout_of
 from fedwin.probes.solving import Probes, solve
-from fedwin.probes.sums import SumsLayout
 from fedwin.probes.weights import fetch_weights
 from fedwin.store.bundle.metadata import EpisodeRecord, ProbeRecord, ProbesRecord
-from fedwin.strategies.attempt import Repeated
-from fedwin.strategies.exchange import Replies, send
-from fedwin.strategies.fedwin import FedWinStrategy
-from fedwin.strategies.replies import LARGEST_STATISTIC
-from fedwin.strategies.secure import SecureSum
+from fedwin.store.run_folder import RunFolder
+from fedwin.strategies.checks import LARGEST_STATISTIC
+from fedwin.strategies.collector import Collector, Work
+from fedwin.strategies.exchange import Exchange
+from fedwin.strategies.secure import Repeated
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
 
-WHEN = "Summing for the probes"
 KEPT_TOTAL, FORMAT = "probe_sums.safetensors", 1  # in the folder of a run that has yet to finish
+
+
+class NoProbes(UserError):
+    """The sites' sums do not give probes. The text is the cause."""
 
 
 @dataclass(frozen=True)
 class Fitted:
     probes: Probes
-    unfamiliar_above: float | None
+    episodes: list[Episode]  # of the weighed probes
     record: ProbesRecord
 
 
-def hand_over(grid: Grid, strategy: FedWinStrategy, clients: list[str]) -> None:
+def hand_over(
+    exchange: Exchange, number: int, probe: ProbeConfig, clients: list[str], *, unseen: bool
+) -> None:
     """Send the frozen weights to the clients that lack them. A failure shows when one is next asked."""
-    ask, deadline = partial(strategy.brief_requests, grid, protocol.BACKBONE), strategy.config.deadline
-    found = strategy.exchange.sort(send(grid, ask(clients=clients), deadline), Holding, lambda *_: None)
+    found = exchange.ask(
+        protocol.BACKBONE, number, {client: {"unseen": unseen} for client in clients}, Holding
+    )
     if lacking := [client for client, reply in found.accepted.items() if not reply.header.holds]:
-        content = fetch_weights(strategy.config.probe)
+        content = fetch_weights(probe)
         logger.info(f"Sending the frozen weights ({len(content) / 1e6:.0f} MB) to {', '.join(lacking)}")
-        requests = ask(clients=lacking, arrays=pack({protocol.FILE: as_tensor(content)}))
-        strategy.exchange.sort(send(grid, requests, deadline), Holding, lambda *_: None)
+        contents = {"unseen": unseen, "weights": pack({protocol.FILE: as_tensor(content)})}
+        exchange.ask(protocol.BACKBONE, number, dict.fromkeys(lacking, contents), Holding)
 
 
-def fit_probes(grid: Grid, strategy: FedWinStrategy, kept_total: Path | None) -> Fitted | None:
-    """From the training sites alone. None, with a note, if a run that has a network gets no sums.
+class Probing:
+    """It fits the probes from the training `sites` alone, which are as in `ServerState`."""
 
-    `kept_total` is the file that keeps a secure total for a resume.
-    """
-    plan, layout = strategy.plan, layout_of(strategy.plan)
-    hand_over(grid, strategy, [*strategy.roster.clients])
-    logger.info(f"Each site now runs {plan.probe.model} over any image that it has not run it on before.")
-    collect = partial(_summed_once, file=kept_total) if plan.privacy.secure_aggregation else _plain_total
-    total, summed = collect(grid, strategy, layout)
-    candidates = solve(layout.read(total), layout, probe_noise(plan)) if summed else None
-    if candidates is None or candidates.known.sum().item() < (1 if layout.findings else 2):
-        cause = (
-            "the sites' sums do not hold two classes. A site sends none under min_images training images or "
-            "with summaries: false in its policy"
-        )
-        if plan.privacy.secure_aggregation and not summed:
-            cause = (
-                "too few sites offer sums to hide each other's. A secure sum needs two, or a policy's "
-                "min_summed_sites, that have min_images training images and summaries: true. Ask for those, "
-                f"or {OR_PLAIN}"
+    def __init__(
+        self, collector: Collector, plan: Plan, server: ServerRound, sites: dict[str, dict[str, Any]]
+    ) -> None:
+        self.collector, self.exchange, self.plan, self.server = collector, collector.exchange, plan, server
+        self.images = {site: facts["train_images"] for site, facts in sites.items()}
+        self.clients, self.layout, self.noise = [*server.images], layout_of(plan), probe_noise(plan)
+
+    def fit(self, folder: RunFolder | None) -> Fitted:
+        """Solve and weigh the probes, or raise `NoProbes`. `folder` is the run's, if it can be resumed."""
+        plan, layout, note = self.plan, self.layout, self.server.note
+        hand_over(self.exchange, self.server.number, plan.probe, self.clients, unseen=False)
+        logger.info(f"Each site now runs {plan.probe.model} over any image that it has not run it on before.")
+        if folder and self.collector.sums_once:
+            total, summed = self._kept_total(folder.path / KEPT_TOTAL)
+        else:
+            total, summed = self._total(self.server)
+        candidates = solve(layout.read(total), layout, self.noise) if summed else None
+        if candidates is None or candidates.known.sum().item() < (1 if layout.findings else 2):
+            raise NoProbes(
+                "the sites' sums do not hold two classes. A site sends none under min_images training images "
+                "or with summaries: false in its policy"
             )
-        if not plan.has_network:
-            raise UserError(f"There can be no probes: {cause}.")
-        strategy.note(f"The model has no probes: {cause}.")
-        return None
-    if silent := sorted(strategy.state.sites.keys() - set(summed)):
-        strategy.note(f"The probes are solved without {', '.join(silent)}, whose sums were not sent.")
-    if unknown := [name for name, known in zip(plan.classes, candidates.known, strict=True) if not known]:
-        strategy.note(
-            f"The probes cannot tell {', '.join(unknown)}: the sums hold no images to learn it from."
+        if silent := sorted(self.images.keys() - set(summed)):
+            note(f"The probes are solved without {', '.join(silent)}, whose sums were not sent.")
+        if unknown := [name for name, known in zip(plan.classes, candidates.known, strict=True) if not known]:
+            note(f"The probes cannot tell {', '.join(unknown)}: the sums hold no images to learn it from.")
+
+        names = list(Readout.of(plan).widths)
+        scores = mean_over([*self._episodes(total, summed, [], len(names)).values()], "scores")
+        shares = shares_of(scores, len(names))
+        played = self._episodes(total, summed, shares.tolist(), 1)
+        record = ProbesRecord(
+            network_share=None,
+            probes={
+                name: ProbeRecord(
+                    weight=shares[row].item(), score=None if scores is None else float(scores[row])
+                )
+                for row, name in enumerate(names)
+            },
+            episodes={
+                site: EpisodeRecord(
+                    images=one.images, left_out=one.left_out, score=next(iter(one.scores), None)
+                )
+                for site, one in played.items()
+            },
         )
+        logger.info(f"Weighed {counted(len(names), 'probe')} by {counted(len(played), 'episode')}.")
+        episodes = [*played.values()]
+        return Fitted(candidates.weighed(shares * best_scale(episodes)), episodes, record)
 
-    names, play = list(Readout.of(plan).widths), partial(_episodes, grid, strategy, total, summed)
-    scores = mean_over([*play([], len(names)).values()], "scores")
-    shares = shares_of(scores, len(names))
-    played = play(shares.tolist(), 1)
-    episodes = [*played.values()]
-    record = ProbesRecord(
-        network_share=network_share(strategy.state.best.score, episodes) if plan.has_network else None,
-        probes={
-            name: ProbeRecord(weight=shares[row].item(), score=None if scores is None else float(scores[row]))
-            for row, name in enumerate(names)
-        },
-        episodes={
-            site: EpisodeRecord(
-                images=each.images, left_out=each.left_out, score=next(iter(each.scores), None)
-            )
-            for site, each in played.items()
-        },
-    )
-    logger.info(f"Weighed {counted(len(names), 'probe')} by {counted(len(played), 'episode')}.")
-    return Fitted(candidates.weighed(shares * best_scale(episodes)), cut_off(episodes), record)
+    def _kept_total(self, file: Path) -> tuple[Tensor, list[str]]:
+        """`_total`, kept in a file with its notes. Without that, a resume would need the very same sites."""
+        if file.exists():
+            with suppress(DamagedFile):
+                header, kept = tensors.load(read_tensor_file(file), FORMAT, file)
+                for text in header["notes"]:
+                    self.server.note(text)
+                return kept[protocol.TOTAL], header["summed"]
+        notes = []
 
+        def note(text: str) -> None:
+            notes.append(text)
+            self.server.note(text)
 
-def _is_possible(sums: Tensor, sites: int, images: int, plan: Plan) -> bool:
-    """Whether so many sites, with so many training images in all, can have these sums."""
-    counts = sums[1 : 2 + layout_of(plan).groups]
-    counted_right = plan.privacy.epsilon is not None or 0 <= counts.min() <= counts.max() <= images
-    return bool(sums[0] == sites and counted_right and sums.abs().max() < LARGEST_STATISTIC)
+        total, summed = self._total(replace(self.server, note=note))
+        if summed:
+            header = {"format": FORMAT, "summed": summed, "notes": notes}
+            write_atomically(file, tensors.dump(header, {protocol.TOTAL: total}))
+        return total, summed
 
+    def _total(self, server: ServerRound) -> tuple[Tensor, list[str]]:
+        """The total of the sites' sums, and the sites that are in it."""
+        collector, size = self.collector, self.layout.size
+        work = Work(
+            kind=protocol.SUMS,
+            server=server,
+            asked={client: {"room": size * collector.statistic_bytes} for client in self.clients},
+            statistic_problem=self._sums_problem,
+            total_problem=lambda total, sites: (
+                None if self._is_possible(total[0], sites) else "their total is impossible"
+            ),
+            total_shape=(1, size),
+        )
+        try:
+            found = collector.gather(self.exchange.send(collector.requests(work)))
+            advice = "\nresume= goes on from here, and no image is computed twice."
+            found.require_quorum("Summing for the probes", server, advice)
+            sums = collector.combine(found.accepted, {}).summaries
+        except TooFew as error:
+            raise NoProbes(
+                f"{error}. A secure sum needs two, or a policy's min_summed_sites, that have min_images "
+                f"training images and summaries: true. Ask for those, or {OR_PLAIN}"
+            ) from error
+        except Repeated as error:
+            raise UserError(
+                "The probes' sums were added before, over other sites, and a second total would expose the "
+                "difference. Resume with the same sites connected as then."
+            ) from error
+        except Breach as error:
+            raise UserError(f"The probes' sums cannot be added: {error}. resume= tries again.") from error
+        return total_of(sums).flatten(), contributors(sums)
 
-def _plain_total(grid: Grid, strategy: FedWinStrategy, layout: SumsLayout) -> tuple[Tensor, list[str]]:
-    """The total, added in the order of the sites' names, and the sites that are in it."""
-    total = torch.zeros(layout.size, dtype=torch.float64)
-
-    def check(client: str, packet: Packet[Update]) -> str | None:
-        own = {site: total for site in strategy.sites_of(client) if site in packet.statistics}
-        if problem := mismatch(packet.statistics, own):
+    def _sums_problem(self, site: str, sums: Tensor) -> str | None:
+        if problem := mismatch({site: sums}, {site: torch.empty(self.layout.size, dtype=torch.float64)}):
             return f"in its sums, {problem}"
-        for site, sums in packet.statistics.items():
-            if not _is_possible(sums, 1, strategy.state.sites[site]["train_images"], strategy.plan):
-                return "its sums hold an impossible number"
-        return None
+        return None if self._is_possible(sums, [site]) else "its sums hold an impossible number"
 
-    clients = [*strategy.roster.clients]
-    requests = strategy.brief_requests(grid, protocol.SUMS, clients=clients, room=total.nbytes)
-    found = strategy.exchange.sort(send(grid, requests, strategy.config.deadline), Update, check)
-    strategy.require_quorum(WHEN, found, "\nresume= goes on from here, and no image is computed twice.")
-    strategy.note_rejected(WHEN, found)
-    sent = {site: sums for packet in found.accepted.values() for site, sums in packet.statistics.items()}
-    for site in sorted(sent):
-        total += sent[site]
-    return total, sorted(sent)
+    def _is_possible(self, sums: Tensor, sites: list[str]) -> bool:
+        """Whether these sites can have these sums. Counts that carry noise can be anything."""
+        counts, images = sums[1 : 2 + self.layout.groups], sum(self.images[site] for site in sites)
+        counted_right = self.noise is not None or 0 <= counts.min() <= counts.max() <= images
+        return bool(sums[0] == len(sites) and counted_right and sums.abs().max() < LARGEST_STATISTIC)
 
+    def _episodes(
+        self, total: Tensor, summed: list[str], shares: list[float], scores: int
+    ) -> dict[str, Episode]:
+        """Each training site's episode, with so many `scores`."""
 
-def _summed_once(
-    grid: Grid, strategy: FedWinStrategy, layout: SumsLayout, file: Path | None
-) -> tuple[Tensor, list[str]]:
-    """Sites refuse a second total over other sites, so without the `file` a resume would need the same."""
-    if file and file.exists():
-        with suppress(DamagedFile):
-            header, kept = tensors.load(read_tensor_file(file), FORMAT, file)
-            for note in header["notes"]:
-                strategy.note(note)
-            return kept[protocol.TOTAL], header["summed"]
-    noted = len(strategy.state.notes)
-    total, summed = _secure_total(grid, strategy, layout)
-    if file and summed:
-        header = {"format": FORMAT, "summed": summed, "notes": strategy.state.notes[noted:]}
-        write_atomically(file, tensors.dump(header, {protocol.TOTAL: total}))
-    return total, summed
+        def check(client: str, reply: Packet[Evaluation]) -> str | None:
+            episodes = {name: site.episode for name, site in reply.header.sites.items() if site.episode}
+            if sorted(episodes) != sorted(self.collector.roster.clients[client]):
+                return "it sent no episode for its own site"
+            return next(filter(None, (episode.problem(scores) for episode in episodes.values())), None)
 
-
-def _secure_total(grid: Grid, strategy: FedWinStrategy, layout: SumsLayout) -> tuple[Tensor, list[str]]:
-    ask = partial(strategy.brief_requests, grid, protocol.SUMS, room=layout.size * LONG_BYTES)
-    server, numbers = strategy.server_round(strategy.state.best.round), Layout.of_sums(layout.size)
-    secure = SecureSum(
-        grid, strategy.exchange, strategy.roster, strategy.plan, server, ask, numbers, "probes"
-    )
-    requests, cohort = secure.begin([*strategy.roster.clients]), secure.attempt.cohort
-    if not cohort.summarising(cohort.offers):  # so no site need compute or pay for sums that cannot leave
-        strategy.note_rejected(WHEN, Replies({}, secure.attempt.rejected, set()))
-        return torch.zeros(layout.size, dtype=torch.float64), []
-    found = secure.gather(send(grid, requests, strategy.config.deadline))
-    strategy.require_quorum(WHEN, found, "\nresume= goes on from here, and no image is computed twice.")
-    strategy.note_rejected(WHEN, found)
-    try:
-        total = secure.unmasked(found.accepted)
-        images = sum(server.images[site] for site in total.summarising)
-        if not _is_possible(total.moments[0], len(total.summarising), images, strategy.plan):
-            raise Breach("their total is impossible, and secure aggregation hides which site is at fault")
-    except Repeated as error:
-        raise UserError(
-            "The probes' sums were added before, over other sites, and a second total would expose the "
-            "difference. Resume with the same sites connected as then."
-        ) from error
-    except Breach as error:
-        raise UserError(f"The probes' sums cannot be added: {error}. resume= tries again.") from error
-    return total.moments[0], total.summarising
-
-
-def _episodes(
-    grid: Grid, strategy: FedWinStrategy, total: Tensor, summed: list[str], shares: list[float], scores: int
-) -> dict[str, Episode]:
-    """Each training site's episode, with so many `scores`."""
-
-    def check(client: str, packet: Packet[Evaluation]) -> str | None:
-        episodes = {name: site.episode for name, site in packet.header.sites.items() if site.episode}
-        if sorted(episodes) != sorted(strategy.sites_of(client)):
-            return "it sent no episode for its own site"
-        return next(filter(None, (episode.problem(scores) for episode in episodes.values())), None)
-
-    ask = partial(strategy.brief_requests, grid, protocol.EPISODE, clients=[*strategy.roster.clients])
-    requests = ask(statistics={protocol.TOTAL: total}, summed=summed, shares=shares)
-    found = strategy.exchange.sort(send(grid, requests, strategy.config.deadline), Evaluation, check)
-    strategy.require_quorum("Weighing the probes", found, "\nresume= goes on from here.")
-    strategy.note_rejected("Weighing the probes", found)
-    sites = (item for packet in found.accepted.values() for item in packet.header.sites.items())
-    return {name: site.episode for name, site in sites if site.episode}
+        contents = {"statistics": {protocol.TOTAL: total}, "summed": summed, "shares": shares}
+        asked = dict.fromkeys(self.clients, contents)
+        found = self.exchange.ask(protocol.EPISODE, self.server.number, asked, Evaluation, check)
+        found.require_quorum("Weighing the probes", self.server)
+        sites = (item for reply in found.accepted.values() for item in reply.header.sites.items())
+        return {name: site.episode for name, site in sites if site.episode}

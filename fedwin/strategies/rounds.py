@@ -1,91 +1,74 @@
-"""A run from the server's side: agree on classes, calibrate, train round by round, and score."""
+"""One run over a grid, from its folder's last checkpoint to its summary."""
 
+import dataclasses
 import logging
 from dataclasses import replace
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.serverapp import Grid
 
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ProbeConfig, RunConfig
 from fedwin.errors import UserError
-from fedwin.federation.classes import run_classes
-from fedwin.federation.protocol import SiteFacts
-from fedwin.federation.tensors import Tensors
-from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.probes.weights import fetch_weights
 from fedwin.reports.tracking import Tracking, track_finished
-from fedwin.store.checkpoint import ServerState, Snapshot, load_checkpoint, save_checkpoint
+from fedwin.store.bundle.files import stored_probes
+from fedwin.store.checkpoint import load_checkpoint, save_checkpoint
 from fedwin.store.run_folder import RunFolder
-from fedwin.store.summary import write_metrics, write_summary
-from fedwin.strategies.absentees import absentees, joined, only, take_in, unseen_at_the_end
-from fedwin.strategies.attendance import Attendance
-from fedwin.strategies.describing import agreed_sites, describe_sites
-from fedwin.strategies.exchange import Exchange, send
-from fedwin.strategies.fedwin import FedWinStrategy, SitesLost
-from fedwin.strategies.latecomers import score_latecomers
-from fedwin.strategies.narration import RoundLog
+from fedwin.store.summary import NO_REPLY, write_metrics, write_summary
+from fedwin.strategies.attendance import Attendance, Census
+from fedwin.strategies.exchange import Exchange
 from fedwin.strategies.probing import KEPT_TOTAL
-from fedwin.strategies.release import release_model
+from fedwin.strategies.progress import RoundLog
+from fedwin.strategies.server import Release, Server, first_state
+from fedwin.tasks import Decision
+from fedwin.tasks.metrics import mean
 
 logger = logging.getLogger(__name__)
 
-REPEATS = 2  # of a round that broken connections spoil
-
 
 def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
-    """Take the run in `folder` from its last checkpoint to its summary."""
-    config, roster = folder.config(), folder.roster()
+    """Start, resume or finish the run in `folder`. The grid stays open, and can serve another run."""
+    config, roster, saved = folder.config(), folder.roster(), load_checkpoint(folder.path)
     torch.set_num_threads(config.threads)
-    saved = load_checkpoint(folder.path)
-    exchange = Exchange(None if roster.simulated else folder.record_receipt)
+    exchange = Exchange(
+        grid, roster.run_id, config.deadline, None if roster.simulated else folder.record_receipt
+    )
     if folder.finished:
         if saved is None:
             raise UserError(f"{folder.path} has no checkpoint, and scoring another site needs it.")
-        score_latecomers(
-            grid, folder, FedWinStrategy(config, joined(roster, saved), saved, exchange), attendance
-        )
+        _score_late_sites(Server(config, roster, saved, exchange, attendance), folder)
         track_finished(folder)
         return
     if state := saved:
-        attendance.gather(grid, roster.clients, config.min_sites, patient=True)
+        attendance.gather(exchange, roster.clients, config.min_sites, patient=True)
     else:
-        present = only(roster, attendance.gather_first(grid, roster.clients, config.min_sites))
-        reports = describe_sites(grid, config, present, exchange)
-        sites = agreed_sites(grid, config, present, exchange, reports, everyone=present == roster)
-        state = first_state(config, sites)
+        census = Census(exchange, config, roster)
+        reports = census.describe(attendance.gather_first(exchange, roster.clients, config.min_sites))
+        state = first_state(config, census.agree(reports), config.model)
         if roster.method_is_default and any(site["synthetic"] for site in state.sites.values()):
-            folder.store_config(config := _without_probes(config))
+            config = _without_probes(config)
+            folder.store_config(config)
     if config.probe.enabled:
         fetch_weights(config.probe)  # so that a server without internet stops before it trains
-    strategy = FedWinStrategy(config, joined(roster, state), state, exchange)
-    strategy.summary()
+    server = Server(config, roster, state, exchange, attendance)
+    server.summary()
     if saved is None:
-        if absent := absentees(roster, strategy):
-            strategy.note(f"The run starts without {', '.join(absent)}.")
-        strategy.calibrate(grid, config.deadline)
-        _commit(folder, strategy)
+        server.begin()
+        save_checkpoint(folder.path, server.state, server.roles.frozen)
 
     with Tracking(folder) as tracking:
-        if config.has_network:
-            _train_to_the_end(grid, folder, strategy, attendance, tracking)
-        summary = release_model(  # unseen sites may have joined the roster since the start
-            grid,
-            strategy,
-            attendance,
-            folder.bundle,
-            lambda: unseen_at_the_end(grid, folder.roster(), strategy),
-            folder.path / KEPT_TOTAL,
-        )
-        write_metrics(folder, strategy.state)
-        write_summary(folder, strategy.plan, summary)
+        if server.last_round:
+            _train(server, folder, tracking)
+        summary = server.release(folder.bundle, folder)
+        write_metrics(folder, server.state)
+        write_summary(folder, server.plan, summary)
         (folder.path / KEPT_TOTAL).unlink(missing_ok=True)
         tracking.finish()
 
 
 def _without_probes(config: RunConfig) -> RunConfig:
-    """The default of synthetic images, for which nothing is fetched."""
+    """The default settings for synthetic images, for which nothing is fetched."""
     if config.privacy.epsilon is not None:
         raise UserError(
             "The nodes' images are synthetic, so name the method of this private run: method=win."
@@ -98,68 +81,65 @@ def _without_probes(config: RunConfig) -> RunConfig:
     return config
 
 
-def _commit(folder: RunFolder, strategy: FedWinStrategy) -> None:
-    save_checkpoint(folder.path, strategy.state, strategy.method.roles(strategy.model).frozen)
+def _train(server: Server, folder: RunFolder, tracking: Tracking) -> None:
+    """Hold the rounds that are left, and commit each."""
+    config, log = server.config, RoundLog(server.config, server.metric, server.state.latest.round)
+    tracking.catch_up(server.state.history)
+    log.start(server.last_round)
+    while server.state.latest.round < server.last_round:
+        trained, validated = server.round()
+        save_checkpoint(folder.path, server.state, server.roles.frozen)
+        write_metrics(folder, server.state)
+        tracking.catch_up(server.state.history)
+        log.ended(server.state.latest.round, trained.get("train_loss"), validated.get("score"))
 
-
-def _train_to_the_end(
-    grid: Grid, folder: RunFolder, strategy: FedWinStrategy, attendance: Attendance, tracking: Tracking
-) -> None:
-    config, number, roster = strategy.config, strategy.state.latest.round, folder.roster()
-    arrays, log = strategy.packed(strategy.state.latest), RoundLog(config, strategy.metric, number)
-    tracking.catch_up(strategy.state.history)
-    log.start(strategy.selection.last_round(number))
-    while number < strategy.selection.last_round(number):
-        number += 1
-        take_in(grid, strategy, roster)
-        arrays, trained = _train(grid, strategy, number, arrays, attendance)
-        requests = strategy.configure_evaluate(number, arrays, ConfigRecord(), grid)
-        validated = strategy.aggregate_evaluate(number, send(grid, requests, config.deadline))
-        _commit(folder, strategy)
-        write_metrics(folder, strategy.state)
-        tracking.catch_up(strategy.state.history)
-        log.ended(number, trained.get("train_loss"), validated.get("score"))
-    if number < config.rounds:
-        log.stopped_early(number)
-    if strategy.state.best.score is None and number > 1 and (config.select != "last" or config.patience):
-        strategy.note(
+    done, best = server.state.latest.round, server.state.best
+    if done < config.rounds:
+        log.stopped_early(done)
+    if best.score is None and done > 1 and (config.select != "last" or config.patience):
+        server.note(
             "There was no validation score to choose a round by, so the last is kept. A training site needs "
             f"min_images={config.min_images} validation images, of two classes or more."
         )
-    if config.sites_per_round and (
-        idle := sorted(strategy.roster.clients.keys() - strategy.state.best.accepted)
-    ):
-        strategy.note(
+    idle = sorted(set(server.clients) - best.accepted.keys())
+    if config.sites_per_round and idle:
+        server.note(
             f"With sites_per_round={config.sites_per_round}, {', '.join(idle)} had not trained by round "
-            f"{strategy.state.best.round}, whose model is kept."
+            f"{best.round}, whose model is kept."
         )
 
 
-def _train(
-    grid: Grid, strategy: FedWinStrategy, number: int, arrays: ArrayRecord, attendance: Attendance
-) -> tuple[ArrayRecord, MetricRecord]:
-    """A round that lost its quorum to broken connections is held again, once enough sites are back."""
-    config = strategy.config
-
-    def attempt() -> tuple[ArrayRecord, MetricRecord]:
-        attendance.gather(grid, strategy.roster.clients, config.min_sites)
-        requests = strategy.configure_train(number, arrays, ConfigRecord(), grid)
-        return strategy.aggregate_train(number, send(grid, requests, config.deadline))
-
-    for _ in range(0 if strategy.roster.simulated else REPEATS):
-        try:
-            return attempt()
-        except SitesLost as error:
-            logger.warning(f"{error}\nIt will be held again.")
-    return attempt()
+def unscored(folder: RunFolder) -> list[str]:
+    """The unseen sites of a finished run that have not answered yet, with those that never came to train."""
+    sites, roster = folder.summary()["sites"], folder.roster()
+    never_trained = [name for name in roster.clients if name in sites and sites[name]["role"] == "unseen"]
+    unseen = [*roster.unseen, *never_trained]
+    return [name for name in unseen if name not in sites or sites[name]["reason"] == NO_REPLY]
 
 
-def first_state(
-    config: RunConfig, sites: dict[str, SiteFacts], weights: Tensors | None = None
-) -> ServerState:
-    """The classes, and the first weights: from `weights`, if the user has the network's."""
-    classes = run_classes(config.data, {name: facts.classes for name, facts in sites.items()})
-    method = build_method(config.method)
-    model = build_model(Plan.of(config, classes), method, start=weights or config.model)
-    start = Snapshot(round=0, weights=shared_weights(model, method))
-    return ServerState(classes, {name: facts.model_dump() for name, facts in sites.items()}, start, start)
+def _score_late_sites(server: Server, folder: RunFolder) -> None:
+    """Add the `unscored` sites to a finished run's summary. The training sites need not be there."""
+    names, summary = unscored(folder), folder.summary()
+    if not names:
+        return
+    if server.state.best.round != summary["selected_round"]:
+        raise UserError(
+            f"The checkpoint in {folder.path} is not that of its model. Restore it from a backup."
+        )
+    decision = Decision(**{key.name: summary[key.name] for key in dataclasses.fields(Decision)})
+    server.attendance.gather(server.exchange, names, 1, patient=True)
+    probes = stored_probes(folder.bundle) if summary.get("probes") else {}
+    entries = server.score(Release(decision, probes), names, quorum=False)
+    scored = [name for name in names if entries[name]["reason"] != NO_REPLY]
+    if not scored:
+        raise UserError(f"No score came from {', '.join(names)}. The summary is unchanged.")
+    sites = summary["sites"] | entries
+    outdated = tuple(f"Scoring goes on without {name}: " for name in scored)
+    notes = dict.fromkeys([*summary["notes"], *server.state.notes])
+    summary |= {
+        "unseen_mean": mean([site["score"] for site in sites.values() if site["role"] == "unseen"]),
+        "sites": sites,
+        "notes": [note for note in notes if not note.startswith(outdated)],
+    }
+    write_summary(folder, server.plan, summary)
+    logger.info(f"Added {', '.join(scored)} to the summary.")

@@ -1,44 +1,241 @@
-"""A round under secure aggregation: from masked replies to the combination that a method's rule sees."""
+"""The server's side of a secure sum: it relays, checks, leaves out whoever drops out, and unmasks."""
 
 import logging
+import secrets
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 from flwr.app import Message
-from flwr.serverapp import Grid
 
-from fedwin.configs.plan import Plan
 from fedwin.configs.privacy_schema import OR_PLAIN
 from fedwin.configs.schema import RunConfig
-from fedwin.errors import raise_problems
-from fedwin.federation.aggregators import Combination, Terms, update_norm
-from fedwin.federation.bank import ROW, moments_shape, summed
-from fedwin.federation.protocol import MaskedUpdate, Packet
-from fedwin.federation.rounds import RuleState, ServerRound
+from fedwin.errors import UserError, raise_problems
+from fedwin.federation import protocol
+from fedwin.federation.aggregators import Combination
+from fedwin.federation.bank import SummedRows
+from fedwin.federation.protocol import H, MaskedUpdate, Packet, StepReply
+from fedwin.federation.secure.cohort import Cohort, agreed, context_of, offer_statement, threshold_of
+from fedwin.federation.secure.identity import certified_key, verify
 from fedwin.federation.secure.layout import Layout, as_numbers
-from fedwin.federation.secure.messages import FEWEST_SITES, MOST_SITES, Breach
-from fedwin.federation.tensors import Tensors, mismatch
+from fedwin.federation.secure.messages import FEWEST_SITES, MOST_SITES, Breach, Masking, Rules, TooFew
+from fedwin.federation.secure.participant import KEY_SHARE_BYTES, SEALED_BYTES, SEED_SHARE_BYTES
+from fedwin.federation.secure.ring import LONG_BYTES, Numbers
+from fedwin.federation.secure.unmasking import unmask
 from fedwin.methods import Method
-from fedwin.store.run_folder import Roster
-from fedwin.strategies.attempt import Attempt, Repeated
-from fedwin.strategies.exchange import Exchange, Replies, send
-from fedwin.strategies.plausibility import OUTLIER, model_norm
-from fedwin.strategies.replies import LARGEST_STATISTIC
+from fedwin.strategies.checks import check_mean_update
+from fedwin.strategies.collector import Collector, PlainCollector, Work
+from fedwin.strategies.exchange import Check, Rejection, Replies
+from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
 
-LARGE_UPDATE = 2  # times the norm of the whole model
-LARGEST_LOG_VARIANCE = 80.0  # its exponential still fits in float32
+
+class Repeated(Breach):
+    """The sites have helped to unmask another sum of this work, and refuse a second."""
 
 
-def check_secure(config: RunConfig, method: Method, sites: int) -> None:
-    """Raise a `UserError` if the run asks for secure aggregation and cannot have it."""
-    if config.privacy.secure_aggregation:
+def collector_of(config: RunConfig) -> type[Collector]:
+    """The collector of a run. Nothing else in the server asks whether its sums are secure."""
+    return SecureCollector if config.privacy.secure_aggregation else PlainCollector
+
+
+class SecureCollector(Collector):
+    """The server learns only the sum of the sites' updates. `federation.secure` explains the steps."""
+
+    notice = "Under secure aggregation, the server gets the sites' results only as a sum."
+    sums_once = True
+    statistic_bytes = LONG_BYTES
+
+    @classmethod
+    def check(cls, config: RunConfig, method: Method, sites: int) -> None:
+        super().check(config, method, sites)
         problems = [f"{obstacle}, or {OR_PLAIN}" for obstacle in _obstacles(config, method, sites)]
         raise_problems("Secure aggregation cannot serve this run", problems)
+
+    @classmethod
+    def fewest_sites(cls, config: RunConfig, sites: int) -> int:
+        return threshold_of(config.sites_per_round or sites)
+
+    def requests(self, work: Work) -> list[Message]:
+        """Agree on keys, and ask for the masked work. It raises `TooFew` if too few offer probes' sums."""
+        shared = {name: work.start[name] for name in work.shared}
+        self.work, self.layout = work, Layout.of(work.server.model, shared, work.terms, work.total_shape)
+        self.rejected: dict[str, Rejection] = {}
+        return self._attempt(work.asked)
+
+    def gather(self, replies: Iterable[Message]) -> Replies[MaskedUpdate]:
+        found = self.exchange.sort(replies, MaskedUpdate, self._update_problem)
+        starts = Counter(update.header.start for update in found.accepted.values())
+        odd = [
+            name for name, each in found.accepted.items() if each.header.start != starts.most_common()[0][0]
+        ]
+        found = found.without(
+            dict.fromkeys(odd, "it started from other weights, banks or states than the rest")
+        )
+        updates = self._enough(found, "sent masked terms")
+        if cause := self.cohort.exposure(updates):
+            logger.warning(f"The sum is begun again with the sites that are left, as {cause}.")
+            return self.gather(self.exchange.send(self._attempt(updates)))
+        return Replies(updates, dict(self.rejected))
+
+    def combine(self, updates: dict[str, Packet[MaskedUpdate]], shares: dict[str, float]) -> Combination:
+        work, clients = self.work, sorted(updates)
+        summarising = self.cohort.summarising(clients)
+        try:
+            weights, terms, total = self.layout.decode(self._unmasked(updates), self.cohort.fraction(clients))
+            for name, like in self.layout.counters.items():
+                weights[name] = torch.full_like(
+                    like, max(each.header.counters[name] for each in updates.values())
+                )
+            check_mean_update(weights, work.start, work.server)
+            if problem := work.total_problem(total, summarising):
+                raise Breach(problem)
+        except Breach as error:
+            raise Breach(f"{error}, and secure aggregation hides which site is at fault") from error
+        except UserError as error:
+            if not Replies({}, self.rejected).due_to("repeated_round"):
+                raise
+            raise Repeated(
+                "it was summed before, with other sites or inputs, and a second sum would bare the difference"
+            ) from error
+        summaries = SummedRows(total, summarising, work.server.number).tensors() if summarising else {}
+        return Combination(weights=weights, terms=terms, summaries=summaries, shares=shares, clients=clients)
+
+    def _attempt(self, clients: Iterable[str]) -> list[Message]:
+        """Have these sites agree on fresh keys, and give the requests for their masked work."""
+        work, server = self.work, self.work.server
+        rules = Rules(
+            attempt=secrets.token_hex(32),
+            threshold=self.fewest_sites(server.config, len(self.roster.certificates)),
+            equal_shares=server.config.weighting == "equal",
+            max_share=server.config.aggregation.max_share,
+            subject="probes" if work.kind == protocol.SUMS else "round",
+        )
+        context = context_of(self.exchange.run, server.number, self.exchange.plan, rules)
+        self.cohort = Cohort(context, rules, {})
+        self._sealed = self._share_keys(clients)
+        if rules.subject == "probes" and not self.cohort.summarising(self.cohort.offers):
+            # No site need compute, or pay for, sums that cannot leave.
+            Replies({}, self.rejected).note_rejected("Summing for the probes", server)
+            raise TooFew("too few sites offer sums to hide each other's")
+        asked = {}
+        for holder in self._sealed:
+            sealed = {sender: sent[holder].hex() for sender, sent in self._sealed.items() if sender != holder}
+            masking = Masking(rules=rules, sealed=sealed, states=work.states)
+            # Masks cancel only if all sites get the same inputs.
+            asked[holder] = work.asked[holder] | {"masking": masking, "statistics": work.bank_sum}
+        return self.exchange.requests(work.kind, server.number, asked)
+
+    def _share_keys(self, clients: Iterable[str]) -> dict[str, dict[str, bytes]]:
+        """The steps `keys` and `shares`. They give the sealed shares, by sender and then by holder."""
+        offered = self._step(protocol.KEYS, clients, self._offer_problem)
+        offers = {client: each.header.offer for client, each in offered.accepted.items() if each.header.offer}
+        self.cohort = Cohort(self.cohort.context, self.cohort.rules, offers)
+        self._enough(offered, "offered keys")
+        sent = self._step(
+            protocol.SHARES,
+            offers,
+            lambda client, reply: _shares_problem(reply, protocol.SEALED, offers.keys() - {client}),
+            offers=[*offers.values()],
+            certificates={client: self.roster.certificates[client] for client in offers},
+        )
+        shared = self._enough(sent, "sent shares")
+        if self.cohort.is_sparse and len(shared) < len(offers):  # no site masks without all its neighbours
+            return self._share_keys(shared)
+        return {client: _shares(reply, protocol.SEALED) for client, reply in shared.items()}
+
+    def _unmasked(self, updates: dict[str, Packet[MaskedUpdate]]) -> Numbers:
+        """The steps `confirm` and `unmask`. A site that drops out now stays in the total that they give."""
+        summed, absent = sorted(updates), self._sealed.keys() - updates.keys()
+        statement = self.cohort.confirmation(summed)
+
+        def signature_problem(client: str, reply: Packet[StepReply]) -> str | None:
+            return self._signature_problem(client, reply.header.signature or "", statement)
+
+        def shares_problem(client: str, reply: Packet[StepReply]) -> str | None:
+            seeds = _shares_problem(reply, protocol.SEED_SHARES, summed)
+            return seeds or _shares_problem(reply, protocol.KEY_SHARES, absent)
+
+        replies = self._step(protocol.CONFIRM, summed, signature_problem, summed=summed)
+        confirmed = self._enough(replies, "confirmed the sum")
+        signatures = {
+            name: confirmed[name].header.signature for name in [*confirmed][: self.cohort.threshold]
+        }
+        replies = self._step(protocol.UNMASK, confirmed, shares_problem, signatures=signatures)
+        revealed = self._enough(replies, "revealed their shares").values()
+
+        total, *others = (as_numbers(update.weights, update.statistics) for update in updates.values())
+        total.short = total.short.copy()  # the reply's own stays as it came
+        for numbers in others:
+            total.add(numbers)
+        seeds = [_shares(reply, protocol.SEED_SHARES) for reply in revealed]
+        keys = [_shares(reply, protocol.KEY_SHARES) for reply in revealed]
+        unmask(total, self.cohort, updates[summed[0]].header.start, seeds, keys)
+        if notice := self.cohort.pair_notice(summed):
+            self.work.server.note(notice)
+        return total
+
+    def _step(
+        self, kind: str, clients: Iterable[str], check: Check[StepReply], **fields: Any
+    ) -> Replies[StepReply]:
+        """Send these clients a `Masking` with these `fields`."""
+        asked = dict.fromkeys(clients, {"masking": Masking(rules=self.cohort.rules, **fields)})  # noqa: RUF024
+        return self.exchange.ask(kind, self.work.server.number, asked, StepReply, check)
+
+    def _enough(self, replies: Replies[H], what: str) -> dict[str, Packet[H]]:
+        """The accepted replies of a step, if they reach the threshold. The other sites have dropped out."""
+        self.rejected |= replies.rejected
+        cohort, left = self.cohort, Replies(replies.accepted, self.rejected)
+        count, needed, advice = len(left.accepted), cohort.threshold, ""
+        if count >= needed:
+            return left.accepted
+        if needed == cohort.least > cohort.rules.threshold:
+            strict = min(name for name, offer in cohort.offers.items() if offer.least == needed)
+            advice += f"\nThe policy of {strict} has min_summed_sites={needed}. "
+            advice += f"Ask that hospital to lower it, or {OR_PLAIN}."
+        if left.due_to("update_range"):
+            advice += f"\nTraining diverged: lower train.lr. If such large changes are meant, {OR_PLAIN}."
+        when = "For the probes" if cohort.rules.subject == "probes" else f"In round {self.work.server.number}"
+        heading = f"{when}, {counted(count, 'site')} {what}, and secure aggregation needs {needed}."
+        raise left.shortfall(needed - count, heading, advice)
+
+    def _update_problem(self, client: str, update: Packet[MaskedUpdate]) -> str | None:
+        has_counters = update.header.counters.keys() == self.layout.counters.keys()
+        fits = has_counters and not update.terms and self.layout.fits(update.weights, update.statistics)
+        return None if fits else "its masked numbers do not fit the model"
+
+    def _offer_problem(self, client: str, reply: Packet[StepReply]) -> str | None:
+        """What is wrong with a site's offer. One bad offer would make every site refuse the list."""
+        offer, images = reply.header.offer, self.work.server.images[client]
+        if offer is None or offer.name != client:
+            return "it offered no keys of its own"
+        if offer.images != images:
+            return f"it claims {offer.images:,} training images, and began the run with {images:,}"
+        try:
+            agreed(secrets.token_bytes(32), (offer.mask_key, offer.seal_key))
+        except Breach as error:
+            return str(error)
+        return self._signature_problem(client, offer.signature, offer_statement(self.cohort.context, offer))
+
+    def _signature_problem(self, client: str, signature: str, statement: bytes) -> str | None:
+        certificate, authority = self.roster.certificates.get(client, ""), self.roster.authority.encode()
+        try:
+            verify(client, certified_key(client, certificate, authority), signature, statement)
+        except Breach as error:
+            return str(error)
+        return None
+
+
+def _shares(packet: Packet[StepReply], name: str) -> dict[str, bytes]:
+    return {site: tensor.numpy().tobytes() for site, tensor in packet.terms.get(name, {}).items()}
+
+
+def _shares_problem(packet: Packet[StepReply], name: str, sites: Iterable[str]) -> str | None:
+    size = {protocol.SEALED: SEALED_BYTES, protocol.SEED_SHARES: SEED_SHARE_BYTES}.get(name, KEY_SHARE_BYTES)
+    found = {site: (tensor.dtype, tensor.shape) for site, tensor in packet.terms.get(name, {}).items()}
+    return None if found == dict.fromkeys(sites, (torch.uint8, (size,))) else f"its {name} are malformed"
 
 
 def _obstacles(config: RunConfig, method: Method, sites: int) -> Iterator[str]:
@@ -57,136 +254,3 @@ def _obstacles(config: RunConfig, method: Method, sites: int) -> Iterator[str]:
             f"method={config.method._target_ or config.method.name} sets each site's share from that site's "
             "own results, and a server that sets shares could give one site all; use method=fedavg or fedwin"
         )
-
-
-@dataclass(frozen=True)
-class Summed:
-    """The means of the sites' weights and terms, and the sum of the `summarising` sites' moments."""
-
-    weights: Tensors
-    terms: Terms
-    moments: torch.Tensor
-    summarising: list[str]
-
-
-@dataclass
-class SecureSum:
-    """One sum of numbers in this `layout`. `ask` makes the requests for the work itself."""
-
-    grid: Grid
-    exchange: Exchange
-    roster: Roster
-    plan: Plan
-    server: ServerRound
-    ask: Callable[..., list[Message]]
-    layout: Layout
-    subject: Literal["round", "probes"] = "round"
-
-    def begin(self, clients: list[str]) -> list[Message]:
-        """Each call starts another attempt, with fresh keys and masks."""
-        server = self.server
-        header = {"run": self.roster.run_id, "round": server.number, "plan": self.plan.to_json()}
-        self.attempt = Attempt(
-            self.grid, self.exchange, server.config, self.roster, server.images, header, self.subject
-        )
-        maskings = self.attempt.open(clients)
-        return self.ask(clients=[*maskings], maskings=maskings)
-
-    def gather(self, replies: Iterable[Message]) -> Replies[MaskedUpdate]:
-        """The replies that can be summed."""
-        attempt, updates = self.attempt, self._agreeing(replies)
-        attempt.require(updates, "sent masked terms")
-        if cause := attempt.cohort.exposure(updates):
-            logger.warning(f"The sum is begun again with the sites that are left, as {cause}.")
-            requests = self.begin([*updates])
-            self.attempt.rejected |= attempt.rejected
-            return self.gather(send(self.grid, requests, self.server.config.deadline))
-        return Replies(updates, dict(sorted(attempt.rejected.items())), set(attempt.lost))
-
-    def _agreeing(self, replies: Iterable[Message]) -> dict[str, Packet[MaskedUpdate]]:
-        def check(client: str, packet: Packet[MaskedUpdate]) -> str | None:
-            counted = packet.header.counters.keys() == self.layout.counters.keys()
-            fits = counted and not packet.terms and self.layout.fits(packet.weights, packet.statistics)
-            return None if fits else "its masked numbers do not fit the model"
-
-        updates = self.attempt.sort(replies, MaskedUpdate, check)
-        starts = Counter(update.header.start for update in updates.values())
-        odd = [client for client in updates if updates[client].header.start != starts.most_common(1)[0][0]]
-        self.attempt.rejected |= dict.fromkeys(
-            odd, "it started from other weights, banks or states than the rest"
-        )
-        return {client: update for client, update in updates.items() if client not in odd}
-
-    def unmasked(self, updates: dict[str, Packet[MaskedUpdate]]) -> Summed:
-        """It raises `Repeated` or `Breach` if the sites will not, or cannot, take their masks off."""
-        clients, cohort, headers = (
-            sorted(updates),
-            self.attempt.cohort,
-            [each.header for each in updates.values()],
-        )
-        total, *others = (as_numbers(update.weights, update.statistics) for update in updates.values())
-        total.short = total.short.copy()  # the reply's own stays as it came
-        for numbers in others:
-            total.add(numbers)
-        self.attempt.close(total, clients, headers[0].start)
-        if notice := cohort.pair_notice(clients):
-            self.server.note(notice)
-        weights, terms, moments = self.layout.decode(total, cohort.fraction(clients))
-        for name, like in self.layout.counters.items():
-            weights[name] = torch.full_like(like, max(header.counters[name] for header in headers))
-        return Summed(weights, terms, moments, cohort.summarising(clients))
-
-
-def round_layout(plan: Plan, method: Method, state: RuleState, terms: Terms, server: ServerRound) -> Layout:
-    """Of calibration, which is round 0, or of a round of training."""
-    model = server.model
-    shared = {name: state.weights[name] for name in method.roles(model).shared if server.number}
-    return Layout.of(model, shared, terms, moments_shape(model, plan.method, server.number))
-
-
-def secure_combination(
-    secure: SecureSum, updates: dict[str, Packet[MaskedUpdate]], method: Method, state: RuleState
-) -> Combination | None:
-    """None, with a note, where the round must leave the model as it is."""
-    server = secure.server
-    try:
-        total = secure.unmasked(updates)
-        if total.weights:
-            _check_weights(total.weights, state.weights, server)
-        _check_moments(total.moments, len(total.summarising))
-    except Repeated:
-        cause = "it was summed before, with other sites or inputs, and a second sum would bare the difference"
-    except Breach as error:
-        cause = f"{error}, and secure aggregation hides which site is at fault"
-    else:
-        return Combination(
-            weights=total.weights,
-            terms=total.terms,
-            summaries=summed(total.moments, total.summarising, server.number) if total.summarising else {},
-            shares=method.weigh(state, server),
-            clients=sorted(updates),
-        )
-    server.note(f"Round {server.number} leaves the model as it is: {cause}.")
-    return None
-
-
-def _check_weights(weights: Tensors, start: Tensors, server: ServerRound) -> None:
-    if problem := mismatch(weights, {name: start[name] for name in weights}):
-        raise Breach(f"in the sum, {problem}")
-    size, whole = update_norm(weights, start, server.model), model_norm(server.model, start)
-    text = f"the mean update's norm is {size:.3g}, against {whole:.3g} for the whole model"
-    if size > OUTLIER * whole:
-        raise Breach(text)
-    if size > LARGE_UPDATE * whole:
-        server.note(f"In round {server.number} {text}. Secure aggregation hides which site is the cause.")
-
-
-def _check_moments(total: torch.Tensor, sites: int) -> None:
-    squares = total[ROW + 1 :]
-    if total.numel() and not (
-        total.abs().max() < LARGEST_STATISTIC
-        and (total[1] >= 0).all()
-        and (squares >= 0).all()
-        and (squares[2:] <= sites * LARGEST_LOG_VARIANCE**2).all()
-    ):
-        raise Breach("the sum of the summaries is impossible")

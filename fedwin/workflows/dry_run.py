@@ -1,39 +1,62 @@
-"""What would leave a site: one request of each kind through its real gate, with no server."""
+"""What would leave a site: the real server holds a run of one round with it and invented peers, in memory."""
 
 import json
-from dataclasses import dataclass, replace
+import logging
+import secrets
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from flwr.app import Context, Message, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 
+from fedwin import __version__
 from fedwin.clients.admission import check_settings
 from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import read_audit
 from fedwin.clients.ledger import LEDGER
 from fedwin.clients.policy import POLICY
 from fedwin.clients.private.budget import BUDGET
+from fedwin.clients.setup import Setup
 from fedwin.clients.store import ContextStore, FolderStore
 from fedwin.configs.deployment_schema import NodeConfig, ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run
+from fedwin.configs.schema import RunConfig, TrainingKeys
 from fedwin.data import merge_classes, open_site
 from fedwin.errors import UserError
 from fedwin.federation import protocol
-from fedwin.federation.bank import Bank, layer_widths
-from fedwin.federation.protocol import Naming, Request, Update, decode, encode, pack, pack_terms
-from fedwin.federation.rounds import RuleState
-from fedwin.federation.secure.messages import SAFE_SITES, Masking
-from fedwin.federation.tensors import Tensors
+from fedwin.federation.bank import moments, summary_shape
+from fedwin.federation.classes import classes_at
+from fedwin.federation.protocol import (
+    DataReport,
+    MaskedUpdate,
+    NamingKey,
+    Packet,
+    Request,
+    SiteFacts,
+    StepReply,
+    Update,
+)
+from fedwin.federation.secure.cohort import context_of
+from fedwin.federation.secure.identity import AUTHORITY, SITE_KEY
+from fedwin.federation.secure.layout import Layout, as_tensor, as_tensors
+from fedwin.federation.secure.messages import FEWEST_SITES, SAFE_SITES, Masking
+from fedwin.federation.secure.names import Namer
+from fedwin.federation.secure.participant import Participant
 from fedwin.files import read_file
-from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.probes.readout import layout_of
 from fedwin.probes.sums import sums_of
-from fedwin.runtime.grpc.flower import local_message
-from fedwin.workflows.node import open_node
-from fedwin.workflows.rehearsal import rehearse
-from fedwin.workflows.rehearsed_names import rehearse_describing
+from fedwin.runtime.grid import SimulationGrid
+from fedwin.runtime.grpc.kits.certificates import private_bytes
+from fedwin.runtime.grpc.kits.vouching import stand_in_keys
+from fedwin.store.run_folder import Roster
+from fedwin.strategies.attendance import Attendance, Census
+from fedwin.strategies.exchange import Exchange
+from fedwin.strategies.server import Server, first_state
+from fedwin.workflows.node import needs_data, open_node
+
+PEER_IMAGES = 100_000  # enough for the counts in any invented sums
 
 
 @dataclass(frozen=True)
@@ -49,81 +72,157 @@ def dry_run(config: NodeConfig) -> DryRun:
     kit, setup, policy = open_node(config)
     plan = _read_settings(config)
     check_settings(plan, policy, trains="train" in policy.roles)
-    labelled = {"train", "evaluate"} & set(policy.roles)
-    own = open_site(plan.site_data(config.data), kit.name).classes if labelled else []
-    classes = merge_classes([own, [plan.data.positive_class] if plan.data.positive_class else []])
-    plan = Plan.of(plan, classes + ["another class", "a third class"][: max(2 - len(classes), 0)])
-    method = build_method(plan.method)
-    model, banks = build_model(plan, method), Tensors()
-    state = RuleState(weights=shared_weights(model, method))
-    arrays, terms = pack(state.weights), pack_terms(method.broadcast(state, model))
-
     context = Context(0, 0, replace(setup, folder=None, dry_run=True).node_config(), RecordDict(), {})
     store = ContextStore(context)
     for name in (POLICY, LEDGER, BUDGET):
         if content := FolderStore(kit.folder).read(name):
             store.write(name, content)
 
-    def ask(
-        kind: str, number: int, unseen: bool = False, statistics: Tensors | None = None, **more: Any
-    ) -> Message:
-        run = str(int(unseen)) * 16
-        request = Request(nonce="dry run", run=run, round=number, plan=plan.to_json(), unseen=unseen, **more)
-        return client_app(local_message(encode(request, arrays, statistics or banks, terms), kind), context)
+    site = open_site(plan.site_data(config.data), kit.name) if needs_data(policy) else None
+    own, synthetic = (classes_at(site), site.synthetic) if site else ([], False)
+    classes = plan.data.classes or merge_classes([own, [*filter(None, [plan.data.positive_class])]])
+    classes = classes + ["another class", "a third class"][: max(2 - len(classes), 0)]
+    facts = SiteFacts(classes=classes, train_images=PEER_IMAGES, validation_images=0, synthetic=synthetic)
+    # The peers are enough for any sum without the site, so the run goes on whatever the site refuses.
+    federation = _Federation(kit.name, context, max(policy.min_summed_sites, SAFE_SITES), facts)
+    # The site signs with a stand-in key too, as no certificate for its own is at hand.
+    store.write(SITE_KEY, private_bytes(federation.keys[kit.name]))
+    store.write(AUTHORITY, federation.authority.encode())
 
-    def work(kind: str, number: int, state_round: int | None = None) -> None:
-        states = {} if state_round is None else {kit.name: state_round}
+    server_log = logging.getLogger("fedwin.strategies")
+    level = server_log.level
+    server_log.setLevel(logging.ERROR)  # it would tell of the invented sites
+    try:
+        if "train" in policy.roles:
+            federation.run(_server_settings(plan), trains=True)
+        training = read_audit(store)
+        if {"evaluate", "predict"} & set(policy.roles):
+            federation.run(_server_settings(plan), trains=False)
+    finally:
+        server_log.setLevel(level)
+    masks = any(entry["kind"] == protocol.KEYS for entry in training)
+    unseen = read_audit(store)[len(training) :]
+    return DryRun(plan.digest(), training, unseen, masks and policy.min_summed_sites < SAFE_SITES)
 
-        def step(name: str, masking: Masking) -> Message:
-            return ask(
-                name, number, state_round=state_round, masking=masking.model_copy(update={"states": states})
-            )
 
-        if plan.privacy.secure_aggregation:
-            rehearse(
-                step,
-                kind,
-                ("0" * 16, number, plan),
-                kit.name,
-                max(policy.min_summed_sites, SAFE_SITES),
-                store,
-            )
+class _Federation:
+    """The site and its invented peers, as the executor of a grid. The peers score nothing."""
+
+    def __init__(self, site: str, context: Context, peers: int, facts: SiteFacts) -> None:
+        self.site, self.context, self.facts = site, context, facts
+        self.names = [site, *(f"{site}'s peer {number + 1}" for number in range(peers))]
+        (self.authority, self.certificates), self.keys = stand_in_keys(self.names)
+        self._namers = {name: Namer(secrets.token_bytes(32), facts.classes) for name in self.names}
+        self._parts: dict[str, Participant] = {}
+        self._replies: list[Message] = []
+        self._start = "0" * 64  # the digest of the site's inputs, which the peers' masks must share
+
+    def run(self, config: RunConfig, *, trains: bool) -> None:
+        """Hold a run in which the site trains for a round, or else only scores the model."""
+        clients = {name: [name] for name in self.names if trains or name != self.site}
+        roster = Roster(
+            clients, [], simulated=False, authority=self.authority, certificates=self.certificates
+        )
+        exchange = Exchange(SimulationGrid([Setup(name) for name in self.names], self), roster.run_id, None)
+        census = Census(exchange, config, roster)
+        try:
+            sites = census.agree(census.describe(clients))
+        except UserError:
+            if trains and "error" in read_audit(ContextStore(self.context))[-1]:
+                return  # the listing shows the site's refusal
+            raise
+        self.server = server = Server(
+            config, roster, first_state(config, sites, None), exchange, Attendance()
+        )
+        server.begin()
+        if trains and server.last_round:
+            server.round()
+        server.score(server.fix_model(), [self.site], quorum=False)
+
+    def submit(self, message: Message, context: Context) -> None:
+        name, kind = Setup.of(context).name, message.metadata.message_type
+        request = protocol.decode(message.content, Request)
+        if name == self.site:
+            torch.manual_seed(0)  # the site invents the probes' features, and must find the same each time
+            reply = client_app(message, self.context)
+            if request.header.masking and kind not in protocol.STEPS and reply.has_content():
+                self._start = protocol.decode(reply.content, MaskedUpdate).header.start
+        elif own := self._peer_reply(name, kind, request):
+            weights, terms = protocol.pack(own.weights), protocol.pack_terms(own.terms)
+            reply = Message(protocol.encode(own.header, weights, own.statistics, terms), reply_to=message)
         else:
-            ask(kind, number, state_round=state_round)
+            reply = Message(Error(int(protocol.Failure.FAILED)), reply_to=message)
+        self._replies.append(reply)
 
-    def describe(naming: Naming | None) -> Message:
-        request = Request(nonce="dry run", run="0" * 16, round=0, plan=Plan.of(plan).to_json(), naming=naming)
-        return client_app(local_message(encode(request), protocol.DESCRIBE), context)
+    def replies(self) -> list[Message]:
+        ready, self._replies = self._replies, []
+        return ready
 
-    if "train" in policy.roles and rehearse_describing(describe, kit.name, own).has_content():
-        if plan.has_network:
-            if plan.privacy.secure_aggregation and layer_widths(model):
-                work(protocol.CALIBRATE, 0)
-            elif (calibrated := ask(protocol.CALIBRATE, 0)).has_content():
-                # The site's own summary stands in for the others'.
-                bank = Bank(decode(calibrated.content, Update).statistics, plan.method.bank).without(None)
-                banks = {} if bank is None else {kit.name: bank}
-            work(protocol.TRAIN, 1, state_round=0)
-            ask(protocol.VALIDATE, 1, state_round=1)
-        if plan.probe.enabled:
-            ask(protocol.BACKBONE, 1)
-            work(protocol.SUMS, 1)
-            total, probes = {protocol.TOTAL: _invented_total(plan)}, len(layout_of(plan).widths)
-            for shares in ([], [1 / probes] * probes):
-                ask(protocol.EPISODE, 1, statistics=total, shares=shares)
-        for kind in (protocol.TUNE, protocol.SCORE):
-            ask(kind, 1, state_round=1)
-    count = len(read_audit(store))
-    if {"evaluate", "predict"} & set(policy.roles):
-        for kind in (protocol.BACKBONE, protocol.SCORE) if plan.probe.enabled else (protocol.SCORE,):
-            ask(kind, 1, unseen=True)
-    entries = read_audit(store)
-    joins_pairs = bool(count) and plan.privacy.secure_aggregation and policy.min_summed_sites < SAFE_SITES
-    return DryRun(plan.digest(), entries[:count], entries[count:], joins_pairs)
+    def _peer_reply(self, name: str, kind: str, request: Packet[Request]) -> Packet[Any] | None:
+        """A peer has the site's classes, leaves the weights as they are, and invents its statistics."""
+        header = request.header
+        if kind == protocol.DESCRIBE:
+            namer, keys = self._namers[name], header.naming.keys if header.naming else {}
+            tags = namer.tags({other: offered.key for other, offered in keys.items() if other != name})
+            key, sites = NamingKey(key=namer.key, signature=""), {name: self.facts}
+            return Packet(
+                DataReport(nonce=header.nonce, version=__version__, sites=sites, key=key, tags=tags)
+            )
+        if header.masking and kind in protocol.STEPS:
+            return self._peer_step(name, kind, header, header.masking)
+        if kind not in (protocol.CALIBRATE, protocol.TRAIN, protocol.SUMS):
+            return None
+        plan, weights = self.server.plan, request.weights if kind == protocol.TRAIN else {}
+        summary = torch.zeros(summary_shape(self.server.model, plan.method.bank))
+        own = _invented_sums(plan) if kind == protocol.SUMS else summary
+        if header.masking is None:
+            return Packet(
+                Update(nonce=header.nonce), weights, {name: own} if own.numel() else {}, request.terms
+            )
+        part, work = self._parts[name], self.server.collector.work
+        layout = Layout.of(self.server.model, weights, request.terms, work.total_shape)
+        added = own if kind == protocol.SUMS else moments(summary)[: work.total_shape[0]]
+        numbers = layout.encode(weights, request.terms, added, part.cohort.fraction([name]))
+        part.receive({peer: bytes.fromhex(sealed) for peer, sealed in header.masking.sealed.items()})
+        part.mask(numbers, self._start)
+        counters = dict.fromkeys(layout.counters, 0)
+        return Packet(
+            MaskedUpdate(nonce=header.nonce, start=self._start, counters=counters), *as_tensors(numbers)
+        )
+
+    def _peer_step(self, name: str, kind: str, request: Request, masking: Masking) -> Packet[StepReply]:
+        """A peer's reply to a step of a secure sum."""
+        key, nonce, authority = self.keys[name], request.nonce, self.authority.encode()
+        if kind == protocol.KEYS:
+            context = context_of(request.run, request.round, request.plan, masking.rules)
+            self._parts[name] = Participant.join(
+                context, masking.rules, key, name=name, images=PEER_IMAGES, summary=True, least=FEWEST_SITES
+            )
+            return Packet(StepReply(nonce=nonce, offer=self._parts[name].offer))
+        part = self._parts[name]
+        if kind == protocol.CONFIRM:
+            return Packet(StepReply(nonce=nonce, signature=part.confirm(masking.summed, key)))
+        if kind == protocol.SHARES:
+            shares = {protocol.SEALED: part.share(masking.offers, masking.certificates, authority)}
+        else:
+            seeds, keys = part.reveal(masking.signatures, authority)
+            shares = {protocol.SEED_SHARES: seeds, protocol.KEY_SHARES: keys}
+        terms = {
+            term: {site: as_tensor(share) for site, share in held.items()} for term, held in shares.items()
+        }
+        return Packet(StepReply(nonce=nonce), terms=terms)
 
 
-def _invented_total(plan: Plan) -> torch.Tensor:
-    """Sums of random features, which stand in for the other sites'."""
+def _server_settings(plan: Plan) -> RunConfig:
+    """Those of a server that sends this plan, and goes on with any number of replies."""
+    keys = {key.name: getattr(plan, key.name) for key in fields(TrainingKeys)}
+    config = RunConfig(**keys, weighting="equal" if plan.shares.equal else "images", min_sites=0)
+    config.aggregation.max_share = plan.shares.most
+    return config
+
+
+def _invented_sums(plan: Plan) -> torch.Tensor:
+    """The probes' sums of a few random features."""
     layout = layout_of(plan)
     groups = torch.eye(layout.groups, dtype=torch.float64).repeat(2, 1)
     return layout.flat(sums_of([(torch.randn(len(groups), sum(layout.widths)), groups)], layout))

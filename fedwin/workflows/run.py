@@ -1,4 +1,4 @@
-"""A simulated run, new or resumed."""
+"""A simulated run, new or resumed, and the preparation that every run shares."""
 
 import contextlib
 import dataclasses
@@ -16,7 +16,7 @@ from fedwin.clients.private.compliance import check_compliance
 from fedwin.clients.setup import Setup, Simulated
 from fedwin.clients.store import FolderStore
 from fedwin.configs.data_schema import DataConfig
-from fedwin.configs.plan import Plan, targets_of, training_targets
+from fedwin.configs.plan import targets_of, training_targets
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.configs.published import Published
 from fedwin.configs.schema import RunConfig
@@ -34,19 +34,19 @@ from fedwin.devices.memory import OutOfMemory
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.classes import check_named, check_own_sites
 from fedwin.files import read_file, write_atomically
-from fedwin.methods import build_method, build_model
+from fedwin.methods import build_method
 from fedwin.models.pretrained import check_digest
 from fedwin.nn import use_reference
 from fedwin.probes.weights import check_weights
+from fedwin.recipe import Recipe
 from fedwin.reports.html import write_run_report
 from fedwin.reports.tracking import track_afterwards, tracker_class
-from fedwin.runtime.grpc.kits.vouching import certify_simulated
+from fedwin.runtime.grpc.kits.vouching import certify_simulated, with_certificates
 from fedwin.runtime.simulation import check_runtime, simulate
 from fedwin.store.checkpoint import LATEST
 from fedwin.store.run_folder import Roster, RunFolder
-from fedwin.strategies.combining import check_aggregation
-from fedwin.strategies.sampling import check_sampling
-from fedwin.tasks import build_task
+from fedwin.strategies.secure import collector_of
+from fedwin.strategies.selection import check_sampling
 from fedwin.tasks.metrics import LABELS
 from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.measures import HEADLINES, evaluate_bundle, measure_of
@@ -61,36 +61,27 @@ POOLED = "pooled"  # the one client of `pooled=true`
 
 def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
     """Train and score. Whatever can be checked is checked before the folder is made."""
-    folder = RunFolder(Path(config.resume).expanduser()) if config.resume else RunFolder.unused(config.out)
-    warn_of_ignored([(config.method, config.method_keys)])
+    folder, config = open_folder(config), with_absolute_paths(config)
     if config.evaluate_on:
         measure_of(config.evaluate_on)
-    if not folder.finished:
-        config = with_absolute_paths(config)
+    if folder.finished:
+        track_afterwards(folder, config.track)
+    else:
         check_runtime(config)
         federation = _open(config)
-        roster = dataclasses.replace(_roster(config, federation), notes=warn_of_data(federation))
+        roster = _roster(config, federation)
         policies = simulated_policies(config, [*roster.clients, *roster.unseen])
         if config.resume:
-            check_held_weights(config)
+            roster = _resumed_roster(folder, roster)
         else:
             _check_classes(config, federation)
             check_model(config, merge_classes([site.classes for site in federation.train.values()]))
         check_probes(config)
-        with folder.lock(), undone_if_refused(folder):
-            if config.resume:
-                _require_same_data(folder, roster)
-                folder.store_config(config)
-            else:
-                folder.start(config, roster)
+        with working_in(folder, config, roster):
             for client, policy in policies.items():
                 FolderStore(folder.site(client)).write(POLICY, policy.to_yaml().encode())
-            if config.privacy.secure_aggregation:
-                certify_simulated(folder)
             logger.info(f"Run folder: {folder.path}")
             _simulate(config, folder, roster, federation)
-    else:
-        track_afterwards(folder, config.track)
     if plots:
         write_run_report(folder, group_by=config.group_by, example_images=config.example_images)
     if config.evaluate_on and not (folder.evaluation / "summary.json").is_file():
@@ -98,12 +89,59 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
     return folder
 
 
+def open_folder(config: RunConfig) -> RunFolder:
+    """The folder of the run to resume, or an unused one, which is not made yet."""
+    warn_of_ignored([(config.method, config.method_keys)])
+    return RunFolder(Path(config.resume).expanduser()) if config.resume else RunFolder.unused(config.out)
+
+
+@contextlib.contextmanager
+def working_in(folder: RunFolder, config: RunConfig, roster: Roster) -> Iterator[None]:
+    """Lock the folder, and store the run's settings and roster in it.
+
+    A resumed run gets its settings back if the block ends in an error before it has stored a round.
+    """
+
+    def progress() -> list[int]:
+        return [
+            path.stat().st_mtime_ns for name in (LATEST, "summary.json") for path in folder.path.glob(name)
+        ]
+
+    if config.resume and config.model.holds_weights and config.model.weights_source:
+        check_digest(Published(config.model.weights_source), config.model)  # a resume may give them anew
+    with folder.lock():
+        paths = (
+            [folder.path / "config.yaml", *folder.path.glob(f"sites/*/{POLICY}")] if folder.started else []
+        )
+        stored, before = {path: read_file(path) for path in paths}, progress()
+        try:
+            if config.resume:
+                folder.store_config(config)
+                folder.store_roster(roster)
+            else:
+                folder.start(config, roster)
+            if roster.simulated and config.privacy.secure_aggregation:
+                certify_simulated(folder)
+            yield
+        except Exception:
+            if progress() == before:
+                for path, content in stored.items():
+                    with contextlib.suppress(UserError):  # a full disk must not hide the first error
+                        write_atomically(path, content)
+            raise
+
+
+def with_vouchers(config: RunConfig, roster: Roster, kit: str | Path | None) -> Roster:
+    """The roster of real nodes, with the certificates from the server's kit if its sums need them."""
+    return with_certificates(roster, kit) if config.privacy.secure_aggregation else roster
+
+
 def check_rounds(config: RunConfig, sites: int) -> None:
     """Raise now what would stop the rounds of a run that has so many training sites."""
     method = build_method(config.method)
     method.check(config, sites)
     check_sampling(config, method, sites)
-    check_aggregation(config, method, sites)
+    collector_of(config).check(config, method, sites)
     for name in config.track:
         tracker_class(name)
 
@@ -111,10 +149,9 @@ def check_rounds(config: RunConfig, sites: int) -> None:
 def check_model(config: RunConfig, classes: list[str]) -> None:
     """Raise now what building the task, the method or the model would raise later."""
     check_named(config.data)
-    plan = Plan.of(config, classes)
-    task, shape = build_task(plan), config.data.input_shape
-    model = build_model(plan, method := build_method(config.method), start=config.model)
-    wanted = [len(task.classes), *(shape[1:] if plan.data.masks else [])]
+    recipe, shape = Recipe.of(config, classes), config.data.input_shape
+    plan, model = recipe.plan, recipe.model(start=config.model)
+    wanted = [len(recipe.task.classes), *(shape[1:] if plan.data.masks else [])]
     with torch.no_grad(), use_reference():
         found = list(getattr(model.eval()(torch.zeros(1, *shape)), "shape", [0]))[1:]
     if found != wanted:
@@ -123,34 +160,8 @@ def check_model(config: RunConfig, classes: list[str]) -> None:
             f"{config.model._target_ or config.model.name} gives {found}. "
             f"Use model={'unet' if plan.data.masks else 'small'}, or another that fits."
         )
-    check_compliance(plan, method, model)
+    check_compliance(plan, recipe.method, model)
     check_transforms(plan.data.augment, plan.data.image_shape, plan.data.masks)
-
-
-def check_held_weights(config: RunConfig) -> None:
-    """Raise unless `model.pretrained`, which a resume may give anew, holds the run's frozen weights."""
-    if config.model.holds_weights and (source := config.model.weights_source):
-        check_digest(Published(source), config.model)
-
-
-@contextlib.contextmanager
-def undone_if_refused(folder: RunFolder) -> Iterator[None]:
-    """Put a run's settings back if resuming it ends in an error before it has stored a round."""
-
-    def progress() -> list[int]:
-        return [
-            path.stat().st_mtime_ns for name in (LATEST, "summary.json") for path in folder.path.glob(name)
-        ]
-
-    paths = [folder.path / "config.yaml", *folder.path.glob(f"sites/*/{POLICY}")] if folder.started else []
-    stored, before = {path: read_file(path) for path in paths}, progress()
-    try:
-        yield
-    except Exception:
-        for path, content in stored.items() if progress() == before else ():
-            with contextlib.suppress(UserError):  # a full disk must not hide the first error
-                write_atomically(path, content)
-        raise
 
 
 def check_probes(config: RunConfig) -> None:
@@ -160,6 +171,7 @@ def check_probes(config: RunConfig) -> None:
 
 
 def check_task(config: RunConfig, sites: Iterable[Site]) -> None:
+    """Raise if the sites have masks and the task is not segmentation."""
     masked = [site for site in sites if site.has_masks and not site.synthetic]
     if masked and not config.data.masks:
         raise UserError(f"{masked[0].data.path} lists masks and no labels. Add task=segmentation.")
@@ -171,7 +183,7 @@ def check_task(config: RunConfig, sites: Iterable[Site]) -> None:
 
 
 def with_absolute_paths(config: C) -> C:
-    """So that a resume, or a worker, finds the same files from any folder."""
+    """The settings with absolute paths, so that a resume or a worker finds the files from any folder."""
 
     def absolute(owner: dict[str, Any], *keys: str) -> dict[str, Any]:
         return {key: str(Path(owner[key]).expanduser().absolute()) for key in keys if owner.get(key)}
@@ -234,13 +246,15 @@ def _roster(config: RunConfig, federation: Federation) -> Roster:
         clients={POOLED: names} if config.pooled else {name: [name] for name in names},
         unseen=sorted(federation.unseen),
         simulated=True,
+        notes=warn_of_data(federation),
         fingerprints={
             name: site.fingerprint() for name, site in (federation.train | federation.unseen).items()
         },
     )
 
 
-def _require_same_data(folder: RunFolder, now: Roster) -> None:
+def _resumed_roster(folder: RunFolder, now: Roster) -> Roster:
+    """The stored roster with today's form of the fingerprints, if the sites' data are the same `now`."""
     then = folder.roster()
     if not then.simulated:
         raise UserError(f"{folder.path} is a deployed run. Resume it with fedwin.serve.")
@@ -249,8 +263,7 @@ def _require_same_data(folder: RunFolder, now: Roster) -> None:
         name for name in names if not same_data(*(one.fingerprints.get(name, "") for one in (then, now)))
     )
     raise_problems(f"Cannot resume {folder.path}, as these sites' images or labels have changed", changed)
-    if then.fingerprints != now.fingerprints:  # an earlier release's, which did not hold the files' bytes
-        folder.store_roster(dataclasses.replace(then, fingerprints=now.fingerprints))
+    return dataclasses.replace(then, fingerprints=now.fingerprints)
 
 
 def _simulate(config: RunConfig, folder: RunFolder, roster: Roster, federation: Federation) -> None:

@@ -1,9 +1,12 @@
-"""A deployed run, new or resumed: the ServerApp against real nodes."""
+"""Deployed runs, new or resumed: the ServerApp against real nodes."""
 
 import dataclasses
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from flwr.app import Context, RecordDict
 
@@ -15,69 +18,103 @@ from fedwin.errors import UserError
 from fedwin.methods import build_method
 from fedwin.reports.html import write_run_report
 from fedwin.runtime.grpc.kits.server import ServerKit
-from fedwin.runtime.grpc.kits.vouching import with_certificates
-from fedwin.runtime.grpc.superlink import open_superlink
+from fedwin.runtime.grpc.superlink import SuperLinkGrid, open_superlink
 from fedwin.runtime.stock import write_flower_app
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies.app import app as server_app
-from fedwin.strategies.attempt import run_threshold
+from fedwin.strategies.secure import collector_of
 from fedwin.words import counted
-from fedwin.workflows.ignored_keys import warn_of_ignored
 from fedwin.workflows.run import (
-    check_held_weights,
     check_model,
     check_probes,
     check_rounds,
-    undone_if_refused,
+    open_folder,
     with_absolute_paths,
+    with_vouchers,
+    working_in,
 )
-from fedwin.workflows.supervision import Supervisor, open_journal
+from fedwin.workflows.supervision import Journal, Supervisor, open_journal
 
 logger = logging.getLogger(__name__)
+
+
+class Link(NamedTuple):
+    """The server's open connection to its nodes. It can carry one run after another."""
+
+    kit: ServerKit
+    address: str
+    grid: SuperLinkGrid
+
+
+class PreparedRun(NamedTuple):
+    """A run that has passed every check. Nothing of it is stored yet."""
+
+    folder: RunFolder
+    config: ServeConfig
+    roster: Roster
 
 
 def run_deployment(config: ServeConfig) -> RunFolder:
     """Train and score. Whatever can be checked is checked before the folder is made."""
     with open_journal() as journal:
         kit = ServerKit.open(str(config.kit))
-        folder, roster, config = _prepare(config, kit.registry().names)
-        address = config.listen or kit.listen
-        with open_superlink(kit, address) as grid, folder.lock(), undone_if_refused(folder):
-            _store(folder, config, roster)
-            with Supervisor(kit, grid, folder, journal, partial(_with_newcomers, config)).watching():
-                logger.info(f"Run folder: {folder.path}\nListening on {address}")
-                logger.info(f"Hash of the settings, for approved_config: {Plan.of(config).digest()}")
-                server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), _run_config(folder, config)))
-                write_run_report(folder)
-    return folder
+        run = prepare_run(config, kit.registry().names)
+        with open_link(kit, config.listen) as link:
+            conduct_run(run, link, journal)
+    return run.folder
+
+
+@contextmanager
+def open_link(kit: ServerKit, listen: str | None) -> Iterator[Link]:
+    """Listen for the kit's nodes, on its own address unless `listen` is another."""
+    address = listen or kit.listen
+    with open_superlink(kit, address) as grid:
+        yield Link(kit, address, grid)
+
+
+def conduct_run(run: PreparedRun, link: Link, journal: Journal) -> None:
+    """Take one run to its report. The `journal` becomes that run's `server.log`."""
+    folder, config, grid = run.folder, run.config, link.grid
+    with (
+        working_in(*run),
+        Supervisor(link.kit, grid, folder, journal, partial(_with_newcomers, config)).watching(),
+    ):
+        logger.info(f"Run folder: {folder.path}\nListening on {link.address}")
+        logger.info(f"Hash of the settings, for approved_config: {Plan.of(config).digest()}")
+        server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), _run_config(folder, config)))
+        write_run_report(folder)
 
 
 def prepare_flower_app(config: ServeConfig) -> Path:
     """Make the run's folder, and in it an app that `flwr run` starts on a stock federation."""
-    names = ServerKit.open(config.kit).registry().names if config.kit else config.data.chosen_sites
-    folder, roster, config = _prepare(config, sorted({*names, *([] if config.kit else config.held_out)}))
-    with folder.lock():
-        _store(folder, config, roster)
-        return write_flower_app(folder.path / "flower", _run_config(folder, config))
+    names = (
+        ServerKit.open(config.kit).registry().names
+        if config.kit
+        else [*config.data.chosen_sites, *config.held_out]
+    )
+    run = prepare_run(config, sorted(set(names)))
+    with working_in(*run):
+        return write_flower_app(run.folder.path / "flower", _run_config(run.folder, run.config))
 
 
-def _prepare(config: ServeConfig, registered: list[str]) -> tuple[RunFolder, Roster, ServeConfig]:
-    warn_of_ignored([(config.method, config.method_keys)])
-    method_is_default, config = config.method_is_default, with_absolute_paths(config)
+def prepare_run(config: ServeConfig, registered: list[str]) -> PreparedRun:
+    """Check a new or resumed run among the `registered` sites, and settle its roster and its quorum."""
+    folder, method_is_default, config = (
+        open_folder(config),
+        config.method_is_default,
+        with_absolute_paths(config),
+    )
     if config.resume:
-        folder = RunFolder(Path(config.resume).expanduser())
         roster = _resumed_roster(folder, config, registered)
-        check_held_weights(config)
     else:
-        folder, roster = RunFolder.unused(config.out), _new_roster(config, registered)
-        roster = dataclasses.replace(roster, method_is_default=method_is_default)
+        roster = dataclasses.replace(_new_roster(config, registered), method_is_default=method_is_default)
         _check(config, roster)
-    if config.privacy.secure_aggregation and not folder.finished:
-        roster = with_certificates(roster, config.kit)
+    if not folder.finished:
+        roster = with_vouchers(config, roster, config.kit)
     config = dataclasses.replace(config, min_sites=_quorum(config, len(roster.clients)))
     if config.start_with:
         _check_start(config, config.start_with, len(roster.clients))
-    return folder, roster, config
+    return PreparedRun(folder, config, roster)
 
 
 def _quorum(config: ServeConfig, training: int) -> int:
@@ -85,9 +122,7 @@ def _quorum(config: ServeConfig, training: int) -> int:
     wanted = config.min_sites or (config.sites_per_round or training) // 2 + 1
     if wanted > training:
         raise UserError(f"min_sites={wanted} is more than the {training} that train.")
-    if not config.privacy.secure_aggregation:
-        return wanted
-    threshold = run_threshold(config, training)
+    threshold = collector_of(config).fewest_sites(config, training)
     needed = f"too few for a secure sum, which needs min_sites={threshold} of these {training}"
     if (config.start_with or threshold) < threshold:
         raise UserError(f"start_with={config.start_with} is {needed}. Raise it, or {OR_PLAIN}.")
@@ -160,14 +195,6 @@ def _check(config: ServeConfig, roster: Roster) -> None:
     check_model(config, [config.data.positive_class or "one", "another class"])
     if not roster.method_is_default:  # which fetches nothing until the sites have proved to be real
         check_probes(config)
-
-
-def _store(folder: RunFolder, config: ServeConfig, roster: Roster) -> None:
-    if config.resume:
-        folder.store_config(config)
-        folder.store_roster(roster)
-    else:
-        folder.start(config, roster)
 
 
 def _run_config(folder: RunFolder, config: ServeConfig) -> dict[str, bool | int | float | str]:

@@ -69,6 +69,8 @@ def open_journal() -> Iterator[Journal]:
 
 
 class Supervisor:
+    """It watches over one run from a thread of its own."""
+
     def __init__(
         self,
         kit: ServerKit,

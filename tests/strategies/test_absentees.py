@@ -13,7 +13,7 @@ from fedwin.runtime.grid import SimulationGrid
 from fedwin.store.checkpoint import load_checkpoint
 from fedwin.strategies import app
 from fedwin.strategies.attendance import Attendance
-from fedwin.strategies.latecomers import unscored
+from fedwin.strategies.rounds import unscored
 
 LATE = "hospital_02"
 

@@ -31,7 +31,7 @@ from fedwin.runtime.grpc.kits.vouching import certify_simulated
 from fedwin.runtime.local.in_process import InProcess
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies import rounds
-from fedwin.strategies.attendance import Attendance
+from fedwin.strategies.attendance import Attendance, Census
 from fedwin.workflows.run import run_simulation
 
 KEYS = ["method=fedavg", "model.args.widths=[8,8,8]", "data.image_size=32", "rounds=1", "device=cpu"]
@@ -259,7 +259,7 @@ def test_a_refused_resume_leaves_the_settings_as_they_were(tiny, backbone, tmp_p
 
     folder, wrong = RunFolder(tmp_path / "run"), tmp_path / "wrong.safetensors"
     keys = ["method=fedavg", f"model.name={backbone}", "model.tune=head", "data.image_size=28"]
-    monkeypatch.setattr(rounds, "describe_sites", refuse)
+    monkeypatch.setattr(Census, "describe", refuse)
     with pytest.raises(UserError, match="refused"):
         run_simulation(
             compose(RunConfig, ["num_clients=2", "workers=1", *tiny[6:9], *keys, f"out={folder.path}"])

@@ -11,7 +11,7 @@ import fedwin
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.models.small import SmallNet
-from fedwin.strategies.plausibility import outsized_updates
+from fedwin.strategies.checks import outsized_updates
 
 SITE = "hospital_02"
 

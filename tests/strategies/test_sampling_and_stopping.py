@@ -18,9 +18,8 @@ from fedwin.federation import protocol
 from fedwin.methods.scaffold import CONTROL
 from fedwin.store.checkpoint import Measurement, Snapshot, load_checkpoint
 from fedwin.strategies import rounds
-from fedwin.strategies.narration import RoundLog
-from fedwin.strategies.sampling import sample
-from fedwin.strategies.selection import Selection
+from fedwin.strategies.progress import RoundLog
+from fedwin.strategies.selection import Selection, sample
 from fedwin.workflows.run import run_simulation
 
 SITES = list("abcde")

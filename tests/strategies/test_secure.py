@@ -27,8 +27,11 @@ from fedwin.federation.secure.cohort import Cohort
 from fedwin.federation.secure.layout import MASKED, Layout, as_numbers
 from fedwin.runtime.local import in_process
 from fedwin.store.checkpoint import load_checkpoint, save_checkpoint
-from fedwin.strategies import attempt, rounds
+from fedwin.strategies import rounds
+from fedwin.strategies import secure as secure_sums
+from fedwin.strategies.collector import PlainCollector
 from fedwin.strategies.exchange import Exchange
+from fedwin.strategies.secure import SecureCollector
 from fedwin.workflows.dry_run import dry_run
 
 SECURE = "privacy.secure_aggregation=true"
@@ -281,13 +284,14 @@ def new_state_in_its_own_list(banks, header):
 def test_a_site_with_inputs_of_its_own_is_not_summed(simulate, tmp_path, monkeypatch, change, cause):
     """Its `start` differs or it refuses, and test_secure_protocol shows that such masks stay on."""
 
-    def asked(self, client, kind, weights, banks, terms=None, **header):
-        if (client, kind) == (B, protocol.TRAIN):
-            banks, header = change(banks, header)
-        return ask(self, client, kind, weights, banks, terms, **header)
+    def changed(self, kind, number, asked):
+        if kind == protocol.TRAIN:
+            banks, header = change(asked[B]["statistics"], asked[B])
+            asked = asked | {B: header | {"statistics": banks}}
+        return requests(self, kind, number, asked)
 
-    ask = Exchange.ask
-    monkeypatch.setattr(Exchange, "ask", asked)
+    requests = Exchange.requests
+    monkeypatch.setattr(Exchange, "requests", changed)
     with pytest.raises(UserError, match=rf"2 sites sent masked terms.*\n.*{B}: .*{re.escape(cause)}"):
         simulate(tmp_path, SECURE, "rounds=1")
 
@@ -342,7 +346,7 @@ def test_under_the_threshold_the_run_stops_and_the_server_cannot_lower_it(simula
     ):
         simulate(tmp_path, SECURE, *FOUR, "num_clients=5")
     monkeypatch.undo()
-    monkeypatch.setattr(attempt, "run_threshold", lambda *_: 3)
+    monkeypatch.setattr(SecureCollector, "fewest_sites", lambda *_: 3)
     with pytest.raises(UserError, match=rf"{C}: its policy refuses the request \(min_summed_sites\)"):
         fedwin.run(resume=tmp_path)
 
@@ -357,8 +361,7 @@ def test_a_policy_refuses_every_plain_route(simulate, tmp_path, monkeypatch):
         simulate(tmp_path / "few", SECURE, f"policies.{A}.min_summed_sites=4")
 
     # A server whose settings promise masks, and which then asks as in a plain run.
-    monkeypatch.setattr(attempt.Attempt, "open", lambda _, clients: dict.fromkeys(clients))
-    monkeypatch.setattr("fedwin.strategies.fedwin.layer_widths", lambda _: {})
+    monkeypatch.setattr("fedwin.strategies.server.collector_of", lambda _: PlainCollector)
     with pytest.raises(UserError, match=rf"{A}: it cannot go on with this secure sum"):
         simulate(tmp_path / "unmasked", SECURE, demand)
     assert any(one.kind == protocol.CALIBRATE for one in seen)
@@ -372,8 +375,8 @@ def test_an_approved_hash_fixes_the_shares_of_a_secure_sum(simulate, tiny, tmp_p
         return {Plan.of(Plan.from_dict(plan.to_dict(), "the server")).digest() for plan in plans}
 
     assert (len(digests()), len(digests(SECURE))) == (1, 3)
-    rules = attempt.Rules
-    monkeypatch.setattr(attempt, "Rules", lambda **keys: rules(**keys | {"max_share": 0.5}))
+    rules = secure_sums.Rules
+    monkeypatch.setattr(secure_sums, "Rules", lambda **keys: rules(**keys | {"max_share": 0.5}))
     with pytest.raises(UserError, match="shares are not those of the settings"):
         simulate(tmp_path, SECURE)
 

@@ -23,7 +23,6 @@ from fedwin.data.datasets import DatasetSite
 from fedwin.errors import UserError
 from fedwin.flower import FedWin, Hospital, add_hospital
 from fedwin.runtime.grid import SimulationGrid
-from fedwin.workflows import own_server
 
 
 class PlainGrid(SimulationGrid):
@@ -131,7 +130,7 @@ def test_real_nodes_are_summed_securely_or_the_server_stops(tmp_path, monkeypatc
         )
 
     assert provision.main(["sites=[s0,s1]", "host=127.0.0.1", f"out={tmp_path}"]) == 0
-    monkeypatch.setattr(own_server, "SimulationGrid", type(None))  # so that these nodes pass for real
+    monkeypatch.setattr("fedwin.flower.SimulationGrid", type(None))  # so that these nodes pass for real
     with pytest.raises(UserError, match=r"Give kit=.*privacy\.secure_aggregation=false"):
         start()
     with pytest.raises(UserError, match=r"rule=median .*privacy\.secure_aggregation=false"):

@@ -19,40 +19,50 @@ MOST_NAMED = 8
 LONG_ROUND = 30.0  # seconds: after a first round as long as this, an estimate should not wait for a second
 
 
-def introduction(config: RunConfig, state: ServerState, unseen: list[str], model: nn.Module) -> str:
-    """What is trained, on what, and how."""
-    sites = list(state.sites.values())
+def of_data(config: RunConfig, state: ServerState, unseen: list[str]) -> list[str]:
+    """The lines of a run's introduction that say what it learns from."""
+    sites, noun = list(state.sites.values()), config.data.noun
     train, validation = (sum(site[key] for site in sites) for key in ("train_images", "validation_images"))
-    unit = "volume" if config.data.volumes.enabled else "image"
-    kind = f"synthetic {unit}" if any(site["synthetic"] for site in sites) else unit
+    images = counted(train, f"synthetic {noun}" if any(site["synthetic"] for site in sites) else noun)
+    line = f"It learns from {images} at {counted(len(sites), 'site')}: {_named([*state.sites])}."
+    if validation:
+        line += f" They keep {validation:,} more to check its progress on."
+    return [line, f"Held out until the final test: {_named(unseen)}."] if unseen else [line]
+
+
+def of_training(config: RunConfig, state: ServerState, model: nn.Module, data: list[str]) -> list[str]:
+    """The introduction of a run that trains a network, around the lines on its `data`."""
+    name, noun = config.model._target_ or config.model.name, config.data.noun
     weights = counted(sum(parameter.numel() for parameter in model.parameters()), "parameter")
     start = "pretrained" if config.model.pretrained else "from scratch"
-    classes = config.data.findings or list(config.data.structures or state.classes[config.data.masks :])
     method = printed_name(config.method._target_ or config.method.name)
+    rounds = ("up to " if config.patience else "") + counted(config.rounds, "round")
     passes = counted(config.train.epochs, "pass", "passes")
     if config.pooled:
-        each = f"In each, the network makes {passes} over all sites' {unit}s, pooled in one place."
+        each = f"In each, the network makes {passes} over all sites' {noun}s, pooled in one place."
     else:
         drawn = f" of {config.sites_per_round} drawn at random" if config.sites_per_round else ""
-        each = f"In each, every site{drawn} makes {passes} over its own {unit}s, and the results are merged."
-    aim, probe = f"to {AIMS[config.task]} {_named(classes)}", config.probe
-    frozen = f'the frozen network "{probe.model}", at {probe.image_size} px'
-    lines = [
-        f'Training the network "{config.model._target_ or config.model.name}" ({weights}, {start}) {aim}.'
-        if config.has_network
-        else f"Fitting probes on {frozen}, {aim}.",
-        f"It learns from {counted(train, kind)} at {counted(len(sites), 'site')}: {_named([*state.sites])}."
-        + f" They keep {validation:,} more to check its progress on." * bool(validation),
-        *([f"Held out until the final test: {_named(unseen)}."] if unseen else []),
-    ]
-    if config.has_network:
-        rounds = counted(config.rounds, "round")
-        lines.append(f"{method} runs for {'up to ' * bool(config.patience)}{rounds}. {each}")
-        if probe.enabled:
-            lines.append(f"Its probabilities are then averaged with those of probes on {frozen}.")
-    if config.privacy.secure_aggregation:
-        lines.append("Under secure aggregation, the server gets the sites' results only as a sum.")
-    return "\n".join(lines)
+        each = f"In each, every site{drawn} makes {passes} over its own {noun}s, and the results are merged."
+    lines = [f'Training the network "{name}" ({weights}, {start}) {_aim(config, state)}.', *data]
+    lines.append(f"{method} runs for {rounds}. {each}")
+    if config.probe.enabled:
+        lines.append(f"Its probabilities are then averaged with those of probes on {_frozen(config)}.")
+    return lines
+
+
+def of_probes(config: RunConfig, state: ServerState, data: list[str]) -> list[str]:
+    """The introduction of a run that only fits probes."""
+    return [f"Fitting probes on {_frozen(config)}, {_aim(config, state)}.", *data]
+
+
+def _aim(config: RunConfig, state: ServerState) -> str:
+    without_background = state.classes[1:] if config.data.masks else state.classes
+    classes = config.data.findings or list(config.data.structures or without_background)
+    return f"to {AIMS[config.task]} {_named(classes)}"
+
+
+def _frozen(config: RunConfig) -> str:
+    return f'the frozen network "{config.probe.model}", at {config.probe.image_size} px'
 
 
 class RoundLog:
@@ -77,7 +87,7 @@ class RoundLog:
         warming = number == self._first  # it also loads code, compiles kernels and fills caches
         if not self._estimated and number < rounds and (seconds > LONG_ROUND or not warming):
             self._estimated = True
-            unless = ", unless it stops early" * bool(self.config.patience)
+            unless = ", unless it stops early" if self.config.patience else ""
             unless += ". The probes come after that" if self.config.probe.enabled else ""
             left = duration_text(seconds * (rounds - number + 1))  # scoring costs about a round
             logger.info(f"Round {number} took {seconds:.1f} s, so the rest should take about {left}{unless}.")
