@@ -31,7 +31,7 @@ from fedwin.configs.schema import RunConfig
 from fedwin.data import to_tensor
 from fedwin.data.augmentation import draw_changes
 from fedwin.devices.graphs import WARM_UP
-from fedwin.strategies.fedwin import FedWinStrategy
+from fedwin.strategies.server import Server
 
 SETTLED = WARM_UP + 1  # calls, after which a graph is only replayed
 # Resampling the images would add the same time to both sides.
@@ -111,21 +111,21 @@ def idle(device: torch.device, folder: Path, keys: list[str]) -> runs.Row:
     keys = ["model=resnet18", "data.image_size=128", "train.batch_size=32", f"rounds={SETTLED + 1}", *keys]
     last, moments = compose(RunConfig, keys).rounds, []
     profiler = profile(activities=[ProfilerActivity.CUDA if device.type == "cuda" else ProfilerActivity.CPU])
-    configure, aggregate = FedWinStrategy.configure_train, FedWinStrategy.aggregate_train
+    configure, aggregate = Server.configure_train, Server.aggregate_train
 
-    def starting(strategy: FedWinStrategy, number: int, *more: Any) -> Any:
+    def starting(strategy: Server, number: int, *more: Any) -> Any:
         if number == last:
             profiler.start()
             moments.append(time.perf_counter())
         return configure(strategy, number, *more)
 
-    def ending(strategy: FedWinStrategy, number: int, *more: Any) -> Any:
+    def ending(strategy: Server, number: int, *more: Any) -> Any:
         if number == last:
             moments.append(time.perf_counter())
             profiler.stop()
         return aggregate(strategy, number, *more)
 
-    with patch.multiple(FedWinStrategy, configure_train=starting, aggregate_train=ending):
+    with patch.multiple(Server, configure_train=starting, aggregate_train=ending):
         fedwin.run(*keys, f"device={device}", out=folder / "busy")
     kernels = (event.time_range for event in profiler.events() if event.device_type == DeviceType.CUDA)
     busy, total = covered((span.start, span.end) for span in kernels) / 1e3, 1e3 * (moments[1] - moments[0])

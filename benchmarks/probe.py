@@ -12,7 +12,7 @@ from typing import Any
 
 from fedwin.clients import evaluation, handlers
 from fedwin.models.small import SmallNet
-from fedwin.strategies.fedwin import FedWinStrategy
+from fedwin.strategies.server import Server
 
 __all__ = ["SmallNet"]
 
@@ -31,7 +31,7 @@ def _record(owner: Any, name: str, kind: str) -> None:
     setattr(owner, name, timed)
 
 
-_record(FedWinStrategy, "configure_train", "round")
+_record(Server, "configure_train", "round")
 _record(handlers, "train_round", "train")
 _record(handlers, "_summaries", "summarise")
 _record(evaluation, "logits_of", "evaluate")

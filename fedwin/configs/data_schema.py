@@ -365,6 +365,11 @@ class DataConfig(Keys):
         return not (self.masks or self.volumes.enabled)
 
     @property
+    def noun(self) -> str:
+        """What a message calls one input."""
+        return "volume" if self.volumes.enabled else "image"
+
+    @property
     def input_size(self) -> Any:
         """What the network sees: a square's side, (height, width), or a patch as (z, y, x)."""
         if self.volumes.enabled:

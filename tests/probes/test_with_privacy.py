@@ -78,7 +78,7 @@ def test_a_secure_total_outlasts_a_stop_and_the_loss_of_a_site(common, tmp_path,
 
     run = tmp_path / "run"
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(probing, "_episodes", killed)
+        patch.setattr(probing.Probing, "_episodes", killed)
         fedwin.run(*common, "held_out=[]", "method=probe", "privacy.secure_aggregation=true", out=run)
     (run / "sites/new/ledger.json").write_text("damaged, so that the site fails")
     summary = fedwin.run(resume=run).summary

@@ -119,7 +119,7 @@ def test_a_dead_worker_is_replaced_and_changes_nothing(simulate, assert_same, tm
 @forks
 def test_a_stuck_client_is_left_behind_at_the_deadline(first_round, resume, tmp_path, monkeypatch):
     """The deadline falls once every other client has replied."""
-    from fedwin.strategies import release, rounds
+    from fedwin.strategies import exchange
 
     def send(grid, messages, deadline):
         waiting, replies = set(grid.push_messages(messages)), []
@@ -130,8 +130,7 @@ def test_a_stuck_client_is_left_behind_at_the_deadline(first_round, resume, tmp_
     first_round(tmp_path / "run", *faults.arguments(tmp_path / "orders"))
     (tmp_path / "orders" / "stall").touch()
     monkeypatch.setattr(simulation, "_may_fork", lambda configs: True)
-    for module in (rounds, release):
-        monkeypatch.setattr(module, "send", send)
+    monkeypatch.setattr(exchange, "send", send)
     notes = resume(tmp_path / "run", "workers=2").summary()["notes"]
     assert any("did not reply before the deadline" in note for note in notes)
     assert not faults.alive(faults.takers(tmp_path / "orders")[0])

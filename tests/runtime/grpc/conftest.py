@@ -88,10 +88,8 @@ def connect(kits, grid):
 @pytest.fixture(scope="session")
 def ask():
     def describe(grid, *names):
-        exchange = Exchange()
-        exchange.open(grid)
-        header = {"run": "0" * 16, "round": 0, "plan": "{}"}
-        return exchange, [one for name in names for one in exchange.ask(name, DESCRIBE, None, {}, **header)]
+        exchange = Exchange(grid, "0" * 16, None)
+        return exchange, exchange.requests(DESCRIBE, 0, {name: {"plan": "{}"} for name in names})
 
     return describe
 

@@ -120,7 +120,7 @@ def test_a_reply_after_the_deadline_is_dropped(grid, connect, ask):
     site = connect("a")
     exchange, requests = ask(grid, "a")
     found = exchange.sort(send(grid, requests, 0.01), DataReport, lambda *_: None)
-    assert found.rejected == {"a": "it did not reply before the deadline"}
+    assert found.reasons() == ["a: it did not reply before the deadline"]
     request = site.fetch(*site.poll(), 2**20)
     grid.push_messages(ask(grid, "a")[1])
     with pytest.raises(Dropped, match="has closed"):

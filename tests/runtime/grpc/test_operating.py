@@ -26,6 +26,7 @@ from fedwin.runtime.grpc.superlink import GuardedFleet
 from fedwin.store.run_folder import ServerFiles
 from fedwin.strategies import attendance
 from fedwin.strategies.attendance import Attendance
+from fedwin.strategies.exchange import Exchange
 
 
 def in_days(days):
@@ -223,10 +224,11 @@ def test_nobody_waits_for_a_revoked_site(kits, grid, connect, monkeypatch):
     connect("a")
     monkeypatch.setattr(attendance, "time", SimpleNamespace(monotonic=lambda: 0, sleep=revoke))
     patience = Attendance(wait=86400, grace=120)
-    assert patience.gather(grid, ["a", "b"], 1, patient=True) == ["a"]
-    assert patience.gather_first(grid, ["a", "b"], 1) == ["a"]
+    exchange = Exchange(grid, "0" * 16, None)
+    assert patience.gather(exchange, ["a", "b"], 1, patient=True) == ["a"]
+    assert patience.gather_first(exchange, ["a", "b"], 1) == ["a"]
     with pytest.raises(UserError, match=r"needs 2 of its sites, and 1 .* revoked: b"):
-        patience.gather(grid, ["a", "b"], 2)
+        patience.gather(exchange, ["a", "b"], 2)
 
 
 @pytest.fixture
