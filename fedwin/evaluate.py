@@ -41,7 +41,7 @@ def _print(summary: dict[str, Any], out: Path) -> None:
     columns = {"as received": summary, "refitted (cross-validated)": summary["refit"]}
     columns = {heading: part for heading, part in columns.items() if part}
     table = Table("(95% interval)", *columns, box=box.SIMPLE_HEAD)
-    names = [*summary["metrics"], *[BY_PATIENT] * (summary["patient_score"] is not None)]
+    names = [*summary["metrics"]] if summary["patient_score"] is None else [*summary["metrics"], BY_PATIENT]
     for name, heading in headings_of(names, summary["metric"], summary["positive_class"]).items():
         cells = (with_interval(part, name) if name in part["intervals"] else "" for part in columns.values())
         table.add_row(heading, *cells, style="bold" if name == summary["metric"] else None)

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedwin.data.labels import in_order, spellings
 from fedwin.errors import UserError
-from fedwin.store.image_scores import AnyScores
+from fedwin.tasks.scores import ScoreTable
 
 MOST_GROUPS = 12
 BLANK, OTHERS = "(blank)", "(others)"
@@ -28,7 +28,7 @@ def check_column(group_by: str | None, columns: Iterable[str]) -> None:
 class Groups:
     """Each value is a group. Too many become quartiles if they are numbers, or else the commonest stay."""
 
-    def __init__(self, column: str, sites: Sequence[AnyScores]) -> None:
+    def __init__(self, column: str, sites: Sequence[ScoreTable]) -> None:
         check_column(column, (name for site in sites for name in site.columns))
         self.column = column
         values = [value for site in sites for value in self._values(site)]
@@ -40,12 +40,12 @@ class Groups:
         if len(filled) < len(values):
             self.names.append(BLANK)
 
-    def divide(self, scores: AnyScores) -> dict[str, AnyScores]:
+    def divide(self, scores: ScoreTable) -> dict[str, ScoreTable]:
         """The groups that have images here."""
         groups = np.array([self.group_of.get(value, BLANK) for value in self._values(scores)], dtype=object)
         return {name: scores.only(groups == name) for name in self.names if name in groups}
 
-    def _values(self, scores: AnyScores) -> Iterable[str]:
+    def _values(self, scores: ScoreTable) -> Iterable[str]:
         return scores.columns.get(self.column, [""] * len(scores))
 
     def _merge(self, values: list[str]) -> None:

@@ -1,18 +1,19 @@
 """Estimates with 95% intervals, which cover the sample of patients and the choice of seeds."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from scipy.special import stdtrit
 
-from fedwin.analysis.bootstrap import RESAMPLES, resampled_metrics
-from fedwin.analysis.patients import patient_draws
-from fedwin.store.image_scores import AnyScores, read_image_scores
-from fedwin.tasks import Task
-from fedwin.tasks.metrics import largest
+from fedwin.seeding import derive_seed
+from fedwin.tasks.metrics import BY_PATIENT, Weights, largest
+from fedwin.tasks.scores import ScoreTable
+
+RESAMPLES = 2000
+FEWEST_PATIENTS = 5  # with fewer, resampling says too little for an interval
+_BLOCK = 4_000_000  # counts held at once
 
 # A quantity by seed, as `resampled_metrics` gives it: on the images, then on each resample.
 Draws = dict[int, np.ndarray]
@@ -37,24 +38,45 @@ class Estimate:
         return int(self.low > 1e-12) - int(self.high < -1e-12)
 
 
-def site_intervals(
-    path: Path, task: Task, *, site: str = "", resamples: int = RESAMPLES, seed: int = 0, min_images: int = 1
-) -> dict[str, Estimate]:
-    """Every metric of one site's per-image scores file, by the names in `Scores.metrics`."""
-    return estimates_of(read_image_scores(path, task, min_images), site, resamples, seed)
+def resampled_metrics(
+    table: ScoreTable, site: str = "", resamples: int = RESAMPLES, seed: int = 0, only: str | None = None
+) -> dict[str, np.ndarray]:
+    """Each metric, or `only` one, as [1 + resamples]: on the images, then on each resample of the patients.
+
+    NaN is undefined. The resamples depend only on `site`, `seed` and the number of patients, so methods
+    share them.
+    """
+    patients = table.patients()
+    count = int(patients.max(initial=-1)) + 1
+    blocks = [table.measure(Weights(patients, each), only) for each in _counts(site, seed, count, resamples)]
+    metrics = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
+    if count < FEWEST_PATIENTS:
+        for values in metrics.values():
+            values[1:] = np.nan
+    return metrics
+
+
+def patient_draws(
+    table: ScoreTable, metric: str, site: str = "", resamples: int = RESAMPLES, seed: int = 0
+) -> dict[str, np.ndarray]:
+    """`metric` by patient under the name `BY_PATIENT`, or nothing if no patient is known."""
+    if not table.has_patients:
+        return {}
+    return {BY_PATIENT: resampled_metrics(table.by_patient(), site, resamples, seed, metric)[metric]}
 
 
 def estimates_of(
-    scores: AnyScores, site: str, resamples: int = RESAMPLES, seed: int = 0
+    table: ScoreTable, site: str, resamples: int = RESAMPLES, seed: int = 0
 ) -> dict[str, Estimate]:
-    metrics = resampled_metrics(scores, site, resamples, seed)
+    """Every metric with its interval, by the names in `Scores.metrics`."""
+    metrics = resampled_metrics(table, site, resamples, seed)
     return {name: estimate({0: values}, bounded=True, most=largest(name)) for name, values in metrics.items()}
 
 
 def patient_estimate(
-    scores: AnyScores, metric: str, site: str, resamples: int = RESAMPLES, seed: int = 0
+    table: ScoreTable, metric: str, site: str, resamples: int = RESAMPLES, seed: int = 0
 ) -> dict[str, Estimate]:
-    draws = patient_draws(scores, metric, site, resamples, seed)
+    draws = patient_draws(table, metric, site, resamples, seed)
     return {name: estimate({0: values}, bounded=True) for name, values in draws.items()}
 
 
@@ -105,6 +127,24 @@ def mean_corrected_auc(aucs: Sequence[Draws], deepall: Sequence[Draws]) -> Draws
 def _shared_seeds(parts: Sequence[Draws]) -> list[int]:
     seeds = parts[0] if parts else []
     return [seed for seed in seeds if all(seed in part and np.isfinite(part[seed][0]) for part in parts)]
+
+
+def _counts(site: str, seed: int, patients: int, resamples: int) -> Iterator[np.ndarray]:
+    """How often each patient is drawn, [patients, resamples], in blocks of columns."""
+    width = max(_BLOCK // max(patients, 1), 1)
+    for start in range(0, resamples + 1, width):
+        yield _block(derive_seed(seed, site, "bootstrap"), patients, start, min(width, resamples + 1 - start))
+
+
+@functools.lru_cache(maxsize=2)
+def _block(seed: int, patients: int, start: int, width: int) -> np.ndarray:
+    """Columns `start` onwards. Column 0 counts each patient once."""
+    drawn = np.random.default_rng([seed, start]).integers(max(patients, 1), size=(patients, width))
+    flat = np.bincount((drawn * width + np.arange(width)).ravel(), minlength=patients * width)
+    counts = flat.reshape(patients, width).astype(float)
+    if start == 0:
+        counts[:, 0] = 1
+    return counts
 
 
 @functools.cache

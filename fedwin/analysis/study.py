@@ -7,17 +7,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedwin.analysis.bootstrap import resampled_metrics
 from fedwin.analysis.groups import Groups
-from fedwin.analysis.intervals import Draws, Estimate, difference, estimate, mean_corrected_auc, mean_of
-from fedwin.analysis.patients import patient_draws
+from fedwin.analysis.intervals import (
+    Draws,
+    Estimate,
+    difference,
+    estimate,
+    mean_corrected_auc,
+    mean_of,
+    patient_draws,
+    resampled_metrics,
+)
 from fedwin.configs.plan import Plan
-from fedwin.store.image_scores import AnyScores, read_image_scores, scores_path
+from fedwin.store.image_scores import read_image_scores, scores_path
 from fedwin.store.run_faults import absences, saw_held_out_images
 from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, Design
 from fedwin.store.study_runs import Candidate, Run, chosen_runs
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import BY_PATIENT, largest
+from fedwin.tasks.scores import ScoreTable
 from fedwin.words import counted
 
 Place = tuple[str, str]  # a fold, and one of its held-out sites
@@ -30,7 +38,7 @@ class Scored:
 
     run: Run
     site: str
-    images: AnyScores | None
+    images: ScoreTable | None
 
 
 class Analysis:
@@ -53,12 +61,16 @@ class Analysis:
         self.deepall = DEEPALL if DEEPALL in design.arms else None
         # Folds differ in their metric only if some have two classes and others more.
         self.metric = max(run.summary["metric"] for run in self.runs)
-        self.scored = _read_scores(self.runs, design)
-        config = self.runs[0].folder.config()
-        tasks = (build_task(Plan.of(config, run.summary["classes"])) for run in self.runs)
-        self.positive_class = (
-            " or ".join(sorted({task.positive_class or "" for task in tasks} - {""})) or None
-        )
+        config, self.scored, positives = self.runs[0].folder.config(), list[Scored](), set()
+        for run in self.runs:
+            task = build_task(Plan.of(config, run.summary["classes"]))
+            positives.add(task.positive_class)
+            for site in run.held_out:
+                if run.summary["sites"][site]["metrics"]:  # it had enough images to be scored
+                    path, least = scores_path(run.folder, site), design.shared["min_images"]
+                    images = read_image_scores(path, task, least) if path.is_file() else None
+                    self.scored.append(Scored(run, site, images))
+        self.positive_class = " or ".join(sorted(filter(None, positives))) or None
         self.groups = (
             Groups(group_by, [one.images for one in self.scored if one.images]) if group_by else None
         )
@@ -153,7 +165,8 @@ class Analysis:
             if len(part) >= least
         ]
         for one, name, part in sorted(parts, key=lambda item: (item[0].site, item[1])):
-            self._keep(one, {f"group/{name}": resampled_metrics(part, one.site, self.resamples)[self.metric]})
+            draws = resampled_metrics(part, one.site, self.resamples, only=self.metric)
+            self._keep(one, {f"group/{name}": draws[self.metric]})
 
     def _keep(self, one: Scored, metrics: dict[str, np.ndarray]) -> None:
         for name, values in metrics.items():
@@ -183,15 +196,3 @@ def _fault(runs: list[Run]) -> str | None:
         f"{fault} in {count} of {counted(len(runs), 'run')}" for fault, count in counts.items() if count
     )
     return next(faults, None)
-
-
-def _read_scores(runs: list[Run], design: Design) -> list[Scored]:
-    """Those of the held-out sites that had enough images to be scored."""
-    config, scored = runs[0].folder.config(), []
-    for run in runs:
-        task = build_task(Plan.of(config, run.summary["classes"]))
-        for site in (site for site in run.held_out if run.summary["sites"][site]["metrics"]):
-            path = scores_path(run.folder, site)
-            images = read_image_scores(path, task, design.shared["min_images"]) if path.is_file() else None
-            scored.append(Scored(run, site, images))
-    return scored

@@ -5,13 +5,11 @@ in the unseen view, as the bundle would.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 
-from fedwin.analysis.patients import with_patient_score
 from fedwin.clients.instruction import Instruction
 from fedwin.clients.probing import network_batches, with_probes
 from fedwin.clients.sources import Source
@@ -21,51 +19,50 @@ from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.models.running import logits_of
 from fedwin.nn import record_conditioning
 from fedwin.store.bundle.site_model import SITE_MODEL, dump_site_model, run_of
-from fedwin.store.image_scores import image_scores_text, parse_image_scores, scores_name
-from fedwin.tasks import Decision, Scores
-
-
-@dataclass
-class _Outputs:
-    source: Source
-    rows: np.ndarray
-    unseen: np.ndarray  # as `Task.collect` gives them
-    site: np.ndarray | None = None
+from fedwin.store.image_scores import image_scores_text, scores_name, site_columns
+from fedwin.tasks import Decision, scores
 
 
 def validate(ins: Instruction) -> Packet[Evaluation]:
-    return _reply(ins, {out.source.name: _both_views(ins, out, None) for out in _outputs(ins, False)})
+    """Each site's headline score and loss, in both views."""
+    task, least, sites = ins.learner.task, ins.setup.min_images, {}
+    for source, rows, views in _outputs(ins, thorough=False):
+        targets = source.targets(task)[rows]
+        found = {view: task.score(outputs, targets, min_images=least) for view, outputs in views.items()}
+        sites[source.name] = SiteEvaluation(site=found.get("site"), unseen=found["unseen"])
+    return _reply(ins, sites)
 
 
 def tune(ins: Instruction) -> Packet[Evaluation]:
-    """Curves over candidate decisions."""
+    """Curves over candidate decisions, from each site that has enough images."""
     task, least, sites = ins.learner.task, ins.setup.min_images, {}
     ins.learner.load(ins.weights)
     for source, rows in _turns(ins):
-        targets, tuning = source.targets(task)[rows], None
-        if task.known(task.reportable(targets, least)).sum() >= least:
-            logits = _logits(ins, source, rows, unseen=True, thorough=False)
-            tuning = task.tuning(*task.scorable(logits, targets, least))
+        logits = _logits(ins, source, rows, unseen=True, thorough=False)
+        logits, targets = task.scorable(logits, source.targets(task)[rows], least)
+        tuning = task.tuning(logits, targets) if len(targets) >= least else None
         sites[source.name] = SiteEvaluation(tuning=tuning)
     return _reply(ins, sites)
 
 
 def score(ins: Instruction) -> Packet[Evaluation]:
+    """Every metric of the final model. A site's own view is also scored by patient, and kept by image."""
     learner, request, sites = ins.learner, ins.request, {}
-    decision = request.decision or Decision()
-    own_weights = _own_weights(ins)
-    for out in _outputs(ins, True):
-        name = out.source.name
-        columns = learner.task.columns(out.unseen if out.site is None else out.site, decision)
-        text = image_scores_text(out.source.site, out.rows, columns)
-        ins.store.write(scores_name(ins.setup.name, name), text.encode(errors="surrogateescape"))
-        unknown = int((~learner.task.known(out.source.targets(learner.task))[out.rows]).sum())
-        more = {"unknown_images": unknown, "own_weight": own_weights.get(name, {})}
-        views, view = _both_views(ins, out, decision), "unseen" if out.site is None else "site"
-        if (stated := getattr(views, view)).score is not None:
-            per_image = parse_image_scores(text, learner.task, least := ins.setup.min_images, name)
-            more[view] = with_patient_score(stated, per_image, learner.task.metric, least)
-        sites[name] = views.model_copy(update=more)
+    task, decision, own_weights = learner.task, request.decision or Decision(), _own_weights(ins)
+    own_view = "unseen" if request.unseen else "site"
+    for source, rows, views in _outputs(ins, thorough=True):
+        targets, columns, found = source.targets(task)[rows], site_columns(source.site, rows), {}
+        text = image_scores_text(columns, task.file_columns(views[own_view], decision))
+        ins.store.write(scores_name(ins.setup.name, source.name), text.encode(errors="surrogateescape"))
+        for view, outputs in views.items():
+            table = task.table(outputs, targets, decision, columns if view == own_view else {})
+            found[view] = scores.score(table, task.metric, ins.setup.min_images)
+        sites[source.name] = SiteEvaluation(
+            site=found.get("site"),
+            unseen=found["unseen"],
+            unknown_images=int((~task.known(targets)).sum()),
+            own_weight=own_weights.get(source.name, {}),
+        )
     if learner.roles.local and not request.unseen:
         _keep_site_model(ins)
     return _reply(ins, sites)
@@ -82,34 +79,31 @@ def _keep_site_model(ins: Instruction) -> None:
     )
 
 
-def _rows(ins: Instruction, source: Source) -> np.ndarray:
-    return np.arange(len(source.images)) if ins.request.unseen else source.validation
-
-
 def _turns(ins: Instruction) -> Iterator[tuple[Source, np.ndarray]]:
     """Turn the model to each of the client's sites, and give the rows to score there."""
     for domain, source in enumerate(ins.sources):
         ins.learner.turn_to(domain, ins.learner.split_bank(ins.banks.get(source.name)))
-        yield source, _rows(ins, source)
+        yield source, np.arange(len(source.images)) if ins.request.unseen else source.validation
 
 
-def _outputs(ins: Instruction, thorough: bool) -> list[_Outputs]:
+def _outputs(ins: Instruction, thorough: bool) -> list[tuple[Source, np.ndarray, dict[str, np.ndarray]]]:
+    """Each site, its rows and, for each view in which it is scored, what `Task.collect` gives."""
     learner, logits = ins.learner, partial(_logits, ins, thorough=thorough)
     learner.load(ins.weights)
-    outputs = [_Outputs(source, rows, logits(source, rows, unseen=True)) for source, rows in _turns(ins)]
+    found = [(source, rows, {"unseen": logits(source, rows, unseen=True)}) for source, rows in _turns(ins)]
     if not ins.request.unseen:
         views_differ = bool(learner.roles.local) or not learner.method.single_image
         if learner.roles.local:
             ins.load_site()
-        for out, (source, rows) in zip(outputs, _turns(ins), strict=True):
-            out.site = logits(source, rows, unseen=False) if views_differ else out.unseen
-    return outputs
+        for (*_, views), (source, rows) in zip(found, _turns(ins), strict=True):
+            views["site"] = logits(source, rows, unseen=False) if views_differ else views["unseen"]
+    return found
 
 
 def _logits(
     ins: Instruction, source: Source, rows: np.ndarray, *, unseen: bool, thorough: bool
 ) -> np.ndarray:
-    """The network's in one of its views, with the probes' if the request brings them."""
+    """The network's outputs in one of its views, with the probes' if the request brings them."""
     learner, method, probed = ins.learner, ins.learner.method, protocol.PROBES in ins.terms
     collect = partial(learner.task.collect, targets=source.targets(learner.task)[rows], thorough=thorough)
     if not len(rows):
@@ -118,26 +112,10 @@ def _logits(
         return with_probes(ins, source, rows, None)
     batches = partial(network_batches, ins, source, rows) if probed else ins.batches(source, rows)
     model = method.unseen_view(learner.model, batches) if unseen else method.site_view(learner.model)
-    logits = _finite(logits_of(model, batches(), collect))
-    return with_probes(ins, source, rows, logits) if probed else logits
-
-
-def _finite(logits: np.ndarray) -> np.ndarray:
+    logits = logits_of(model, batches(), collect)
     if not np.isfinite(logits).all():
         raise UserError("The model's outputs are not finite: training diverged. Lower train.lr.")
-    return logits
-
-
-def _both_views(ins: Instruction, out: _Outputs, decision: Decision | None) -> SiteEvaluation:
-    task, least = ins.learner.task, ins.setup.min_images
-
-    def scores(outputs: np.ndarray) -> Scores:
-        outputs, targets = task.scorable(outputs, out.source.targets(task)[out.rows], least)
-        if len(targets) < least:
-            return Scores(images=len(targets), reason="too few images")
-        return task.disclosed(task.score(outputs, targets, decision), targets, least)
-
-    return SiteEvaluation(unseen=scores(out.unseen), site=None if out.site is None else scores(out.site))
+    return with_probes(ins, source, rows, logits) if probed else logits
 
 
 @torch.no_grad()

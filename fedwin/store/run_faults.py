@@ -36,8 +36,9 @@ def concerns(summary: dict[str, Any], folder: RunFolder | None = None) -> list[s
     found += [
         note for note in summary["notes"] if note.startswith(("The model has no probes", "The probes "))
     ]
-    copies = (note for note in summary.get("data_notes", []) if note.startswith(ACROSS_SITES))
-    found += [note + " Its score is no independent test." * (OF_HELD_OUT in note) for note in copies]
+    for note in summary.get("data_notes", []):
+        if note.startswith(ACROSS_SITES):
+            found.append(f"{note} Its score is no independent test." if OF_HELD_OUT in note else note)
     return found + [note for note in summary.get("data_notes", []) if note.startswith(SHARED_PATIENTS)]
 
 

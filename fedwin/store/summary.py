@@ -46,7 +46,7 @@ def summary_of(
     trained = Counter(
         row.site for row in state.history if row.metric == "train_loss" and row.round <= state.best.round
     )
-    if plan.has_network and trained.keys() <= sites.keys():  # as they are not in a pooled run
+    if state.latest.round > 0 and trained.keys() <= sites.keys():  # as they are not in a pooled run
         sites = sites | {name: sites[name] | {"rounds_trained": trained[name]} for name in state.sites}
     means = {
         f"{role}_mean": mean([site["score"] for site in sites.values() if site["role"] == role])

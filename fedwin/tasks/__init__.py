@@ -1,14 +1,14 @@
-"""Tasks: the loss and the metrics."""
+"""Tasks. Each is one file, with its loss, its table of per-image scores and its metrics."""
 
 from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
 from fedwin.errors import UserError
-from fedwin.tasks.base import Criterion, Scores, Task
+from fedwin.tasks.base import Criterion, Task
 from fedwin.tasks.classification import Classification
 from fedwin.tasks.decision import Decision, Tuning, decide
 from fedwin.tasks.multilabel import Multilabel
-from fedwin.tasks.segmentation import Segmentation
-from fedwin.tasks.volumes import VolumeSegmentation
+from fedwin.tasks.scores import Scores
+from fedwin.tasks.segmentation import Segmentation, VolumeSegmentation
 
 __all__ = [
     "Classification",
@@ -23,13 +23,13 @@ __all__ = [
     "decide",
 ]
 
-_TASKS: dict[str, type[Task]] = {"classification": Classification, "multilabel": Multilabel}
-
 
 def build_task(plan: Plan) -> Task:
-    if plan.data.findings and plan.task != "multilabel":
+    if plan.task == "multilabel":
+        return Multilabel(plan.classes)
+    if plan.data.findings:
         raise UserError("data.findings gives an image several labels. Add task=multilabel.")
     if plan.task == "segmentation":
         kind = VolumeSegmentation if plan.data.volumes.enabled else Segmentation
         return kind(plan.classes, plan.data.structures, Preprocessing.of(plan.data))
-    return _TASKS[plan.task](plan.classes, plan.data.positive_class)
+    return Classification(plan.classes, plan.data.positive_class)

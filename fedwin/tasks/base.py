@@ -1,49 +1,29 @@
-"""What a task provides: targets, a loss, probabilities and metrics."""
+"""What a task provides: targets, a loss, predictions, and the table from which they are scored."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedwin.data import Site
 from fedwin.data.tensors import Device
-from fedwin.models.running import joined
 from fedwin.nn import symmetric_kl
-from fedwin.tasks import metrics
-from fedwin.tasks.decision import MARGINS, Decision, Tuning
-
-# Why a score is undefined. The set is closed, so that no free text leaves a hospital.
-Reason = Literal["one class only", "too few images"]
-
-# With fewer, a curve of thresholds would show where one image's score lies.
-FEWEST_OF_A_CLASS = 3
+from fedwin.tasks.decision import Decision, Tuning
+from fedwin.tasks.scores import Columns, Scores, ScoreTable, score
 
 SEPARATOR = "|"  # between the findings or structures of a prediction
 
-
-@dataclass(frozen=True)
-class Scores:
-    """Aggregate metrics over one site's images. `score` is the task's headline metric."""
-
-    images: int
-    score: float | None = None
-    reason: Reason | None = None
-    loss: float | None = None
-    metrics: dict[str, float | None] = field(default_factory=dict)
-    patients: int | None = None  # with `patient_score`, where they are known and there are enough
-    patient_score: float | None = None
+Loss = Callable[[Tensor, Tensor], Tensor]  # of logits and targets
 
 
 @dataclass(frozen=True)
 class Criterion:
     """A batch's losses, for a method to combine: `criterion(logits)` is the task loss."""
 
-    task: Callable[[Tensor, Tensor], Tensor]
+    task: Loss
     consistency: Callable[[Tensor, Tensor], Tensor]
     targets: Tensor
     second: Tensor | None = None  # with `data.augment.twice`, the batch's images under a second draw
@@ -53,12 +33,13 @@ class Criterion:
 
 
 class Task(ABC):
-    """`classes` are the federation's, in the order of the model's outputs."""
+    """What is learnt of an image. `classes` are the federation's, in the order of the model's outputs."""
 
-    metric: str
+    metric: str  # the headline, which chooses the round
+    unit = "image"  # what a row of a site is
     positive: int | None = None  # the index of the positive class, where there are two and it is known
 
-    def __init__(self, classes: list[str], positive_class: str | None = None) -> None:
+    def __init__(self, classes: list[str]) -> None:
         self.classes = classes
 
     @property
@@ -74,16 +55,8 @@ class Task(ABC):
         """Which images have a target that the model can be scored against."""
 
     def reportable(self, targets: np.ndarray, min_images: int) -> np.ndarray:
-        """`targets`, without any part whose own metrics would rest on fewer than `min_images` images."""
+        """`targets`, without any part that is known for fewer than `min_images` images."""
         return targets
-
-    def disclosed(self, scores: Scores, targets: np.ndarray, min_images: int) -> Scores:
-        """`scores`, without any metric of a class that has fewer than `min_images` images."""
-        return scores
-
-    def collect(self, batches: Iterable[Tensor], targets: np.ndarray, thorough: bool = True) -> np.ndarray:
-        """What scoring needs of batches of logits, a row an image: for every metric, if `thorough`."""
-        return joined(batches) if len(targets) else np.zeros((0, len(self.classes)), np.float32)
 
     def scorable(
         self, outputs: np.ndarray, targets: np.ndarray, min_images: int
@@ -93,25 +66,17 @@ class Task(ABC):
         known = self.known(targets)
         return outputs[known], targets[known]
 
-    def columns(self, outputs: np.ndarray, decision: Decision) -> dict[str, list[object]]:
-        """The collected outputs as columns of a site's per-image scores."""
-        probabilities = self.probabilities(outputs, decision)
-        chances = {f"p_{name}": probabilities[:, index].tolist() for index, name in enumerate(self.classes)}
-        return {"prediction": [*self.predictions(probabilities, decision)], **chances}
-
-    def loss(
-        self, targets: np.ndarray, balance: bool, device: Device = "cpu"
-    ) -> Callable[[Tensor, Tensor], Tensor]:
-        """The loss of (logits, targets) at a site that trains on `targets`."""
+    def loss(self, targets: np.ndarray, balance: bool, device: Device = "cpu") -> Loss:
+        """The loss at a site that trains on `targets`."""
         return self.loss_with(self.prior(targets, balance).to(device), balance)
 
     def prior(self, targets: np.ndarray, balance: bool) -> Tensor:
         """What a site that trains on `targets` adds to its logits: [classes]."""
         return torch.zeros(len(self.classes))
 
-    def loss_with(self, prior: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
-        """The loss of (logits, targets), given a site's prior or each image's."""
-        return lambda logits, targets: functional.cross_entropy(logits + prior, targets)
+    @abstractmethod
+    def loss_with(self, prior: Tensor, balance: bool) -> Loss:
+        """The loss, given a site's prior or each image's."""
 
     def consistency(self, logits: Tensor, other: Tensor) -> Tensor:
         """How far two views of the same images disagree."""
@@ -132,29 +97,34 @@ class Task(ABC):
         return self.names(self.predicted(probabilities, decision))
 
     @abstractmethod
-    def mean_loss(self, logits: np.ndarray, targets: np.ndarray) -> float:
+    def collect(self, batches: Iterable[Tensor], targets: np.ndarray, thorough: bool = True) -> np.ndarray:
+        """Reduce batches of logits to outputs, a row an image: enough for every metric, if `thorough`."""
+
+    @abstractmethod
+    def table(
+        self, outputs: np.ndarray, targets: np.ndarray, decision: Decision, columns: Columns
+    ) -> ScoreTable:
+        """The table of the collected outputs, with the site's own `columns`."""
+
+    @abstractmethod
+    def file_columns(self, outputs: np.ndarray, decision: Decision) -> dict[str, list[object]]:
+        """The columns that the collected outputs add to a site's file of per-image scores."""
+
+    @abstractmethod
+    def read_table(self, columns: Columns) -> ScoreTable:
+        """The table of such a file's columns. A damaged one raises `KeyError` or `ValueError`."""
+
+    def mean_loss(self, outputs: np.ndarray, targets: np.ndarray) -> float | None:
         """The negative log-likelihood, with no balancing."""
+        return self.table(outputs, targets, Decision(), {}).reportable(1).mean_loss()
 
-    @abstractmethod
-    def score(self, logits: np.ndarray, targets: np.ndarray, decision: Decision | None = None) -> Scores:
+    def score(
+        self, outputs: np.ndarray, targets: np.ndarray, decision: Decision | None = None, min_images: int = 1
+    ) -> Scores:
         """The headline score and the loss; with a `decision`, every other metric too."""
+        table = self.table(outputs, targets, decision or Decision(), {})
+        return score(table, self.metric, min_images, thorough=decision is not None)
 
-    @abstractmethod
-    def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning: ...
-
-
-def withheld_metrics(
-    truth: np.ndarray, min_images: int, recalls: Mapping[str, int] = metrics.OF_A_FINDING
-) -> list[str]:
-    """Of two classes: a small one's recall, and the metrics from which that would follow."""
-    counts = {name: int((truth == index).sum()) for name, index in recalls.items()}
-    small = [name for name, count in counts.items() if 0 < count < min_images]
-    follows = len(small) == 1 or (bool(small) and min(counts.values()) < FEWEST_OF_A_CLASS)
-    return small + ["accuracy", "balanced_accuracy"] * follows
-
-
-def threshold_curve(truth: np.ndarray, margins: np.ndarray) -> list[float]:
-    """The balanced accuracy at each of `MARGINS`, or nothing if either side has too few images."""
-    if min(truth.sum(), (~truth).sum()) < FEWEST_OF_A_CLASS:
-        return []
-    return [metrics.balanced_accuracy(truth, margins >= cut) or 0.0 for cut in MARGINS]
+    def tuning(self, outputs: np.ndarray, targets: np.ndarray) -> Tuning:
+        """How well each candidate temperature and threshold does, if the task has any to choose."""
+        return Tuning([])

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import expit
 
+from fedwin.tasks.scores import FEWEST_OF_A_CLASS
+
 # The candidates that training sites score, in aggregate, for the server to choose from.
 TEMPERATURES = np.geomspace(0.25, 4, 17)
 MARGINS = np.linspace(-4, 4, 17)  # thresholds, as the positive class's logit less the other's
@@ -64,6 +66,14 @@ class Tuning:
         if not all(0 <= value < 1e30 for value in self.loss):
             return "it sent an impossible loss"
         return None
+
+
+def threshold_curve(truth: np.ndarray, margins: np.ndarray) -> list[float]:
+    """The balanced accuracy at each of `MARGINS`, or nothing if either side has too few images."""
+    if min(truth.sum(), (~truth).sum()) < FEWEST_OF_A_CLASS:
+        return []
+    called = margins[:, None] >= MARGINS
+    return ((called[truth].mean(axis=0) + (~called[~truth]).mean(axis=0)) / 2).tolist()
 
 
 def decide(tunings: list[Tuning], classes: Sequence[str] = ()) -> Decision:

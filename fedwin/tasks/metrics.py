@@ -1,11 +1,14 @@
-"""Metrics. One that the images leave undefined is None."""
+"""The metrics, and their names.
+
+A metric takes `Weights`, and gives a value for each of their columns, or NaN where it is undefined. So one
+function gives both a site's score and its bootstrap draws. The tests compare them with scikit-learn.
+"""
 
 import math
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
-import torch
 
 CALIBRATION_BINS = 10
 
@@ -23,31 +26,26 @@ LABELS = {
 }
 IN_MM = "hd95_mm"
 BY_PATIENT = "by_patient"  # the headline metric, with each patient counted once
-OF_A_FINDING = {"sensitivity": 1, "specificity": 0}
-
-
-def recall_names(classes: Sequence[str], positive: int | None) -> dict[str, int]:
-    """The name of each class's recall, if there are two classes. A sensitivity needs a `positive` one."""
-    if positive is not None:
-        return {"sensitivity": positive, "specificity": 1 - positive}
-    return {f"recall/{name}": index for index, name in enumerate(classes) if len(classes) == 2}
 
 
 def label_of(name: str, positive: str | None) -> str:
-    """A sensitivity or a specificity is of finding the `positive` class, and says so."""
+    """A metric's printed name. A sensitivity or a specificity names the `positive` class that it is of."""
     if name.startswith("recall/"):
         return name.replace("/", " of ", 1)
-    return LABELS[name] + f" for {positive}" * bool(positive and name in ("sensitivity", "specificity"))
+    if positive and name in ("sensitivity", "specificity"):
+        return f"{LABELS[name]} for {positive}"
+    return LABELS[name]
 
 
 def headings_of(names: Collection[str], metric: str, positive: str | None) -> dict[str, str]:
-    """Of the `names` that a table shows, in order. The headline `metric` is followed by that by patient."""
+    """The `names` that a table shows, in order, with their headings. That by patient follows `metric`."""
     headings = {}
     recalls = sorted(name for name in names if name.startswith("recall/"))
-    for name in filter(names.__contains__, [*LABELS, *recalls]):
-        headings[name] = label_of(name, positive)
-        if name == metric and BY_PATIENT in names:
-            headings[BY_PATIENT] = f"{LABELS[name]} by patient"
+    for name in [*LABELS, *recalls]:
+        if name in names:
+            headings[name] = label_of(name, positive)
+            if name == metric and BY_PATIENT in names:
+                headings[BY_PATIENT] = f"{LABELS[name]} by patient"
     return headings
 
 
@@ -56,94 +54,106 @@ def largest(name: str) -> float:
     return math.inf if name.partition("/")[0] in ("hd95", IN_MM) else 1.0
 
 
-def patient_numbers(names: Iterable[str]) -> np.ndarray:
-    """Each image's patient, numbered from 0. An image of no known patient stands alone."""
-    keys = [name.casefold() or row for row, name in enumerate(names)]
-    return pd.factorize(np.array(keys, dtype=object))[0]
+@dataclass(frozen=True)
+class Weights:
+    """How often each image counts, in each of several resamples: as often as its patient was drawn."""
+
+    patients: np.ndarray  # [images]: rows of `counts`
+    counts: np.ndarray  # [patients, resamples]
+
+    def only(self, images: np.ndarray) -> "Weights":
+        return Weights(self.patients[images], self.counts)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """[resamples]: the weighted sum of the images' `values`."""
+        return np.bincount(self.patients, values, len(self.counts)) @ self.counts
+
+    def mean(self, values: np.ndarray) -> np.ndarray:
+        """[resamples]: the weighted mean of the images' `values` that are not NaN."""
+        defined = ~np.isnan(values)
+        return _ratio(self.total(np.where(defined, values, 0)), self.total(defined))
+
+    def sums(self, groups: np.ndarray, size: int, values: np.ndarray | float = 1.0) -> np.ndarray:
+        """[size, resamples]: the weighted sum of the images' `values` in each group."""
+        from scipy.sparse import csr_array
+
+        entries = np.broadcast_to(values, groups.shape).astype(float)
+        return csr_array((entries, (groups, self.patients)), shape=(size, len(self.counts))) @ self.counts
 
 
-def auc(is_positive: np.ndarray, scores: np.ndarray) -> float | None:
-    from sklearn.metrics import roc_auc_score
+def auc(is_positive: np.ndarray, chance: np.ndarray, weights: Weights) -> np.ndarray:
+    """The share of positive-negative pairs that are in order. A tie counts a half."""
+    levels, level = np.unique(chance[is_positive], return_inverse=True)
+    positives = weights.only(is_positive).sums(level, len(levels))
+    # Half of a negative lies below the levels from its left place on, and half from its right place on.
+    negatives = np.flatnonzero(~is_positive)
+    places = [np.searchsorted(levels, chance[negatives], side) for side in ("left", "right")]
+    below = weights.only(np.tile(negatives, 2)).sums(np.concatenate(places), len(levels) + 1, 0.5)
+    if below.shape[1] == 1:
+        below = below.cumsum(axis=0)
+    else:  # with many columns, several times faster than cumsum
+        for row in range(1, len(below)):
+            below[row] += below[row - 1]
+    return _ratio(np.einsum("lr,lr->r", positives, below[:-1]), positives.sum(axis=0) * below[-1])
 
-    return float(roc_auc_score(is_positive, scores)) if 0 < is_positive.sum() < len(is_positive) else None
 
-
-def mean_auc(targets: np.ndarray, probabilities: np.ndarray) -> float | None:
-    """One class against the rest, averaged over the classes present."""
-    return mean([auc(targets == index, probabilities[:, index]) for index in np.unique(targets)])
-
-
-def recall(targets: np.ndarray, predicted: np.ndarray, index: int) -> float | None:
+def recall(index: int, targets: np.ndarray, predicted: np.ndarray, weights: Weights) -> np.ndarray:
+    """The share of the images of the class `index` that are predicted as it."""
     members = targets == index
-    return float((predicted[members] == index).mean()) if members.any() else None
+    return weights.only(members).mean(predicted[members] == index)
 
 
-def balanced_accuracy(targets: np.ndarray, predicted: np.ndarray) -> float | None:
-    """The mean recall of the classes present, if there are two or more."""
-    present = np.unique(targets)
-    return mean([recall(targets, predicted, index) for index in present]) if len(present) > 1 else None
+def balanced_accuracy(targets: np.ndarray, predicted: np.ndarray, weights: Weights) -> np.ndarray:
+    """The mean recall of the classes that a resample has, if the images have two or more."""
+    present, place = np.unique(targets, return_inverse=True)
+    if len(present) < 2:
+        return np.full(weights.counts.shape[1], np.nan)
+    hits, members = weights.sums(place, len(present), predicted == targets), weights.sums(place, len(present))
+    return mean_defined(_ratio(hits, members))
 
 
-def calibration_error(targets: np.ndarray, probabilities: np.ndarray) -> float:
+def calibration_error(targets: np.ndarray, probabilities: np.ndarray, weights: Weights) -> np.ndarray:
     """Expected calibration error of the most probable class, over equal-width bins of confidence."""
     confidence = probabilities.max(axis=1)
-    gaps = (probabilities.argmax(axis=1) == targets) - confidence
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
-    return float(np.abs(np.bincount(bins, weights=gaps)).sum() / len(targets))
+    gaps = weights.sums(bins, CALIBRATION_BINS, (probabilities.argmax(axis=1) == targets) - confidence)
+    return _ratio(np.abs(gaps).sum(axis=0), weights.total(np.ones(len(targets))))
 
 
-def measure(
-    probabilities: np.ndarray,
-    predicted: np.ndarray,
-    targets: np.ndarray,
-    positive: int | None,
-    classes: Sequence[str] = (),
-) -> dict[str, float | None]:
-    """Every metric, for one class an image."""
-    values = {
-        "accuracy": float((predicted == targets).mean()) if len(targets) else None,
-        "balanced_accuracy": balanced_accuracy(targets, predicted),
-        "calibration_error": calibration_error(targets, probabilities) if len(targets) else None,
-    }
-    values |= {name: recall(targets, predicted, at) for name, at in recall_names(classes, positive).items()}
-    if positive is None:
-        return {"auc": mean_auc(targets, probabilities), **values}
-    return {"auc": auc(targets == positive, probabilities[:, positive]), **values}
+def mean_defined(values: Iterable[np.ndarray]) -> np.ndarray:
+    """For each resample, the mean of the `values` that are not NaN."""
+    rows = np.stack(list(values))
+    return _ratio(np.nansum(rows, axis=0), np.isfinite(rows).sum(axis=0))
 
 
-def dice(truth: np.ndarray, found: np.ndarray) -> float | None:
-    """Of two boolean masks. It is undefined if both are empty."""
-    total = np.count_nonzero(truth) + np.count_nonzero(found)
-    return float(2 * np.count_nonzero(truth & found) / total) if total else None
-
-
-def hausdorff95(truth: np.ndarray, found: np.ndarray, spacing: Sequence[float] | None = None) -> float | None:
-    """The 95th percentile of the distances from one outline to the other, whichever way is larger.
-
-    In pixels, or in the unit of `spacing`. If just one mask is empty it is the image's diagonal, so that a
-    miss cannot improve a mean.
-    """
-    from scipy.ndimage import binary_erosion, distance_transform_edt
-
-    if not (truth.any() and found.any()):
-        return math.hypot(*np.multiply(truth.shape, spacing or 1)) if truth.any() or found.any() else None
-    if truth.ndim == 3:
-        return _between_surfaces(truth, found, spacing)
-    one, other = (mask & ~binary_erosion(mask) for mask in (truth, found))
-    pairs = ((one, other), (other, one))
-    return float(max(np.percentile(distance_transform_edt(~to, spacing)[start], 95) for start, to in pairs))
-
-
-def _between_surfaces(truth: np.ndarray, found: np.ndarray, spacing: Sequence[float] | None) -> float:
-    """The same by MONAI, which looks only at the surfaces' voxels. Images do without that extra."""
-    from monai.metrics.utils import get_edge_surface_distance
-
-    masks = torch.from_numpy(found), torch.from_numpy(truth)
-    both_ways = get_edge_surface_distance(*masks, spacing=spacing, symmetric=True)[1]
-    return float(max(np.percentile(np.asarray(distances), 95) for distances in both_ways))
+def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
+    return np.divide(above, below, out=np.full(above.shape, np.nan), where=below > 0)
 
 
 def mean(values: list[float | None]) -> float | None:
     """The mean of the values that are defined."""
     defined = [value for value in values if value is not None]
     return float(np.mean(defined)) if defined else None
+
+
+def dice(truth: np.ndarray, found: np.ndarray) -> float | None:
+    """The Dice coefficient of two boolean masks. It is undefined if both are empty."""
+    total = np.count_nonzero(truth) + np.count_nonzero(found)
+    return float(2 * np.count_nonzero(truth & found) / total) if total else None
+
+
+def hausdorff95(truth: np.ndarray, found: np.ndarray, spacing: Sequence[float] | float = 1.0) -> float:
+    """The 95th percentile of the distances from one outline or surface to the other, whichever way is larger.
+
+    It is in the unit of `spacing`. If a mask is empty it is the image's diagonal, so that a miss
+    cannot improve a mean.
+    """
+    from scipy.ndimage import binary_erosion, find_objects
+    from scipy.spatial import KDTree
+
+    if not (truth.any() and found.any()):
+        return math.hypot(*np.multiply(truth.shape, spacing))
+    (box,) = find_objects((truth | found).view(np.uint8))  # most of a volume lies outside it
+    one, other = (np.argwhere(mask & ~binary_erosion(mask)) * spacing for mask in (truth[box], found[box]))
+    both_ways = (KDTree(to, leafsize=32).query(start)[0] for start, to in ((one, other), (other, one)))
+    return float(max(np.percentile(distances, 95) for distances in both_ways))

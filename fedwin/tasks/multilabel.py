@@ -1,7 +1,9 @@
 """Any number of findings an image, as on a chest X-ray."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -9,21 +11,58 @@ from scipy.special import expit
 from torch import Tensor
 from torch.nn import functional
 
-from fedwin.data import Site
-from fedwin.tasks import metrics
-from fedwin.tasks.base import SEPARATOR, Scores, Task, threshold_curve, withheld_metrics
-from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning
+from fedwin.data import Site, match_classes
+from fedwin.data.listing import some
+from fedwin.tasks.base import SEPARATOR, Loss
+from fedwin.tasks.classification import UNKNOWN, ImageScores, Labelling
+from fedwin.tasks.decision import Decision, Tuning, threshold_curve
+from fedwin.tasks.metrics import Weights
+from fedwin.tasks.scores import Columns, Metric
 
-UNKNOWN = -1
+
+class FindingScores(ImageScores):
+    """`targets` and `predicted` are [N, findings]. Each finding is scored as two classes are."""
+
+    def _findings(self) -> Iterator[tuple[str, np.ndarray, ImageScores]]:
+        """Each finding's name, the rows where it is known, and the table of those."""
+        for index, name in enumerate(self.classes):
+            rows = self.targets[:, index] != UNKNOWN
+            truth, called, chance = (
+                a[rows, index] for a in (self.targets, self.predicted, self.probabilities)
+            )
+            yield name, rows, ImageScores(["absent", name], 1, truth, called, np.c_[1 - chance, chance], {})
+
+    def metrics(self) -> dict[str, dict[str, Metric]]:
+        def where_known(rows: np.ndarray, metric: Metric, weights: Weights) -> np.ndarray:
+            return metric(weights.only(rows))
+
+        found: dict[str, dict[str, Metric]] = {}
+        for finding, rows, table in self._findings():
+            for name, metric in table.metrics().items():
+                found.setdefault(name, {})[finding] = partial(where_known, rows, metric)
+        return found
+
+    def class_counts(self) -> dict[str, dict[str, int]]:
+        return {name: table.class_counts()[""] for name, _, table in self._findings()}
+
+    def reportable(self, min_images: int) -> Self:
+        targets = Multilabel.reportable(self.targets, min_images)
+        return replace(self, targets=targets).only(Multilabel.known(targets))
+
+    def gap(self) -> str | None:
+        if absent := [name for name, _, table in self._findings() if len(set(table.targets)) < 2]:
+            return f"The means leave out {some(absent, 30)}: too few readings, or all the same."
+        return None
 
 
-class Multilabel(Task):
-    """`classes` are the findings. A target is 1, 0 or `UNKNOWN`, which neither loss nor metrics count.
+class Multilabel(Labelling):
+    """`classes` are the findings. A target is 1, 0 or `UNKNOWN`.
 
     The headline metric is the mean AUC over the findings for which it is defined.
     """
 
     metric = "auc"
+    table_type = FindingScores
 
     def targets(self, site: Site) -> np.ndarray:
         targets = np.full((len(site), len(self.classes)), UNKNOWN, np.int64)
@@ -32,10 +71,12 @@ class Multilabel(Task):
                 targets[:, index] = site.table[finding]
         return targets
 
-    def known(self, targets: np.ndarray) -> np.ndarray:
+    @staticmethod
+    def known(targets: np.ndarray) -> np.ndarray:
         return (targets != UNKNOWN).any(axis=1)
 
-    def reportable(self, targets: np.ndarray, min_images: int) -> np.ndarray:
+    @staticmethod
+    def reportable(targets: np.ndarray, min_images: int) -> np.ndarray:
         return np.where((targets != UNKNOWN).sum(axis=0) >= min_images, targets, UNKNOWN)
 
     def prior(self, targets: np.ndarray, balance: bool) -> Tensor:
@@ -43,7 +84,7 @@ class Multilabel(Task):
         odds = torch.from_numpy(((targets == 1).sum(0) + 0.5) / ((targets == 0).sum(0) + 0.5)).float()
         return odds.log() if balance else super().prior(targets, balance)
 
-    def loss_with(self, prior: Tensor, balance: bool) -> Callable[[Tensor, Tensor], Tensor]:
+    def loss_with(self, prior: Tensor, balance: bool) -> Loss:
         """Binary cross-entropy over the known targets."""
 
         def masked(logits: Tensor, batch_targets: Tensor) -> Tensor:
@@ -60,9 +101,8 @@ class Multilabel(Task):
         logits, other = logits.float(), other.float()
         return ((logits.sigmoid() - other.sigmoid()) * (logits - other)).mean() / 2
 
-    def mean_loss(self, logits: np.ndarray, targets: np.ndarray) -> float:
-        losses = np.logaddexp(0, np.where(targets == 1, -1.0, 1.0) * logits)
-        return float(losses[targets != UNKNOWN].mean())
+    def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return np.logaddexp(0, np.where(targets == 1, -1.0, 1.0) * logits)
 
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray:
         return expit(decision.calibrated(logits, self.classes))
@@ -74,57 +114,19 @@ class Multilabel(Task):
     def names(self, predicted: np.ndarray) -> list[str]:
         return [SEPARATOR.join(self.classes[index] for index in np.flatnonzero(row)) for row in predicted]
 
-    def score(self, logits: np.ndarray, targets: np.ndarray, decision: Decision | None = None) -> Scores:
-        probabilities = self.probabilities(logits, decision or Decision())
-        score = metrics.mean(
-            [metrics.auc(truth, probabilities[rows, index]) for index, rows, truth in _labelled(targets)]
-        )
-        return Scores(
-            images=len(targets),
-            score=score,
-            reason="one class only" if score is None else None,
-            loss=self.mean_loss(logits, targets),
-            metrics=self.measure(probabilities, self.predicted(probabilities, decision), targets)
-            if decision
-            else {},
-        )
+    def read_labels(self, columns: Columns, predictions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        targets = np.full((len(predictions), len(self.classes)), UNKNOWN)
+        for heading, place in zip(columns, match_classes(columns, self.classes), strict=True):
+            if place >= 0:
+                targets[:, self.classes.index(heading) if heading in self.classes else place] = columns[
+                    heading
+                ]
+        called = [[f"|{name}|" in f"|{cell}|" for name in self.classes] for cell in predictions]
+        return targets, np.array(called, bool).reshape(targets.shape)
 
-    def disclosed(self, scores: Scores, targets: np.ndarray, min_images: int) -> Scores:
-        """A mean over findings goes with any of its parts, which would follow from it and the rest."""
-        withheld = {
-            name: None
-            for index, _, truth in _labelled(targets)
-            for metric in withheld_metrics(truth, min_images)
-            for name in (metric, f"{metric}/{self.classes[index]}")
-        }
-        return replace(scores, metrics=scores.metrics | withheld) if scores.metrics else scores
-
-    def measure(
-        self, probabilities: np.ndarray, predicted: np.ndarray, targets: np.ndarray
-    ) -> dict[str, float | None]:
-        """Each metric's mean over findings, then `<metric>/<finding>`."""
-        values: dict[str, dict[str, float | None]] = {}
-        for index, rows, truth in _labelled(targets):
-            chance, called = probabilities[rows, index], predicted[rows, index]
-            both = np.stack([1 - chance, chance], axis=1)
-            for metric, value in metrics.measure(both, called, truth, positive=1).items():
-                values.setdefault(metric, {})[f"{metric}/{self.classes[index]}"] = value
-        means = {metric: metrics.mean(list(each.values())) for metric, each in values.items()}
-        return means | {name: value for each in values.values() for name, value in each.items()}
-
-    def tuning(self, logits: np.ndarray, targets: np.ndarray) -> Tuning:
-        curves = {
-            self.classes[index]: threshold_curve(truth, logits[rows, index])
-            for index, rows, truth in _labelled(targets)
-        }
-        return Tuning(
-            loss=[self.mean_loss(logits / temperature, targets) for temperature in TEMPERATURES],
-            findings={name: curve for name, curve in curves.items() if curve},
-        )
-
-
-def _labelled(targets: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
-    """Each finding's index, the rows where it is known, and whether those show it."""
-    for index, column in enumerate(targets.T):
-        rows = np.flatnonzero(column != UNKNOWN)
-        yield index, rows, column[rows] == 1
+    def tuning(self, outputs: np.ndarray, targets: np.ndarray) -> Tuning:
+        curves = {}
+        for name, truth, logits in zip(self.classes, targets.T, outputs.T, strict=True):
+            if curve := threshold_curve(truth[truth != UNKNOWN] == 1, logits[truth != UNKNOWN]):
+                curves[name] = curve
+        return Tuning(self.loss_by_temperature(outputs, targets), findings=curves)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from scipy.optimize import minimize
@@ -12,10 +12,10 @@ from sklearn.model_selection import StratifiedGroupKFold
 
 from fedwin.errors import UserError
 from fedwin.tasks.base import Task
+from fedwin.tasks.classification import UNKNOWN, ImageScores, Labelling
 from fedwin.tasks.decision import Decision
-from fedwin.tasks.metrics import patient_numbers
-from fedwin.tasks.multilabel import UNKNOWN, Multilabel
-from fedwin.tasks.segmentation import Segmentation
+from fedwin.tasks.multilabel import Multilabel
+from fedwin.tasks.scores import patient_numbers
 
 FOLDS = 5  # also the fewest images of a class, and the fewest patients
 
@@ -26,8 +26,8 @@ OFFSET_DEVIATION = 3.0
 
 def check(task: Task, targets: np.ndarray, patients: Sequence[str], sensitivity: float | None) -> None:
     """Refuse a refit that these images cannot support."""
-    if isinstance(task, Segmentation):
-        raise UserError("refit=true fits thresholds and calibration, which task=segmentation does not have.")
+    if not isinstance(task, Labelling):
+        raise UserError("refit=true fits thresholds and calibration, which only classes and findings have.")
     if isinstance(task, Multilabel):
         if (_common(targets) == UNKNOWN).all():
             raise UserError(
@@ -48,7 +48,11 @@ def check(task: Task, targets: np.ndarray, patients: Sequence[str], sensitivity:
 
 
 def refit(
-    task: Task, logits: np.ndarray, targets: np.ndarray, original: Decision, sensitivity: float | None = None
+    task: Labelling,
+    logits: np.ndarray,
+    targets: np.ndarray,
+    original: Decision,
+    sensitivity: float | None = None,
 ) -> Decision:
     """Calibration by likelihood; then thresholds for the best balanced accuracy, or for `sensitivity`."""
     if isinstance(task, Multilabel):
@@ -77,33 +81,25 @@ def refit(
 
 
 def cross_validate(
-    task: Task,
+    task: Labelling,
     logits: np.ndarray,
-    targets: np.ndarray,
-    patients: Sequence[str],
+    table: ImageScores,
     original: Decision,
     sensitivity: float | None,
     seed: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Each image's probabilities and prediction, from a refit that saw no image of its patient."""
-    probabilities = task.probabilities(logits, original)
-    predicted = task.predicted(probabilities, original)
-    for fitted, held in _folds(targets, patients, seed):
-        decision = refit(task, logits[fitted], targets[fitted], original, sensitivity)
+) -> ImageScores:
+    """The `table` of the `logits`, with each row from a refit that saw no image of its patient."""
+    probabilities, predicted = table.probabilities.copy(), table.predicted.copy()
+    strata = table.targets
+    if table.multilabel:  # spread the rarest finding that is refitted evenly
+        counts = (_common(strata) == 1).sum(axis=0)
+        strata = strata[:, np.where(counts > 0, counts, len(strata)).argmin()] == 1
+    folds = StratifiedGroupKFold(FOLDS, shuffle=True, random_state=seed)
+    for fitted, held in folds.split(strata, strata, table.patients()):
+        decision = refit(task, logits[fitted], table.targets[fitted], original, sensitivity)
         probabilities[held] = task.probabilities(logits[held], decision)
         predicted[held] = task.predicted(probabilities[held], decision)
-    return probabilities, predicted
-
-
-def _folds(
-    targets: np.ndarray, patients: Sequence[str], seed: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    if targets.ndim == 2:  # spread the rarest finding that is refitted evenly
-        counts = (_common(targets) == 1).sum(axis=0)
-        targets = targets[:, np.where(counts > 0, counts, len(targets)).argmin()] == 1
-    return StratifiedGroupKFold(FOLDS, shuffle=True, random_state=seed).split(
-        targets, targets, patient_numbers(patients)
-    )
+    return dataclasses.replace(table, probabilities=probabilities, predicted=predicted)
 
 
 def _common(targets: np.ndarray) -> np.ndarray:
@@ -112,7 +108,7 @@ def _common(targets: np.ndarray) -> np.ndarray:
     return np.where(enough, targets, UNKNOWN)
 
 
-def _calibrated(task: Task, logits: np.ndarray, targets: np.ndarray, original: Decision) -> Decision:
+def _calibrated(task: Labelling, logits: np.ndarray, targets: np.ndarray, original: Decision) -> Decision:
     """Bias-corrected temperature scaling, drawn weakly towards the `original`."""
     logits, count = logits.astype(np.float64), int((targets != UNKNOWN).sum())
     if not count:

@@ -37,6 +37,7 @@ def measure_corruption(config: EvaluateConfig, bundle: Bundle, root: Path) -> tu
         ]
     score, missing = float(np.mean([*errors.values()])), [name for name in CORRUPTIONS if name not in errors]
     metric = "partial_error" if missing else "mce"
+    notes = [f"The mean lacks {some(missing, 15)}, so it is not the published measure."] if missing else []
     summary = {
         "site": found.folder.name,
         "metric": metric,
@@ -44,7 +45,7 @@ def measure_corruption(config: EvaluateConfig, bundle: Bundle, root: Path) -> tu
         "images": len(found.labels) * len(errors),
         "metrics": {metric: score},
         "errors": errors,
-        "notes": [f"The mean lacks {some(missing, 15)}, so it is not the published measure."] * bool(missing),
+        "notes": notes,
     }
     rows = [*errors.items(), ("mean", np.mean([*errors.values()], axis=0).tolist())]
     return summary, Table(

@@ -11,7 +11,6 @@ import numpy as np
 
 from fedwin.analysis.groups import check_column
 from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
-from fedwin.analysis.patients import with_patient_score
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.configs.predict_schema import EvaluateConfig
 from fedwin.data import Federation, Site, default_positive, match_classes, open_site
@@ -21,86 +20,76 @@ from fedwin.data.listing import some
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 from fedwin.federation.classes import disagreement, seems_renamed
-from fedwin.files import write_atomically, write_json
+from fedwin.files import write_atomically
 from fedwin.reports.html import write_site_report
 from fedwin.reports.html.examples import site_examples
 from fedwin.store.bundle.metadata import Refit
 from fedwin.store.bundle.predictor import Bundle
-from fedwin.store.image_scores import ImageScores, image_scores_text, read_image_scores
+from fedwin.store.image_scores import image_scores_text, site_columns
 from fedwin.tasks import refitting
+from fedwin.tasks.classification import ImageScores, Labelling
 from fedwin.tasks.metrics import BY_PATIENT, LABELS, label_of
+from fedwin.tasks.scores import ScoreTable, score
 from fedwin.words import counted
-from fedwin.workflows.receiving import new_folder, open_bundle
 
 logger = logging.getLogger(__name__)
 
-FORMAT = 1
 MANY_UNFAMILIAR = 0.1
 
 
-def evaluate_site(config: EvaluateConfig) -> dict[str, Any]:
-    """Write the folder `out`, whole or not at all, and return its summary."""
-    bundle = open_bundle(config)
+def evaluate_site(config: EvaluateConfig, bundle: Bundle, folder: Path) -> dict[str, Any]:
+    """Write the per-image scores, the report and any refitted bundle into `folder`, and return a summary."""
     if config.data.positive_class:
         bundle.name_positive(config.data.positive_class)
     task, decision = bundle.task, bundle.decision
-    with new_folder(config.out, bundle) as folder:
-        site = _open_site(config, bundle)
-        check_column(config.group_by, site.table.columns)
-        targets = task.reportable(task.targets(site), config.min_images)
-        known = task.known(targets)
-        if not known.any():
-            raise UserError(_nothing_to_score(config, site, bundle))
-        if not (site.has_masks or site.findings) and seems_renamed(site.classes, bundle.classes):
-            raise UserError(disagreement(site.data, site.name, site.classes, bundle.classes, alone=True))
-        if config.refit:
-            refitting.check(task, targets[known], list(site.table["patient"][known]), config.sensitivity)
+    site = _open_site(config, bundle)
+    check_column(config.group_by, site.table.columns)
+    targets = task.reportable(task.targets(site), config.min_images)
+    known = task.known(targets)
+    if not known.any():
+        raise UserError(_nothing_to_score(config, site, bundle))
+    if not (site.has_masks or site.findings) and seems_renamed(site.classes, bundle.classes):
+        raise UserError(disagreement(site.data, site.name, site.classes, bundle.classes, alone=True))
+    if config.refit:
+        refitting.check(task, targets[known], list(site.table["patient"][known]), config.sensitivity)
 
-        collect = partial(task.collect, targets=targets)
-        outputs = bundle.outputs(site.images(bundle.preprocessing), config.batch_size, collect)
-        # A site with fewer images than that is still scored here, where nothing leaves it.
-        least = min(config.min_images, int(known.sum()))
-        scores = task.score(*task.scorable(outputs.logits, targets, least), decision)
-        per_image, columns = folder / "scores.csv", task.columns(outputs.logits, decision)
-        write_atomically(per_image, image_scores_text(site, np.arange(len(site)), columns))
-        found, flags = read_image_scores(per_image, task, least), bundle.unfamiliar(outputs)
-        scores = with_patient_score(scores, found, task.metric, 1)
-        estimates = estimates_of(found, site.name, seed=config.seed)
-        estimates |= patient_estimate(found, task.metric, site.name, seed=config.seed)
-        summary = {
-            "format": FORMAT,
-            "site": site.name,
-            "model_hash": bundle.model_hash,
-            "metric": task.metric,
-            "positive_class": task.positive_class,
-            **dataclasses.asdict(scores),
-            "intervals": _intervals(estimates),
-            "unknown_images": int((~known).sum()),
-            "skipped_images": site.skipped,
-            "unfamiliar": None if flags is None else float(flags.mean()),
-            "refit": None,
-        }
-        if config.refit:
-            summary["refit"] = _refit(config, bundle, site, known, outputs.logits, targets, folder / "model")
-        summary["notes"] = list(_notes(summary, site, bundle, config))
-        summary["data_notes"] = list(_data_notes(site, bundle))
-        for note in (*summary["notes"], *summary["data_notes"]):
-            logger.warning(note)
-        write_site_report(
-            folder / "report.html",
-            per_image,
-            task,
-            facts=_facts(summary, bundle),
-            notes=[*summary["notes"], *summary["data_notes"]],
-            group_by=config.group_by,
-            site=site.name,
-            seed=config.seed,
-            min_images=least,
-            examples=site_examples(site, bundle.preprocessing, found, count, bundle)
-            if (count := config.example_images)
-            else None,
-        )
-        write_json(folder / "summary.json", summary)
+    collect = partial(task.collect, targets=targets)
+    outputs = bundle.outputs(site.images(bundle.preprocessing), config.batch_size, collect)
+    columns, flags = site_columns(site, np.arange(len(site))), bundle.unfamiliar(outputs)
+    text = image_scores_text(columns, task.file_columns(outputs.logits, decision))
+    write_atomically(folder / "scores.csv", text)
+    # A site with under min_images images is still scored here, where nothing leaves it.
+    least = min(config.min_images, int(known.sum()))
+    table = task.table(outputs.logits, targets, decision, columns).reportable(least)
+    estimates = estimates_of(table, site.name, seed=config.seed)
+    estimates |= patient_estimate(table, task.metric, site.name, seed=config.seed)
+    summary = {
+        "site": site.name,
+        "metric": task.metric,
+        "positive_class": task.positive_class,
+        **dataclasses.asdict(score(table, task.metric)),
+        "intervals": _intervals(estimates),
+        "unknown_images": int((~known).sum()),
+        "skipped_images": site.skipped,
+        "unfamiliar": None if flags is None else float(flags.mean()),
+        "refit": None,
+    }
+    if config.refit:
+        summary["refit"] = _refit(config, bundle, site.name, table, outputs.logits[known], folder / "model")
+    summary["notes"] = list(_notes(summary, site, table, bundle, config))
+    summary["data_notes"] = list(_data_notes(site, bundle))
+    count = config.example_images
+    write_site_report(
+        folder / "report.html",
+        table,
+        task,
+        facts=_facts(summary, bundle),
+        notes=[*summary["notes"], *summary["data_notes"]],
+        group_by=config.group_by,
+        site=site.name,
+        seed=config.seed,
+        examples=site_examples(site, bundle.preprocessing, table, count, bundle) if count else None,
+    )
     return summary
 
 
@@ -147,31 +136,18 @@ def _nothing_to_score(config: EvaluateConfig, site: Site, bundle: Bundle) -> str
 
 
 def _refit(
-    config: EvaluateConfig,
-    bundle: Bundle,
-    site: Site,
-    known: np.ndarray,
-    logits: np.ndarray,
-    targets: np.ndarray,
-    folder: Path,
+    config: EvaluateConfig, bundle: Bundle, site: str, table: ScoreTable, logits: np.ndarray, folder: Path
 ) -> dict[str, Any]:
     """Save the bundle refitted on every image, and score refits that did not see the patient they predict."""
     task, aim = bundle.task, config.sensitivity
-    logits, targets, patients = logits[known], targets[known], site.table["patient"].to_numpy()[known]
-    probabilities, predicted = refitting.cross_validate(
-        task, logits, targets, list(patients), bundle.decision, aim, config.seed
-    )
-    held_out = ImageScores(
-        task.classes, task.positive, targets, predicted, probabilities, {"patient": patients}
-    )
+    assert isinstance(task, Labelling) and isinstance(table, ImageScores)  # by `refitting.check`
+    held_out = refitting.cross_validate(task, logits, table, bundle.decision, aim, config.seed)
     # Folds' calibrations differ, so their probabilities cannot be ranked together for an AUC.
-    estimates = estimates_of(held_out, site.name, seed=config.seed)
+    estimates = estimates_of(held_out, site, seed=config.seed)
     estimates = {name: one for name, one in estimates.items() if name.partition("/")[0] != "auc"}
     metrics = {name: one.value for name, one in estimates.items()}
-    decision = refitting.refit(task, logits, targets, bundle.decision, aim)
-    record = Refit(
-        site=site.name, images=len(targets), original=bundle.model_hash, sensitivity=aim, metrics=metrics
-    )
+    decision = refitting.refit(task, logits, table.targets, bundle.decision, aim)
+    record = Refit(site=site, images=len(table), original=bundle.model_hash, sensitivity=aim, metrics=metrics)
     return {
         "model_hash": bundle.save_refitted(folder, decision, record),
         "folds": refitting.FOLDS,
@@ -185,7 +161,9 @@ def _intervals(estimates: dict[str, Estimate]) -> dict[str, list[float | None] |
     return {name: None if one.low is None else [one.low, one.high] for name, one in estimates.items()}
 
 
-def _notes(summary: dict[str, Any], site: Site, bundle: Bundle, config: EvaluateConfig) -> Iterator[str]:
+def _notes(
+    summary: dict[str, Any], site: Site, table: ScoreTable, bundle: Bundle, config: EvaluateConfig
+) -> Iterator[str]:
     """Whatever makes the score say less than it seems to."""
     training, refit = bundle.description.training, bundle.description.refit
     yield from site.listing.notes
@@ -196,16 +174,8 @@ def _notes(summary: dict[str, Any], site: Site, bundle: Bundle, config: Evaluate
         yield f"{counted(count, 'image has', 'images have')} {cause}, and cannot be scored."
     if summary["images"] < config.min_images:
         yield f"Only {counted(summary['images'], 'image is', 'images are')} scored, which says little."
-    if site.findings:
-        if absent := [name for name in bundle.classes if summary["metrics"][f"auc/{name}"] is None]:
-            yield f"The means leave out {some(absent, 30)}: too few readings, or all the same."
-    elif site.has_masks:
-        if absent := [
-            name[5:] for name, value in summary["metrics"].items() if name[:5] == "dice/" and value is None
-        ]:
-            yield f"The means leave out {some(absent, 30)}: too few images show it."
-    elif absent := [name for name in bundle.classes if match_classes([name], site.classes)[0] < 0]:
-        yield f"No image is {some(absent, 30)}, so the metrics say nothing about that."
+    if gap := table.gap():
+        yield gap
     if (summary["unfamiliar"] or 0) > MANY_UNFAMILIAR:
         yield f"{summary['unfamiliar']:.0%} of the images are unlike those that the model was trained on."
     if training and training.synthetic:
@@ -233,8 +203,7 @@ def _facts(summary: dict[str, Any], bundle: Bundle) -> dict[str, object]:
         facts |= {"positive class": positive, "threshold": f"{bundle.decision.threshold:.3g}"}
     if summary["unfamiliar"] is not None:
         facts["unfamiliar images"] = f"{summary['unfamiliar']:.1%}"
-    for name in filter(LABELS.__contains__, summary["refit"]["metrics"] if summary["refit"] else ()):
-        facts[f"{label_of(name, positive)} after refitting, cross-validated"] = with_interval(
-            summary["refit"], name
-        )
+    if refit := summary["refit"]:
+        for name in filter(LABELS.__contains__, refit["metrics"]):
+            facts[f"{label_of(name, positive)} after refitting, cross-validated"] = with_interval(refit, name)
     return facts

@@ -26,8 +26,7 @@ _BATCHES_A_REPORT = 20
 
 
 def measure_retrieval(config: EvaluateConfig, bundle: Bundle, root: Path) -> tuple[dict[str, Any], Table]:
-    if not bundle.plan.has_network:
-        raise UserError("Retrieval compares a trained network's features, and method=probe has no network.")
+    """The mean average precision and the ranks of the queries in the gallery, as a summary and a table."""
     folder, steps = people_folder(root), Preprocessing.of(bundle.plan.data)
     queries, gallery = sightings(folder / QUERY), sightings(folder / GALLERY)
 
@@ -45,7 +44,11 @@ def measure_retrieval(config: EvaluateConfig, bundle: Bundle, root: Path) -> tup
     ranks = match_ranks(*(_described(model, seen, batches(seen)) for seen in (queries, gallery)))
     if not (matched := [own for own in ranks if len(own)]):
         raise UserError(f"No person of {folder / QUERY} is in {GALLERY} from another camera.")
-    metrics, lone = retrieval_metrics(matched), len(ranks) - len(matched)
+    metrics, notes = retrieval_metrics(matched), []
+    if lone := len(ranks) - len(matched):
+        notes.append(
+            f"{counted(lone, 'query has', 'queries have')} no match from another camera: not scored."
+        )
     summary = {
         "site": folder.name,
         "metric": "mAP",
@@ -53,8 +56,7 @@ def measure_retrieval(config: EvaluateConfig, bundle: Bundle, root: Path) -> tup
         "images": len(matched),
         "gallery_images": len(gallery),
         "metrics": metrics,
-        "notes": [f"{counted(lone, 'query has', 'queries have')} no match from another camera: not scored."]
-        * bool(lone),
+        "notes": notes,
     }
     return summary, Table(
         f"Retrieval among {len(gallery):,} images",

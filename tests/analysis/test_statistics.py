@@ -1,16 +1,18 @@
 import numpy as np
 import pytest
 from scipy import stats
+from sklearn import metrics as sklearn
 
-from fedwin.analysis import bootstrap
-from fedwin.analysis.bootstrap import resampled_metrics, weighted_metrics
+from fedwin.analysis import intervals
 from fedwin.analysis.groups import Groups
-from fedwin.analysis.intervals import difference, estimate, mean_corrected_auc, mean_of, site_intervals
+from fedwin.analysis.intervals import difference, estimate, mean_corrected_auc, mean_of, resampled_metrics
 from fedwin.errors import UserError
 from fedwin.reports.html.figures import confusion, roc_by_class
 from fedwin.reports.html.inside import distances
-from fedwin.store.image_scores import ImageScores
-from fedwin.tasks import Classification, Multilabel
+from fedwin.store.image_scores import image_scores_text, read_image_scores
+from fedwin.tasks import Classification, Decision, Multilabel
+from fedwin.tasks.classification import ImageScores
+from fedwin.tasks.metrics import Weights, mean
 
 
 def binary(truth, chance, **columns):
@@ -27,8 +29,8 @@ def test_a_file_gives_the_metrics_worked_out_on_paper(tmp_path):
     rows = [("ill", 0.95), ("ill", 0.65), ("ill", 0.25), ("well", 0.65), ("well", 0.15), ("other", 0.5)]
     lines = [f"{label},{'ill' if p >= 0.5 else 'well'},{p},{1 - p}" for label, p in rows]
     (tmp_path / "scores.csv").write_text("\n".join(["label,prediction,p_ill,p_well", *lines]))
-    found = site_intervals(tmp_path / "scores.csv", Classification(["ill", "well"], "ill"))
-    assert {name: one.value for name, one in found.items()} == pytest.approx(
+    found = read_image_scores(tmp_path / "scores.csv", Classification(["ill", "well"], "ill"))
+    assert found.point_values() == pytest.approx(
         {
             "auc": (2 + 1.5 + 1) / 6,
             "accuracy": 3 / 5,
@@ -46,26 +48,70 @@ def test_a_file_gives_the_metrics_worked_out_on_paper(tmp_path):
 def test_a_damaged_file_is_named(tmp_path, text):
     (tmp_path / "scores.csv").write_text(text)
     with pytest.raises(UserError, match=r"scores\.csv is damaged"):
-        site_intervals(tmp_path / "scores.csv", Classification(["ill", "well"]))
+        read_image_scores(tmp_path / "scores.csv", Classification(["ill", "well"]))
 
 
-@pytest.mark.parametrize("task", [Classification([*"ab"]), Classification([*"abcd"]), Multilabel([*"abc"])])
-def test_weighted_metrics_equal_the_tasks_own_on_repeated_patients(task):
+TASKS = [Classification([*"ab"], "a"), Classification([*"abcd"]), Multilabel([*"abc"])]
+
+
+def invented(task):
+    """Logits with ties, targets, and the site's own columns for them."""
     rng, size = np.random.default_rng(0), len(task.classes)
-    probabilities = rng.integers(1, 6, (24, size)).astype(float)  # with ties
-    probabilities /= probabilities.sum(axis=1, keepdims=True)
+    logits = rng.integers(-2, 3, (24, size)) + np.arange(size) / 10
     if isinstance(task, Multilabel):
-        targets, predicted = rng.integers(-1, 2, (24, size)), (probabilities > 0.3) * 1
-    else:
-        targets, predicted = rng.integers(size, size=24), probabilities.argmax(axis=1)
-    scores = ImageScores(task.classes, getattr(task, "positive", None), targets, predicted, probabilities, {})
-    patients, counts = np.arange(24) // 2, rng.poisson(0.5, (12, 12)) + np.eye(12)
-    fast = weighted_metrics(scores, patients, counts)
-    for column in range(12):
-        rows = np.repeat(np.arange(24), counts[patients, column].astype(int))
-        slow = task.measure(probabilities[rows], predicted[rows], targets[rows])
-        found = {name: None if np.isnan(values[column]) else values[column] for name, values in fast.items()}
-        assert found == pytest.approx(slow)
+        targets = rng.integers(-1, 2, (24, size))
+        return logits, targets, dict(zip(task.classes, targets.T.astype(str), strict=True))
+    targets = rng.integers(size, size=24)
+    return logits, targets, {"label": np.array(task.classes)[targets]}
+
+
+def by_scikit_learn(targets, predicted, chances, positive):
+    present = np.unique(targets)
+    ranked = [] if len(present) < 2 else present if positive is None else [positive]
+    recalls = {k: sklearn.recall_score(targets == k, predicted == k) for k in present}
+    found = {
+        "auc": mean([sklearn.roc_auc_score(targets == k, chances[:, k]) for k in ranked]),
+        "accuracy": sklearn.accuracy_score(targets, predicted) if len(targets) else None,
+        "balanced_accuracy": sklearn.balanced_accuracy_score(targets, predicted) if len(targets) else None,
+    }
+    if positive is not None:
+        found |= {"sensitivity": recalls.get(positive), "specificity": recalls.get(1 - positive)}
+    return found
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:sklearn")
+@pytest.mark.parametrize("task", TASKS)
+def test_weighted_metrics_equal_scikit_learns_on_repeated_patients(task):
+    logits, targets, _ = invented(task)
+    table = task.table(logits, targets, Decision(threshold=0.4), {})
+    patients, counts = np.arange(24) // 2, np.random.default_rng(0).poisson(0.5, (12, 8)) + np.eye(12, 8)
+    counts[:, 0] = 1
+    weighted = table.measure(Weights(patients, counts))
+    assert table.point_values() == pytest.approx({name: values[0] for name, values in weighted.items()})
+    for column in range(8):
+        drawn = table.only(np.repeat(np.arange(24), counts[patients, column].astype(int)))
+        found = {name: None if np.isnan(each[column]) else each[column] for name, each in weighted.items()}
+        assert found["calibration_error"] == pytest.approx(drawn.point_values()["calibration_error"])
+        if not table.multilabel:
+            expected = by_scikit_learn(drawn.targets, drawn.predicted, drawn.probabilities, task.positive)
+        else:
+            expected = {}
+            for index, finding in enumerate(task.classes):
+                known = drawn.only(drawn.targets[:, index] >= 0)
+                both = known.probabilities[:, [index, index]]
+                own = by_scikit_learn(known.targets[:, index], known.predicted[:, index] * 1, both, 1)
+                expected |= {f"{name}/{finding}": value for name, value in own.items()}
+            expected |= {name: mean([expected[f"{name}/{each}"] for each in task.classes]) for name in own}
+        assert {name: found[name] for name in expected} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_a_stored_table_has_the_metrics_of_the_one_in_memory(task, tmp_path):
+    logits, targets, columns = invented(task)
+    decision = Decision(threshold=0.4, temperature=2)
+    (tmp_path / "scores.csv").write_text(image_scores_text(columns, task.file_columns(logits, decision)))
+    table = task.table(logits, targets, decision, columns).reportable(16)
+    assert read_image_scores(tmp_path / "scores.csv", task, 16).point_values() == table.point_values()
 
 
 def test_the_interval_of_a_proportion_is_the_binomials():
@@ -100,7 +146,7 @@ def test_resamples_are_seeded_and_shared_by_methods_but_not_by_sites():
 def test_a_large_site_is_resampled_in_blocks(monkeypatch):
     scores = binary(np.arange(40) % 2, np.random.default_rng(3).random(40))
     whole = resampled_metrics(scores)["auc"]
-    monkeypatch.setattr(bootstrap, "_BLOCK", 40 * 300)
+    monkeypatch.setattr(intervals, "_BLOCK", 40 * 300)
     blocks = resampled_metrics(scores)["auc"]
     assert len(blocks) == 2001 and blocks[0] == whole[0]
     assert not np.array_equal(blocks[300:600], blocks[600:900])
@@ -143,7 +189,7 @@ def test_intervals_cover_the_truth_when_patients_and_seeds_both_vary():
     rng, covered = np.random.default_rng(4), 0
     for trial in range(200):
         ease = rng.random(100)  # of each image, for every seed
-        counts = bootstrap._block(trial, 100, 0, 201)
+        counts = intervals._block(trial, 100, 0, 201)
         draws = {seed: (ease < rng.normal(0.7, 0.06)) @ counts / 100 for seed in range(3)}
         found = estimate(draws)
         covered += found.low <= 0.7 <= found.high

@@ -24,7 +24,7 @@ def opened(path, *keys):
 
 def metrics(task, targets, masks):
     logits = torch.nn.functional.one_hot(torch.tensor(np.array(masks)).long(), 2).movedim(-1, 1).float()
-    return task.score(*task.scorable(task.collect([logits], targets), targets, 1), Decision()).metrics
+    return task.score(task.collect([logits], targets), targets, Decision()).metrics
 
 
 def test_each_axis_has_its_own_spacing():

@@ -1,11 +1,9 @@
 import numpy as np
 import pytest
 
-from fedwin.analysis.patients import with_patient_score
-from fedwin.store.image_scores import ImageScores, MaskScores
-from fedwin.tasks import Scores
-
-STATED = Scores(images=6, score=0.5)
+from fedwin.tasks.classification import ImageScores
+from fedwin.tasks.scores import score
+from fedwin.tasks.segmentation import MaskScores
 
 
 def patients(*names):
@@ -20,15 +18,19 @@ def images(columns):
 
 def test_a_patient_counts_once_for_each_label():
     """The ill have 0.6 and 0.8, and the well 0.7, 0.2 and 0.5: five of six pairs are in order."""
-    found = with_patient_score(STATED, images(patients("a", "A", "", "", "b", "b")), "auc", 4)
+    found = score(images(patients("a", "A", "", "", "b", "b")), "auc", 4)
     assert (found.patients, found.patient_score) == (4, pytest.approx(5 / 6))
 
 
 def test_too_few_patients_or_none_give_no_score():
-    assert with_patient_score(STATED, images(patients("a", "A", "", "", "b", "b")), "auc", 5) == STATED
-    assert with_patient_score(STATED, images(patients(*[""] * 6)), "auc", 1) == STATED
+    few = score(images(patients("a", "A", "", "", "b", "b")), "auc", 5)
+    none = score(images(patients(*[""] * 6)), "auc", 1)
+    assert few.score == none.score == pytest.approx(7 / 9)
+    assert few.patients is few.patient_score is none.patients is none.patient_score is None
 
 
 def test_dice_is_averaged_within_a_patient_first():
-    scores = MaskScores({"dice/cup": np.array([1, 0.8, np.nan, 0.3])}, patients("a", "a", "a", "b"))
-    assert with_patient_score(STATED, scores, "dice", 1).patient_score == pytest.approx(0.6)
+    scores = MaskScores(
+        {"dice/cup": np.array([1, 0.8, np.nan, 0.3])}, patients("a", "a", "a", "b"), np.ones(4)
+    )
+    assert score(scores, "dice", 1).patient_score == pytest.approx(0.6)

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from fedwin.analysis.bootstrap import resampled_metrics
+from fedwin.analysis.intervals import resampled_metrics
 from fedwin.errors import UserError
-from fedwin.store.image_scores import ImageScores
 from fedwin.tasks import Classification, Decision, decide, refitting
 from fedwin.tasks.metrics import headings_of
+from fedwin.tasks.scores import score
 
 TARGETS = np.repeat([0, 1], [8, 12])
 LOGITS = np.c_[np.zeros(20), np.linspace(-0.95, 2.85, 20)]  # the classes part at a margin of 0.55
@@ -35,13 +35,10 @@ def test_each_class_has_its_recall_and_the_rest_is_unchanged():
         "recall of melanoma",
         "recall of nevus",
     ]
-    withheld = {
-        name for name, value in UNKNOWN.disclosed(scores, TARGETS, 10).metrics.items() if value is None
-    }
+    images = UNKNOWN.table(LOGITS, TARGETS, Decision(), {})
+    withheld = {name for name, value in score(images, "auc", 10).metrics.items() if value is None}
     assert withheld == {"recall/melanoma", "accuracy", "balanced_accuracy"}
 
-    chances = UNKNOWN.probabilities(LOGITS, Decision())
-    images = ImageScores(UNKNOWN.classes, None, TARGETS, chances.argmax(1), chances, {})
     found = {name: values[0] for name, values in resampled_metrics(images, resamples=0).items()}
     assert found == pytest.approx(scores.metrics)
 

@@ -8,7 +8,6 @@ import torch
 
 from fedwin.errors import UserError
 from fedwin.tasks import Classification, Decision, decide
-from fedwin.tasks.metrics import calibration_error
 
 
 def two_class_logits(positive):
@@ -37,7 +36,8 @@ def test_more_classes_are_scored_by_the_mean_recall_of_those_present():
 def test_calibration_error():
     probabilities = np.array([[0.95, 0.05], [0.95, 0.05], [0.35, 0.65], [0.35, 0.65]])
     # One bin is right half the time at 0.95, and the other always at 0.65.
-    assert calibration_error(np.array([0, 1, 1, 1]), probabilities) == pytest.approx((0.45 + 0.35) / 2)
+    scores = Classification(["a", "b"]).score(np.log(probabilities), np.array([0, 1, 1, 1]), Decision())
+    assert scores.metrics["calibration_error"] == pytest.approx((0.45 + 0.35) / 2)
 
 
 def test_the_sites_prior_takes_the_imbalance_off_the_logits():
