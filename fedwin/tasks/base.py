@@ -35,6 +35,7 @@ class Criterion:
 class Task(ABC):
     """What is learnt of an image. `classes` are the federation's, in the order of the model's outputs."""
 
+    name: str  # as in `task=`
     metric: str  # the headline, which chooses the round
     unit = "image"  # what a row of a site is
     positive: int | None = None  # the index of the positive class, where there are two and it is known

@@ -133,6 +133,8 @@ class Classification(Labelling):
     Of two classes of which neither is known to be the positive one, each has a threshold and a recall.
     """
 
+    name = "classification"
+
     def __init__(self, classes: list[str], positive_class: str | None = None) -> None:
         super().__init__(classes)
         if len(classes) < 2:

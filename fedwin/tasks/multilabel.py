@@ -61,6 +61,7 @@ class Multilabel(Labelling):
     The headline metric is the mean AUC over the findings for which it is defined.
     """
 
+    name = "multilabel"
     metric = "auc"
     table_type = FindingScores
 

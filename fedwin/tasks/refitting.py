@@ -27,7 +27,7 @@ OFFSET_DEVIATION = 3.0
 def check(task: Task, targets: np.ndarray, patients: Sequence[str], sensitivity: float | None) -> None:
     """Refuse a refit that these images cannot support."""
     if not isinstance(task, Labelling):
-        raise UserError("refit=true fits thresholds and calibration, which only classes and findings have.")
+        raise UserError(f"refit=true fits thresholds and calibration, which task={task.name} does not have.")
     if isinstance(task, Multilabel):
         if (_common(targets) == UNKNOWN).all():
             raise UserError(

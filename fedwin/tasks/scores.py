@@ -86,7 +86,7 @@ class ScoreTable(ABC):
 
     def measure(self, weights: Weights, only: str | None = None) -> dict[str, np.ndarray]:
         """Every metric, or `only` one. With parts it is their mean, and each has `<metric>/<part>`."""
-        whole, parts = {}, {}
+        whole, parts = {}, dict[str, np.ndarray]()
         for name, metric in self.metrics().items():
             if only not in (None, name):
                 continue

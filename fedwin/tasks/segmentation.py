@@ -94,6 +94,7 @@ class Segmentation(Task):
     `measured`. Distances in millimetres are reported only where an image's spacing is known.
     """
 
+    name = "segmentation"
     metric = "dice"
     measures: tuple[str, ...] = ("dice", "hd95", IN_MM)
 
