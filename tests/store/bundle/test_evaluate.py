@@ -56,6 +56,8 @@ def test_findings_get_the_runs_scores_and_a_refit_of_those_recorded(train, findi
     assert part["score"] == expected["metrics"]["auc/Spot"]
     assert part["unknown_images"] == 3
     assert any("leave out Stripes" in note for note in part["notes"])
+    assert part["intervals"]["auc/Stripes"] is None
+    assert part["intervals"]["auc"] == part["intervals"]["auc/Spot"]
     assert part["refit"]["metrics"]["sensitivity/Spot"] is not None
 
 
