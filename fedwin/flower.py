@@ -15,20 +15,20 @@ from torch import nn
 from fedwin import plugins
 from fedwin.configs.compose import read_arguments, read_config
 from fedwin.configs.schema import RunConfig
-from fedwin.configs.typed import flatten
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import Method
 from fedwin.runtime.grid import SimulationGrid
 from fedwin.runtime.grpc.flower import InMemoryGrid
-from fedwin.runtime.grpc.kits.vouching import require_kit
+from fedwin.runtime.grpc.vouching import require_kit
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.attendance import Attendance, Census
 from fedwin.strategies.exchange import Exchange
 from fedwin.strategies.server import Server, first_state
+from fedwin.trees import flatten
 from fedwin.workflows.api import compose_keys
+from fedwin.workflows.hospital import Hospital, add_hospital
 from fedwin.workflows.ignored_keys import warn_of_ignored
-from fedwin.workflows.own_client import Hospital, add_hospital
 from fedwin.workflows.run import check_model, check_probes, check_rounds, with_vouchers
 
 __all__ = ["FedWin", "Hospital", "add_hospital"]

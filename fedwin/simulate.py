@@ -19,8 +19,8 @@ from fedwin.configs.schema import RunConfig
 
 def _simulate(config: RunConfig) -> None:
     from fedwin.cli.tables import print_run
+    from fedwin.store.image_scores import log_withheld_scores
     from fedwin.workflows.run import run_simulation
-    from fedwin.workflows.withheld import log_withheld_scores
 
     with show_progress():
         folder = run_simulation(config)

@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from fedwin.clients.instruction import Instruction
+from fedwin.clients.client import Client
 from fedwin.clients.probing import network_batches, with_probes
 from fedwin.clients.sources import Source
 from fedwin.errors import UserError
@@ -18,12 +18,12 @@ from fedwin.federation import protocol
 from fedwin.federation.protocol import Evaluation, Packet, SiteEvaluation
 from fedwin.models.running import logits_of
 from fedwin.nn import record_conditioning
-from fedwin.store.bundle.site_model import SITE_MODEL, dump_site_model, run_of
+from fedwin.store.bundle.files import SITE_MODEL, dump_site_model, run_of
 from fedwin.store.image_scores import image_scores_text, scores_name, site_columns
 from fedwin.tasks import Decision, scores
 
 
-def validate(ins: Instruction) -> Packet[Evaluation]:
+def validate(ins: Client) -> Packet[Evaluation]:
     """Each site's headline score and loss, in both views."""
     task, least, sites = ins.learner.task, ins.setup.min_images, {}
     for source, rows, views in _outputs(ins, thorough=False):
@@ -33,7 +33,7 @@ def validate(ins: Instruction) -> Packet[Evaluation]:
     return _reply(ins, sites)
 
 
-def tune(ins: Instruction) -> Packet[Evaluation]:
+def tune(ins: Client) -> Packet[Evaluation]:
     """Curves over candidate decisions, from each site that has enough images."""
     task, least, sites = ins.learner.task, ins.setup.min_images, {}
     ins.learner.load(ins.weights)
@@ -45,7 +45,7 @@ def tune(ins: Instruction) -> Packet[Evaluation]:
     return _reply(ins, sites)
 
 
-def score(ins: Instruction) -> Packet[Evaluation]:
+def score(ins: Client) -> Packet[Evaluation]:
     """Every metric of the final model. A site's own view is also scored by patient, and kept by image."""
     learner, request, sites = ins.learner, ins.request, {}
     task, decision, own_weights = learner.task, request.decision or Decision(), _own_weights(ins)
@@ -79,14 +79,14 @@ def _keep_site_model(ins: Client) -> None:
     )
 
 
-def _turns(ins: Instruction) -> Iterator[tuple[Source, np.ndarray]]:
+def _turns(ins: Client) -> Iterator[tuple[Source, np.ndarray]]:
     """Turn the model to each of the client's sites, and give the rows to score there."""
     for domain, source in enumerate(ins.sources):
         ins.learner.turn_to(domain, ins.learner.split_bank(ins.banks.get(source.name)))
         yield source, np.arange(len(source.images)) if ins.request.unseen else source.validation
 
 
-def _outputs(ins: Instruction, thorough: bool) -> list[tuple[Source, np.ndarray, dict[str, np.ndarray]]]:
+def _outputs(ins: Client, thorough: bool) -> list[tuple[Source, np.ndarray, dict[str, np.ndarray]]]:
     """Each site, its rows and, for each view in which it is scored, what `Task.collect` gives."""
     learner, logits = ins.learner, partial(_logits, ins, thorough=thorough)
     learner.load(ins.weights)
@@ -100,9 +100,7 @@ def _outputs(ins: Instruction, thorough: bool) -> list[tuple[Source, np.ndarray,
     return found
 
 
-def _logits(
-    ins: Instruction, source: Source, rows: np.ndarray, *, unseen: bool, thorough: bool
-) -> np.ndarray:
+def _logits(ins: Client, source: Source, rows: np.ndarray, *, unseen: bool, thorough: bool) -> np.ndarray:
     """The network's outputs in one of its views, with the probes' if the request brings them."""
     learner, method, probed = ins.learner, ins.learner.method, protocol.PROBES in ins.terms
     collect = partial(learner.task.collect, targets=source.targets(learner.task)[rows], thorough=thorough)

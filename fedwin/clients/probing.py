@@ -27,7 +27,7 @@ from fedwin.probes.features import Features
 from fedwin.probes.model import Readout, averaged, input_steps, layout_of, read_probes, resized
 from fedwin.probes.solving import Candidates, solve
 from fedwin.probes.sums import groups_of, outside_small_groups, sums_of
-from fedwin.tasks.multilabel import UNKNOWN
+from fedwin.tasks.classification import UNKNOWN
 
 BATCH = 64  # as `batches_of`, so that a method that adapts sees the batches that its bundle would
 BACKBONES = "backbones"  # in the site's folder. It holds the latest alone, under its digest

@@ -16,10 +16,11 @@ from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import MOST_PANELS, Panel, line_figure, roc_figure
 from fedwin.reports.table import Table
 from fedwin.store.bundle.metadata import EPISODES_NOTE, ProbesRecord
-from fedwin.store.image_scores import AnyScores, read_image_scores, scores_path, withheld_scores
+from fedwin.store.image_scores import read_image_scores, scores_path, withheld_scores
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Multilabel, Segmentation, Task, build_task
 from fedwin.tasks.metrics import BY_PATIENT, IN_MM, LABELS, headings_of
+from fedwin.tasks.scores import ScoreTable
 from fedwin.trees import flatten
 from fedwin.words import counted
 
@@ -96,7 +97,7 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
 
 def write_site_report(
     out: Path,
-    scores: Path,
+    found: ScoreTable,
     task: Task,
     *,
     site: str,
@@ -104,14 +105,12 @@ def write_site_report(
     notes: Sequence[str] = (),
     group_by: str | None = None,
     seed: int = 0,
-    min_images: int = 1,
     examples: list[Example] | None = None,
 ) -> None:
-    """Write the HTML file `out` from the per-image scores file `scores`.
+    """Write the HTML file `out` from the table of per-image scores `found`.
 
     `facts` are listed at the top and `notes` shown as warnings. `seed` draws the bootstrap's resamples.
     """
-    found = read_image_scores(scores, task, min_images)
     metrics = estimates_of(found, site, seed=seed) | patient_estimate(found, task.metric, site, seed=seed)
     patients = {"patients": len(set(found.patients()))} if any(found.columns.get("patient", [])) else {}
     content = [
@@ -126,7 +125,7 @@ def write_site_report(
     Page(f"The model at {site}", facts, content, notes, headline=headline).write(out)
 
 
-def _estimates(site: str, entry: dict[str, Any], scores: AnyScores | None, task: Task) -> Metrics:
+def _estimates(site: str, entry: dict[str, Any], scores: ScoreTable | None, task: Task) -> Metrics:
     """Return the summary's own figures, with intervals where there are per-image scores."""
     found, stated = estimates_of(scores, site) if scores else {}, dict(entry["metrics"])
     if entry.get("patient_score") is not None:
@@ -197,7 +196,7 @@ def _parts_table(sites: Mapping[str, Metrics], task: Task) -> Table | None:
 
 
 def _groups_table(
-    column: str | None, sites: Mapping[str, AnyScores], task: Task, seed: int = 0
+    column: str | None, sites: Mapping[str, ScoreTable], task: Task, seed: int = 0
 ) -> Table | None:
     if not (column and sites):
         return None
@@ -239,7 +238,7 @@ def _learning_curves(history: pd.DataFrame, summary: dict[str, Any], file: Path)
     return Section("Learning curves", picture=picture, note=note)
 
 
-def _errors(scores: Mapping[str, AnyScores], task: Task) -> list[Section]:
+def _errors(scores: Mapping[str, ScoreTable], task: Task) -> list[Section]:
     """Show ROC curves and confusion matrices. With a positive class the sites share one panel of curves."""
     sites = {name: [scores[name]] for name in list(scores)[:MOST_PANELS]}
     if task.positive_class is not None:

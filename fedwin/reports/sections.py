@@ -26,9 +26,11 @@ from fedwin.reports.plotting import RATES, Panel, data_uri, line_figure
 from fedwin.reports.table import Shaded, Table
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.checkpoint import load_checkpoint
-from fedwin.store.image_scores import AnyScores, ImageScores, MaskScores
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Segmentation, metrics
+from fedwin.tasks.classification import ImageScores
+from fedwin.tasks.scores import ScoreTable
+from fedwin.tasks.segmentation import MaskScores
 
 MOST_ROWS = 30  # a larger matrix cannot be read
 CONFUSION_NOTE = "Images by true class or finding (rows) and by what the model said (columns)"
@@ -67,7 +69,7 @@ def curve(histories: Sequence[pd.DataFrame], metric: str, view: str = "") -> pd.
     return rows[(rows["metric"] == metric) & (rows["view"] == view)].set_index(["round", "site"])["value"]
 
 
-def roc_by_class(scores: AnyScores) -> dict[str, np.ndarray]:
+def roc_by_class(scores: ScoreTable) -> dict[str, np.ndarray]:
     """Return the sensitivity at each of `RATES`, for each class or finding that has a curve."""
     if not isinstance(scores, ImageScores):
         return {}
@@ -82,17 +84,17 @@ def roc_by_class(scores: AnyScores) -> dict[str, np.ndarray]:
     return curves
 
 
-def mean_rocs(groups: Mapping[str, Sequence[AnyScores]]) -> dict[str, np.ndarray]:
+def mean_rocs(groups: Mapping[str, Sequence[ScoreTable]]) -> dict[str, np.ndarray]:
     """Return each group's mean curve over its runs and their classes, if it has one."""
     curves = {name: [c for one in runs for c in roc_by_class(one).values()] for name, runs in groups.items()}
     return {name: np.mean(own, axis=0) for name, own in curves.items() if own}
 
 
-def confusions(groups: Mapping[str, Sequence[AnyScores]]) -> list[Table]:
+def confusions(groups: Mapping[str, Sequence[ScoreTable]]) -> list[Table]:
     return [table for title, runs in groups.items() if (table := confusion(title, runs))]
 
 
-def confusion(title: str, scores: Sequence[AnyScores]) -> Table | None:
+def confusion(title: str, scores: Sequence[ScoreTable]) -> Table | None:
     """Count images by true class (rows) and predicted class, summed over runs and shaded within each row.
 
     Folds that train on different sites may know different classes: those of the first run count.
@@ -217,7 +219,7 @@ def examples_section(sites: Mapping[str, list[Example]], synthetic: bool) -> Sec
     )
 
 
-def run_examples(folder: RunFolder, scores: dict[str, AnyScores], count: int) -> dict[str, list[Example]]:
+def run_examples(folder: RunFolder, scores: dict[str, ScoreTable], count: int) -> dict[str, list[Example]]:
     """Draw the `count` worst errors at each of these sites of a simulated run. It opens the data again."""
     config = folder.config()
     masks = config.task == "segmentation"
@@ -238,7 +240,7 @@ def run_examples(folder: RunFolder, scores: dict[str, AnyScores], count: int) ->
 
 
 def site_examples(
-    site: Site, preprocessing: Preprocessing, scores: AnyScores, count: int, bundle: Bundle | None
+    site: Site, preprocessing: Preprocessing, scores: ScoreTable, count: int, bundle: Bundle | None
 ) -> list[Example]:
     """Draw the `count` worst errors of `scores`. Masks are not stored, so `bundle` predicts them again."""
     images, truths = site.previews(preprocessing)
@@ -246,7 +248,7 @@ def site_examples(
     scores = scores.only(np.array([path in rows for path in scores.columns["path"]], bool))
     if isinstance(scores, ImageScores):
         return worst_errors(scores, lambda path: images[rows[path]], count)
-    assert bundle is not None and isinstance(bundle.task, Segmentation)
+    assert bundle is not None and isinstance(bundle.task, Segmentation) and isinstance(scores, MaskScores)
     worst = _worst_masks(scores, count)
     chosen = [rows[path] for path, _ in worst]
     if not chosen:

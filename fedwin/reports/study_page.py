@@ -15,9 +15,9 @@ from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import GREY, INK, Panel, print_files, shortened
 from fedwin.reports.study_tables import method_sections, printed_names
 from fedwin.reports.table import Difference, Table, shown
-from fedwin.store.image_scores import AnyScores
 from fedwin.store.study_folder import SINGLE_IMAGE, Run, StudyFolder, undecided
 from fedwin.tasks.metrics import LABELS
+from fedwin.tasks.scores import ScoreTable
 from fedwin.words import counted
 
 FEATURED = 6  # methods in a plot of curves; more could not be told apart
@@ -214,7 +214,7 @@ def _curves(
     ]
     scored = {one.site for one in analysis.scored if one.images}
     sites = [site for site in analysis.design.sites if site in scored][: plotting.MOST_PANELS]
-    images: dict[str, dict[str, list[AnyScores]]] = {method: {site: [] for site in sites} for method in runs}
+    images: dict[str, dict[str, list[ScoreTable]]] = {method: {site: [] for site in sites} for method in runs}
     for one in analysis.scored:
         if one.images and one.site in sites:
             images[one.run.job.method][one.site].append(one.images)

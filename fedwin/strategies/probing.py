@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from fedwin.configs.plan import Plan
-from fedwin.configs.privacy_schema import OR_PLAIN
-from fedwin.configs.schema import ProbeConfig
+from fedwin.configs.schema import OR_PLAIN, ProbeConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol, tensors
 from fedwin.federation.accounting import probe_noise
@@ -22,10 +21,10 @@ from fedwin.federation.secure.layout import as_tensor
 from fedwin.federation.secure.messages import Breach, TooFew
 from fedwin.federation.tensors import DamagedFile, mismatch
 from fedwin.files import read_tensor_file, write_atomically
+from fedwin.probes.backbone import fetch_weights
 from fedwin.probes.episodes import Episode, best_scale, mean_over, shares_of
-from fedwin.probes.readout import Readout, layout_of
+from fedwin.probes.model import Readout, layout_of
 from fedwin.probes.solving import Probes, solve
-from fedwin.probes.weights import fetch_weights
 from fedwin.store.bundle.metadata import EpisodeRecord, ProbeRecord, ProbesRecord
 from fedwin.store.run_folder import RunFolder
 from fedwin.strategies.checks import LARGEST_STATISTIC

@@ -10,7 +10,7 @@ from flwr.serverapp import Grid
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ProbeConfig, RunConfig
 from fedwin.errors import UserError
-from fedwin.probes.weights import fetch_weights
+from fedwin.probes.backbone import fetch_weights
 from fedwin.reports.tracking import Tracking, track_finished
 from fedwin.store.bundle.files import stored_probes
 from fedwin.store.checkpoint import load_checkpoint, save_checkpoint

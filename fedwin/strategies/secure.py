@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from flwr.app import Message
 
-from fedwin.configs.privacy_schema import OR_PLAIN
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import OR_PLAIN, RunConfig
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation import protocol
 from fedwin.federation.aggregators import Combination

@@ -24,8 +24,8 @@ from fedwin.federation.rounds import ServerRound
 from fedwin.federation.secure.messages import Breach
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import held_weights, shared_weights
+from fedwin.probes.backbone import fetch_weights
 from fedwin.probes.episodes import cut_off, network_share
-from fedwin.probes.weights import fetch_weights
 from fedwin.recipe import Recipe
 from fedwin.store.bundle.files import probe_tensors, record_run, save_bundle
 from fedwin.store.bundle.metadata import ProbesRecord

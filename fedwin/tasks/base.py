@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedwin.data import Site
-from fedwin.data.tensors import Device
+from fedwin.data.augmentation import Device
 from fedwin.nn import symmetric_kl
 from fedwin.tasks.decision import Decision, Tuning
 from fedwin.tasks.scores import Columns, Scores, ScoreTable, score

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from fedwin.data import Preprocessing, Site
 from fedwin.data.listing import some
-from fedwin.data.masks.meaning import VOID, without_void
+from fedwin.data.masks import VOID, without_void
 from fedwin.data.synthetic.hospitals import MASK_CLASSES, STRUCTURES
 from fedwin.errors import UserError
 from fedwin.tasks.base import SEPARATOR, Loss, Task

@@ -11,17 +11,13 @@ import torch
 from flwr.app import Context, Error, Message, RecordDict
 
 from fedwin import __version__
-from fedwin.clients.admission import check_settings
 from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import read_audit
 from fedwin.clients.disclosure import check_settings
 from fedwin.clients.folder import BUDGET, LEDGER, ContextFolder, SiteFolder
 from fedwin.clients.policy import POLICY
-from fedwin.configs.command_schema import NodeConfig, ServeConfig
-from fedwin.clients.private.budget import BUDGET
 from fedwin.clients.setup import Setup
-from fedwin.clients.store import ContextStore, FolderStore
-from fedwin.configs.deployment_schema import NodeConfig, ServeConfig
+from fedwin.configs.command_schema import NodeConfig, ServeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig, TrainingKeys
@@ -47,13 +43,11 @@ from fedwin.federation.secure.messages import FEWEST_SITES, SAFE_SITES, Masking
 from fedwin.federation.secure.names import Namer
 from fedwin.federation.secure.participant import Participant
 from fedwin.files import read_file
-from fedwin.methods import build_method, build_model, shared_weights
 from fedwin.probes.model import layout_of
-from fedwin.probes.readout import layout_of
 from fedwin.probes.sums import sums_of
 from fedwin.runtime.grid import SimulationGrid
-from fedwin.runtime.grpc.kits.certificates import private_bytes
-from fedwin.runtime.grpc.kits.vouching import stand_in_keys
+from fedwin.runtime.grpc.keys import private_bytes
+from fedwin.runtime.grpc.vouching import stand_in_keys
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.attendance import Attendance, Census
 from fedwin.strategies.exchange import Exchange
@@ -132,7 +126,7 @@ class _Federation:
         try:
             sites = census.agree(census.describe(clients))
         except UserError:
-            if trains and "error" in read_audit(ContextStore(self.context))[-1]:
+            if trains and "error" in read_audit(ContextFolder(self.context))[-1]:
                 return  # the listing shows the site's refusal
             raise
         self.server = server = Server(

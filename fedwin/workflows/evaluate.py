@@ -18,9 +18,10 @@ from fedwin.data.listing import some
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 from fedwin.federation.classes import disagreement, seems_renamed
+from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.files import write_atomically
-from fedwin.reports.html import write_site_report
-from fedwin.reports.html.examples import site_examples
+from fedwin.reports.run_page import write_site_report
+from fedwin.reports.sections import site_examples
 from fedwin.store.bundle.metadata import Refit
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.image_scores import image_scores_text, site_columns

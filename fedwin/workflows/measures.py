@@ -64,20 +64,11 @@ def evaluate_bundle(config: EvaluateConfig) -> tuple[dict[str, Any], Table | Non
 
 
 def _write_benchmark_report(folder: Path, summary: dict[str, Any], table: Table, bundle: Bundle) -> None:
-    write_page(
-        folder / "report.html",
-        "site.html",
-        title=f"The model on {summary['site']}",
-        synthetic=False,
-        headline={HEADLINES[summary["metric"]]: (f"{summary['score']:.3f}", "")},
-        facts={
-            "images scored": summary["images"],
-            "model hash": bundle.model_hash,
-            "method": bundle.plan.method.name,
-        },
-        notes=summary["notes"],
-        tables=[table],
-        roc=None,
-        confusions=[],
-        examples={},
-    )
+    facts = {
+        "images scored": summary["images"],
+        "model hash": bundle.model_hash,
+        "method": bundle.plan.method.name,
+    }
+    headline = {HEADLINES[summary["metric"]]: summary["score"]}
+    page = Page(f"The model on {summary['site']}", facts, [table], summary["notes"], headline=headline)
+    page.write(folder / "report.html")

@@ -17,9 +17,8 @@ from fedwin.clients.private.compliance import check_compliance
 from fedwin.clients.setup import Setup, Simulated
 from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.hub import Published
 from fedwin.configs.plan import targets_of, training_targets
-from fedwin.configs.predict_schema import EvaluateConfig
-from fedwin.configs.published import Published
 from fedwin.configs.schema import RunConfig
 from fedwin.data import (
     Federation,
@@ -38,11 +37,11 @@ from fedwin.files import read_file, write_atomically
 from fedwin.methods import build_method
 from fedwin.models.pretrained import check_digest
 from fedwin.nn import use_reference
-from fedwin.probes.weights import check_weights
+from fedwin.probes.backbone import check_weights
 from fedwin.recipe import Recipe
-from fedwin.reports.html import write_run_report
+from fedwin.reports.run_page import write_run_report
 from fedwin.reports.tracking import track_afterwards, tracker_class
-from fedwin.runtime.grpc.kits.vouching import certify_simulated, with_certificates
+from fedwin.runtime.grpc.vouching import certify_simulated, with_certificates
 from fedwin.runtime.simulation import check_runtime, simulate
 from fedwin.store.checkpoint import LATEST
 from fedwin.store.run_folder import Roster, RunFolder
@@ -80,7 +79,7 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
         check_probes(config)
         with working_in(folder, config, roster):
             for client, policy in policies.items():
-                FolderStore(folder.site(client)).write(POLICY, policy.to_yaml().encode())
+                SiteFolder(folder.site(client)).write(POLICY, policy.to_yaml().encode())
             logger.info(f"Run folder: {folder.path}")
             _simulate(config, folder, roster, federation)
     if plots:

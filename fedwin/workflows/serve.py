@@ -16,8 +16,8 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import OR_PLAIN
 from fedwin.errors import UserError
 from fedwin.methods import build_method
-from fedwin.reports.html import write_run_report
-from fedwin.runtime.grpc.kits.server import ServerKit
+from fedwin.reports.run_page import write_run_report
+from fedwin.runtime.grpc.kits import ServerKit
 from fedwin.runtime.grpc.superlink import SuperLinkGrid, open_superlink
 from fedwin.runtime.stock import write_flower_app
 from fedwin.store.run_folder import Roster, RunFolder

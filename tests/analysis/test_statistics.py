@@ -7,8 +7,7 @@ from fedwin.analysis import intervals
 from fedwin.analysis.groups import Groups
 from fedwin.analysis.intervals import difference, estimate, mean_corrected_auc, mean_of, resampled_metrics
 from fedwin.errors import UserError
-from fedwin.reports.html.figures import confusion, roc_by_class
-from fedwin.reports.html.inside import distances
+from fedwin.reports.sections import confusion, distances, roc_by_class
 from fedwin.store.image_scores import image_scores_text, read_image_scores
 from fedwin.tasks import Classification, Decision, Multilabel
 from fedwin.tasks.classification import ImageScores

@@ -62,7 +62,7 @@ def test_one_patients_result_does_not_leave(simulate, tmp_path):
 )
 def test_a_findings_metrics_count_its_own_images(positives, negatives, withheld):
     task, targets = Multilabel(["f"]), np.repeat([[1], [0]], [positives, negatives], axis=0)
-    scores = task.disclosed(task.score(targets - 0.5, targets, Decision()), targets, 10)
+    scores = task.score(targets - 0.5, targets, Decision(), min_images=10)
     missing = {name for name, value in scores.metrics.items() if value is None}
     assert missing == {f"{name}{part}" for name in withheld.split() for part in ("", "/f")}
 

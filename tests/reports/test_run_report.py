@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from fedwin.analysis.intervals import site_intervals
+from fedwin.analysis.intervals import estimates_of
 from fedwin.errors import UserError
 from fedwin.reports.run_page import write_run_report, write_site_report
 from fedwin.reports.sections import worst_errors
@@ -42,9 +42,8 @@ def test_a_simulation_reports_everything_but_images_and_paths(run, capsys):
         "Settings",
     ]
     page = (run.path / "report.html").read_text()
-    found = site_intervals(
-        scores_path(run, "hospital_04"), Classification(run.summary()["classes"]), site="hospital_04"
-    )
+    table = read_image_scores(scores_path(run, "hospital_04"), Classification(run.summary()["classes"]))
+    found = estimates_of(table, "hospital_04")
     assert (
         f"{run.summary()['unseen_mean']:.3f}<small>[{found['auc'].low:.3f}, {found['auc'].high:.3f}]" in page
     )
@@ -90,7 +89,7 @@ def test_a_pooled_multilabel_run_and_one_of_its_sites(simulate, findings_data, t
     write_run_report(run)
     assert {"By finding", "ROC curves", "Confusion matrices"} <= set(headings(run))
     task, scores = Multilabel(run.summary()["classes"]), scores_path(run, "b")
-    found = {name: one.value for name, one in site_intervals(scores, task, min_images=10).items()}
+    found = read_image_scores(scores, task, 10).point_values()
     stated = run.summary()["sites"]["b"]["metrics"]
     withheld = {name for name in stated if stated[name] is None and found[name] is not None}
     assert withheld == {"sensitivity", "specificity", "sensitivity/mass", "specificity/mass"}
@@ -98,7 +97,7 @@ def test_a_pooled_multilabel_run_and_one_of_its_sites(simulate, findings_data, t
 
     write_site_report(
         tmp_path / "report.html",
-        scores,
+        read_image_scores(scores, task),
         task,
         site="<b>",
         facts={"model": "a&b"},

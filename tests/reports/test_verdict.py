@@ -11,7 +11,7 @@ from fedwin.files import write_json
 from fedwin.reports.study_page import study_verdict
 from fedwin.store.image_scores import scores_path
 from fedwin.store.study_folder import MANY_IMAGES, RunKey, finished_runs
-from fedwin.strategies.plausibility import divergence
+from fedwin.strategies.checks import divergence
 from fedwin.study import main
 
 BEHIND = "FedWIN is not ahead on these data."

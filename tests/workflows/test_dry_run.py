@@ -3,8 +3,8 @@
 import pytest
 
 from fedwin import provision
+from fedwin.configs.command_schema import NodeConfig
 from fedwin.configs.compose import compose
-from fedwin.configs.deployment_schema import NodeConfig
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.federation import protocol

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.metrics import balanced_accuracy_score
 from support import weights_of, write_sites
 
 import fedwin
@@ -16,7 +17,6 @@ from fedwin.clients.batches import draw_batches
 from fedwin.configs.schema import TrainConfig
 from fedwin.errors import UserError
 from fedwin.store.run_folder import RunFolder
-from fedwin.tasks.metrics import balanced_accuracy
 
 
 def test_the_command_writes_the_contracts_files(tiny, tmp_path, capsys):
@@ -169,7 +169,7 @@ def test_predict_reproduces_the_runs_score_on_real_cells(real_data, tmp_path):
     rows = list(csv.DictReader(out.open()))
     index = run.summary["classes"].index
     truth = np.array([index(row["path"].split("/")[-2]) for row in rows])
-    score = balanced_accuracy(truth, np.array([index(row["prediction"]) for row in rows]))
+    score = balanced_accuracy_score(truth, np.array([index(row["prediction"]) for row in rows]))
     assert len(rows) == 700
     assert score == pytest.approx(run.summary["unseen_mean"])
     assert score > 0.3  # chance is 0.25

@@ -130,7 +130,8 @@ def test_cross_validation_never_fits_on_the_patient_that_it_predicts(monkeypatch
         return Decision(temperature=1000, offsets={"disease": len(fitted) - 1.0})
 
     monkeypatch.setattr(refitting, "refit", noted)
-    probabilities, _ = refitting.cross_validate(BINARY, logits, targets, patients, Decision(), None, 0)
+    table = BINARY.table(logits, targets, Decision(), {"patient": np.array(patients)})
+    probabilities = refitting.cross_validate(BINARY, logits, table, Decision(), None, 0).probabilities
     folds = np.log(probabilities[:, 1] / probabilities[:, 0]).round().astype(int)
     assert set(folds) == set(range(refitting.FOLDS))
     assert not any(patient in fitted[fold] for patient, fold in zip(patients, folds, strict=True))
