@@ -23,7 +23,7 @@ from fedwin.words import counted
 
 def _evaluate(config: EvaluateConfig) -> None:
     from fedwin.cli.tables import print_table
-    from fedwin.workflows.measures import evaluate_bundle
+    from fedwin.workflows.evaluate import evaluate_bundle
 
     with show_progress():
         summary, table = evaluate_bundle(config)

@@ -20,7 +20,6 @@ from fedwin.analysis.intervals import (
 )
 from fedwin.configs.plan import Plan
 from fedwin.store.image_scores import read_image_scores, scores_path
-from fedwin.store.run_faults import absences, saw_held_out_images
 from fedwin.store.study_folder import (
     DEEPALL,
     MANY_IMAGES,
@@ -31,6 +30,7 @@ from fedwin.store.study_folder import (
     Run,
     chosen_runs,
 )
+from fedwin.store.summary import absences, saw_held_out_images
 from fedwin.tasks import build_task
 from fedwin.tasks.metrics import BY_PATIENT, largest
 from fedwin.tasks.scores import ScoreTable

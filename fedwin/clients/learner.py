@@ -14,7 +14,7 @@ from fedwin.configs.plan import Plan
 from fedwin.devices import is_gpu
 from fedwin.federation.bank import by_layer, layer_widths
 from fedwin.federation.protocol import ProtocolError
-from fedwin.federation.roles import copies
+from fedwin.federation.rounds import copies
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import Method
 from fedwin.models.tuning import remember_features

@@ -24,8 +24,8 @@ from fedwin.federation.protocol import MaskedUpdate, Packet, StepReply, Update
 from fedwin.federation.secure.cohort import context_of
 from fedwin.federation.secure.identity import AUTHORITY
 from fedwin.federation.secure.layout import Layout, OutOfRange, as_tensor, as_tensors, start_digest
+from fedwin.federation.secure.masks import Participant
 from fedwin.federation.secure.messages import Breach, Masking, TooFew
-from fedwin.federation.secure.participant import Participant
 from fedwin.federation.tensors import Tensors
 from fedwin.probes.model import layout_of
 

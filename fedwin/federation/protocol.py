@@ -23,6 +23,7 @@ from pydantic import (
 from safetensors import SafetensorError
 from torch import Tensor
 
+from fedwin import __version__
 from fedwin.federation.accounting import Spent, Unit
 from fedwin.federation.aggregators import Terms
 from fedwin.federation.secure.messages import Hex, Key, Masking, Offer
@@ -309,3 +310,8 @@ def decode(content: RecordDict, kind: type[H]) -> Packet[H]:
     terms = {name: under(name, flat) for name in sorted(names)}
     weights = unpack(content["weights"], _unpack_once) if kind is Request else unpack(content["weights"])
     return Packet(header, weights, unpack(content["statistics"]), terms)
+
+
+def compatible(version: str) -> bool:
+    """A server and its nodes must agree on the first two numbers."""
+    return version.split(".")[:2] == __version__.split(".")[:2]

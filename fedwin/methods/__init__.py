@@ -15,7 +15,7 @@ from fedwin import plugins
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import MethodConfig, ModelConfig
 from fedwin.errors import UserError, raise_problems
-from fedwin.federation.roles import copies
+from fedwin.federation.rounds import copies
 from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods.base import Batches, Method, in_place
 from fedwin.methods.fedwin import BankRule

@@ -13,12 +13,11 @@ from torch import Tensor, nn
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.federation.aggregators import Combination, Terms
 from fedwin.federation.bank import Bank
-from fedwin.federation.roles import Roles
-from fedwin.federation.rounds import Extras, RuleState, ServerRound, SiteRound, State
+from fedwin.federation.rounds import Extras, Roles, RuleState, ServerRound, SiteRound, State
 from fedwin.nn import Window, convert, find_stages, nt_xent, record_features, summarise
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.tasks import Criterion
-from fedwin.tasks.joint_draws import apart, joined
+from fedwin.tasks.base import apart, joined
 
 # Each call starts a new pass over a site's unaugmented images.
 Batches = Callable[[], Iterable[Tensor]]

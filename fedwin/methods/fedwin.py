@@ -16,8 +16,7 @@ from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.errors import UserError
 from fedwin.federation.aggregators import Combination
 from fedwin.federation.bank import Bank, by_layer, contributors, episode_summaries, episodes_due, layer_widths
-from fedwin.federation.roles import copies
-from fedwin.federation.rounds import RuleState, ServerRound, State
+from fedwin.federation.rounds import RuleState, ServerRound, State, copies
 from fedwin.federation.tensors import Tensors
 from fedwin.methods.base import LATE_STAGES, Batches
 from fedwin.methods.win import GateRule

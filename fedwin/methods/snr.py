@@ -19,7 +19,7 @@ from fedwin.models.parts import find_classifier, require_one_class, residual_sta
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.nn.blended import over_map, own_moments
 from fedwin.tasks import Criterion
-from fedwin.tasks.joint_draws import apart
+from fedwin.tasks.base import apart
 
 REDUCTION, NARROWEST = 16, 4  # of the attention's hidden layer
 

@@ -41,8 +41,8 @@ class Worker(Executor):
 
 
 def load_training_code() -> None:
-    """Import what every job needs. Each of the last two would add a second to a worker's first round."""
-    for name in ("fedwin.clients.app", "torch._dynamo", "sklearn.metrics"):
+    """Import what every job needs. An optimiser loads Dynamo, which would slow a worker's first round."""
+    for name in ("fedwin.clients.app", "torch._dynamo"):
         importlib.import_module(name)
 
 

@@ -23,7 +23,7 @@ from fedwin.runtime.grid import RUN_ID, SERVER_ID, CarryingGrid, SimulationGrid
 from fedwin.runtime.pool import Pool, Worker, WorkerLost, load_training_code
 from fedwin.runtime.processes import ProcessWorker
 from fedwin.store.run_folder import RunFolder
-from fedwin.strategies.app import app as server_app
+from fedwin.strategies.rounds import app as server_app
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ import tomli_w
 from fedwin import __version__
 from fedwin.clients import app as clients
 from fedwin.files import write_atomically
-from fedwin.strategies import app as strategies
+from fedwin.strategies import rounds as strategies
 
 server_app = strategies.app
 client_app = clients.app

@@ -17,8 +17,8 @@ from fedwin.configs.resume import STUDY_FORMAT, read_study
 from fedwin.data import same_data
 from fedwin.errors import UserError, os_errors
 from fedwin.files import csv_text, safe_name, write_atomically, write_json
-from fedwin.store.run_faults import diverged, predicts_one_class
 from fedwin.store.run_folder import OutputFolder, RunFolder
+from fedwin.store.summary import diverged, predicts_one_class
 from fedwin.tasks.metrics import mean
 
 # An arm's kind. Only the first kind competes: the others use more than a federation and one image.

@@ -11,11 +11,10 @@ from fedwin import __version__
 from fedwin.configs.schema import RunConfig
 from fedwin.federation.aggregators import Terms, norm, update_norm
 from fedwin.federation.bank import ROW
-from fedwin.federation.protocol import DataReport, Evaluation
+from fedwin.federation.protocol import DataReport, Evaluation, compatible
 from fedwin.federation.rounds import ServerRound
 from fedwin.federation.secure.messages import Breach
 from fedwin.federation.tensors import Tensors, mismatch
-from fedwin.release import compatible
 from fedwin.store.checkpoint import Measurement
 from fedwin.tasks.metrics import LABELS, largest
 

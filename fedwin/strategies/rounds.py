@@ -1,11 +1,17 @@
-"""One run over a grid, from its folder's last checkpoint to its summary."""
+"""The ServerApp, the same on every runtime: one run over a grid, from its last checkpoint to its summary.
+
+Its run configuration holds `run`, the run's folder, and where sites must connect, `wait`, `grace` and
+`start_with`.
+"""
 
 import dataclasses
 import logging
 from dataclasses import replace
+from pathlib import Path
 
 import torch
-from flwr.serverapp import Grid
+from flwr.app import Context
+from flwr.serverapp import Grid, ServerApp
 
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ProbeConfig, RunConfig
@@ -25,6 +31,8 @@ from fedwin.tasks import Decision
 from fedwin.tasks.metrics import mean
 
 logger = logging.getLogger(__name__)
+
+app = ServerApp()
 
 
 def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
@@ -143,3 +151,11 @@ def _score_late_sites(server: Server, folder: RunFolder) -> None:
     }
     write_summary(folder, server.plan, summary)
     logger.info(f"Added {', '.join(scored)} to the summary.")
+
+
+@app.main()
+def main(grid: Grid, context: Context) -> None:
+    keys = context.run_config
+    wait, grace, first = (float(keys.get(key, 0)) for key in ("wait", "grace", "start_with"))
+    attendance = Attendance(wait, grace, start_with=int(first))
+    run_rounds(grid, RunFolder(Path(str(keys["run"]))), attendance)

@@ -17,11 +17,9 @@ from fedwin.federation.bank import SummedRows
 from fedwin.federation.protocol import H, MaskedUpdate, Packet, StepReply
 from fedwin.federation.secure.cohort import Cohort, agreed, context_of, offer_statement, threshold_of
 from fedwin.federation.secure.identity import certified_key, verify
-from fedwin.federation.secure.layout import Layout, as_numbers
+from fedwin.federation.secure.layout import LONG_BYTES, Layout, Numbers, as_numbers
+from fedwin.federation.secure.masks import KEY_SHARE_BYTES, SEALED_BYTES, SEED_SHARE_BYTES, unmask
 from fedwin.federation.secure.messages import FEWEST_SITES, MOST_SITES, Breach, Masking, Rules, TooFew
-from fedwin.federation.secure.participant import KEY_SHARE_BYTES, SEALED_BYTES, SEED_SHARE_BYTES
-from fedwin.federation.secure.ring import LONG_BYTES, Numbers
-from fedwin.federation.secure.unmasking import unmask
 from fedwin.methods import Method
 from fedwin.strategies.checks import check_mean_update
 from fedwin.strategies.collector import Collector, PlainCollector, Work

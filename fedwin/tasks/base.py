@@ -1,4 +1,4 @@
-"""What a task provides: targets, a loss, predictions, and the table from which they are scored."""
+"""What a task provides, and the criterion through which a method uses its loss."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -129,3 +129,34 @@ class Task(ABC):
     def tuning(self, outputs: np.ndarray, targets: np.ndarray) -> Tuning:
         """How well each candidate temperature and threshold does, if the task has any to choose."""
         return Tuning([])
+
+
+class JointCriterion(Criterion):
+    """For first draws followed by second ones: the mean of their task losses, plus their disagreement."""
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        first, second = logits.chunk(2)
+        return super().__call__(logits) + self.consistency(second, first)
+
+
+def joined(images: Tensor, criterion: Criterion) -> tuple[Tensor, Criterion]:
+    """Both draws in one batch, and its criterion. Without a second draw nothing changes."""
+    if criterion.second is None:
+        return images, criterion
+
+    def task(logits: Tensor, targets: Tensor) -> Tensor:
+        if len(logits) != 2 * len(images):  # one draw, or some of the images
+            return criterion.task(logits, targets)
+        first, second = map(criterion.task, logits.chunk(2), targets.chunk(2))  # a prior has a draw's rows
+        return (second + first) / 2
+
+    joint = JointCriterion(task, criterion.consistency, torch.cat([criterion.targets] * 2))
+    return torch.cat([images, criterion.second]), joint
+
+
+def apart(images: Tensor, criterion: Criterion) -> tuple[Tensor, Criterion]:
+    """Undo `joined`, keeping what has been done to them since."""
+    if not isinstance(criterion, JointCriterion):
+        return images, criterion
+    first, second = images.chunk(2)
+    return first, Criterion(criterion.task, criterion.consistency, criterion.targets[: len(first)], second)

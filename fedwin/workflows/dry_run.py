@@ -3,6 +3,8 @@
 import json
 import logging
 import secrets
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
@@ -39,15 +41,16 @@ from fedwin.federation.protocol import (
 from fedwin.federation.secure.cohort import context_of
 from fedwin.federation.secure.identity import AUTHORITY, SITE_KEY
 from fedwin.federation.secure.layout import Layout, as_tensor, as_tensors
+from fedwin.federation.secure.masks import Participant
 from fedwin.federation.secure.messages import FEWEST_SITES, SAFE_SITES, Masking
 from fedwin.federation.secure.names import Namer
-from fedwin.federation.secure.participant import Participant
 from fedwin.files import read_file
 from fedwin.probes.model import layout_of
 from fedwin.probes.sums import sums_of
 from fedwin.runtime.grid import SimulationGrid
 from fedwin.runtime.grpc.keys import private_bytes
 from fedwin.runtime.grpc.vouching import stand_in_keys
+from fedwin.runtime.pool import Pool, Worker
 from fedwin.store.run_folder import Roster
 from fedwin.strategies.attendance import Attendance, Census
 from fedwin.strategies.exchange import Exchange
@@ -103,16 +106,16 @@ def dry_run(config: NodeConfig) -> DryRun:
     return DryRun(plan.digest(), training, unseen, masks and policy.min_summed_sites < SAFE_SITES)
 
 
-class _Federation:
-    """The site and its invented peers, as the executor of a grid. The peers score nothing."""
+class _Federation(Worker):
+    """A worker that answers for the site and for its invented peers. The peers score nothing."""
 
     def __init__(self, site: str, context: Context, peers: int, facts: SiteFacts) -> None:
+        super().__init__("cpu")
         self.site, self.context, self.facts = site, context, facts
         self.names = [site, *(f"{site}'s peer {number + 1}" for number in range(peers))]
         (self.authority, self.certificates), self.keys = stand_in_keys(self.names)
         self._namers = {name: Namer(secrets.token_bytes(32), facts.classes) for name in self.names}
         self._parts: dict[str, Participant] = {}
-        self._replies: list[Message] = []
         self._start = "0" * 64  # the digest of the site's inputs, which the peers' masks must share
 
     def run(self, config: RunConfig, *, trains: bool) -> None:
@@ -121,7 +124,8 @@ class _Federation:
         roster = Roster(
             clients, [], simulated=False, authority=self.authority, certificates=self.certificates
         )
-        exchange = Exchange(SimulationGrid([Setup(name) for name in self.names], self), roster.run_id, None)
+        grid = SimulationGrid([Setup(name) for name in self.names], Pool([self]))
+        exchange = Exchange(grid, roster.run_id, None)
         census = Census(exchange, config, roster)
         try:
             sites = census.agree(census.describe(clients))
@@ -137,7 +141,10 @@ class _Federation:
             server.round()
         server.score(server.fix_model(), [self.site], quorum=False)
 
-    def submit(self, message: Message, context: Context) -> None:
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **keys: Any) -> Future:
+        return super().submit(self._answer, *arguments)
+
+    def _answer(self, device: str, message: Message, context: Context) -> tuple[Message, RecordDict]:
         name, kind = Setup.of(context).name, message.metadata.message_type
         request = protocol.decode(message.content, Request)
         if name == self.site:
@@ -150,11 +157,7 @@ class _Federation:
             reply = Message(protocol.encode(own.header, weights, own.statistics, terms), reply_to=message)
         else:
             reply = Message(Error(int(protocol.Failure.FAILED)), reply_to=message)
-        self._replies.append(reply)
-
-    def replies(self) -> list[Message]:
-        ready, self._replies = self._replies, []
-        return ready
+        return reply, context.state
 
     def _peer_reply(self, name: str, kind: str, request: Packet[Request]) -> Packet[Any] | None:
         """A peer has the site's classes, leaves the weights as they are, and invents its statistics."""

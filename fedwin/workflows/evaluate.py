@@ -1,7 +1,8 @@
-"""Scoring a bundle on one site's labelled images, and refitting its decision to them."""
+"""A bundle's scores on one site's labelled images, with any refit, or on a paper's benchmark."""
 
 import dataclasses
 import logging
+import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,17 +12,20 @@ import numpy as np
 
 from fedwin.analysis.groups import check_column
 from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
+from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.data import Federation, Site, default_positive, match_classes, open_site
 from fedwin.data.checks import copies_by_kind, decoded_notes, decoded_problems
+from fedwin.data.layouts.public import GALLERY, QUERY, corrupted_folder, people_folder
 from fedwin.data.listing import some
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError
 from fedwin.federation.classes import disagreement, seems_renamed
-from fedwin.configs.command_schema import EvaluateConfig
-from fedwin.files import write_atomically
+from fedwin.files import write_atomically, write_json
+from fedwin.reports.page import Page
 from fedwin.reports.run_page import write_site_report
 from fedwin.reports.sections import site_examples
+from fedwin.reports.table import Table
 from fedwin.store.bundle.metadata import Refit
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.image_scores import image_scores_text, site_columns
@@ -30,10 +34,20 @@ from fedwin.tasks.classification import ImageScores, Labelling
 from fedwin.tasks.metrics import BY_PATIENT, LABELS, label_of
 from fedwin.tasks.scores import ScoreTable, score
 from fedwin.words import counted
+from fedwin.workflows.paper_benchmarks import measure_corruption, measure_retrieval
+from fedwin.workflows.receiving import new_folder, open_bundle
 
 logger = logging.getLogger(__name__)
 
 MANY_UNFAMILIAR = 0.1
+
+FORMAT = 1
+_MEASURES = {"corruption": measure_corruption, "retrieval": measure_retrieval}
+HEADLINES = {
+    "mce": "mean corruption error",
+    "partial_error": "mean error over some corruptions",
+    "mAP": "mean average precision",
+}
 
 
 def evaluate_site(config: EvaluateConfig, bundle: Bundle, folder: Path) -> dict[str, Any]:
@@ -206,3 +220,48 @@ def _facts(summary: dict[str, Any], bundle: Bundle) -> dict[str, object]:
         for name in filter(LABELS.__contains__, refit["metrics"]):
             facts[f"{label_of(name, positive)} after refitting, cross-validated"] = with_interval(refit, name)
     return facts
+
+
+def measure_of(path: str, asked: str = "auto") -> str:
+    """The measure for the data at `path`. `auto` tells CIFAR-C and Market-1501 by their files."""
+    root = absolute(path)
+    if not os.path.exists(root):  # noqa: PTH110  (Path.exists raises where it may not look)
+        raise UserError(f"{path} does not exist, or may not be read.")
+    if asked != "auto":
+        return asked
+    if root.is_dir() and (corrupted_folder(root) / "labels.npy").is_file():
+        return "corruption"
+    if root.is_dir() and all((people_folder(root) / part).is_dir() for part in (QUERY, GALLERY)):
+        return "retrieval"
+    return "scores"
+
+
+def evaluate_bundle(config: EvaluateConfig) -> tuple[dict[str, Any], Table | None]:
+    """Write the folder `out`, whole or not at all. Return its summary and a benchmark's table."""
+    measure = measure_of(config.data.path, config.measure) if config.data.path else "scores"
+    unused = [key for key in ("refit", "group_by", "example_images") if getattr(config, key)]
+    if unused and measure != "scores":
+        raise UserError(f"{unused[0]} does not apply to measure={measure}.")
+    bundle, table = open_bundle(config), None
+    with new_folder(config.out, bundle) as folder:
+        if measure == "scores":
+            found = evaluate_site(config, bundle, folder)
+        else:
+            found, table = _MEASURES[measure](config, bundle, absolute(str(config.data.path)))
+            _write_benchmark_report(folder, found, table, bundle)
+        summary = {"format": FORMAT, "model_hash": bundle.model_hash, **found}
+        for note in (*summary["notes"], *summary.get("data_notes", [])):
+            logger.warning(note)
+        write_json(folder / "summary.json", summary)
+    return summary, table
+
+
+def _write_benchmark_report(folder: Path, summary: dict[str, Any], table: Table, bundle: Bundle) -> None:
+    facts = {
+        "images scored": summary["images"],
+        "model hash": bundle.model_hash,
+        "method": bundle.plan.method.name,
+    }
+    headline = {HEADLINES[summary["metric"]]: summary["score"]}
+    page = Page(f"The model on {summary['site']}", facts, [table], summary["notes"], headline=headline)
+    page.write(folder / "report.html")

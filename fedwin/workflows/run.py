@@ -48,8 +48,8 @@ from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.strategies.secure import collector_of
 from fedwin.strategies.selection import check_sampling
 from fedwin.tasks.metrics import LABELS
+from fedwin.workflows.evaluate import HEADLINES, evaluate_bundle, measure_of
 from fedwin.workflows.ignored_keys import warn_of_ignored
-from fedwin.workflows.measures import HEADLINES, evaluate_bundle, measure_of
 from fedwin.workflows.policies import simulated_policies
 
 logger = logging.getLogger(__name__)

@@ -11,11 +11,9 @@ from torch import nn
 from fedwin.federation.bank import ROW, Bank, SummedRows, episode_summaries, moments, others_bank
 from fedwin.federation.secure import identity
 from fedwin.federation.secure.cohort import context_of, threshold_of
-from fedwin.federation.secure.layout import Layout, OutOfRange
+from fedwin.federation.secure.layout import Layout, Numbers, OutOfRange
+from fedwin.federation.secure.masks import Participant, unmask
 from fedwin.federation.secure.messages import Breach, Rules, TooFew
-from fedwin.federation.secure.participant import Participant
-from fedwin.federation.secure.ring import Numbers
-from fedwin.federation.secure.unmasking import unmask
 from fedwin.methods.fedwin import moment_spread
 from fedwin.runtime.grpc import keys as certificates
 from fedwin.runtime.grpc.vouching import site_certificate, stand_in_keys

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from fedwin.federation.secure.shamir import combine_shares, create_shares
+from fedwin.federation.secure.masks import combine_shares, create_shares
 
 
 @pytest.mark.parametrize("secret", [bytes(16), b"\xff" * 16, secrets.token_bytes(32)], ids=len)

@@ -8,7 +8,7 @@ from support import tap, write_sites
 import fedwin
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Packet
-from fedwin.store.run_faults import concerns
+from fedwin.store.summary import concerns
 
 
 def card_of(run):

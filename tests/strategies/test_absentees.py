@@ -10,7 +10,7 @@ from fedwin.federation.protocol import Packet
 from fedwin.federation.tensors import under
 from fedwin.runtime.grid import SimulationGrid
 from fedwin.store.checkpoint import load_checkpoint
-from fedwin.strategies import app
+from fedwin.strategies import rounds
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.rounds import unscored
 
@@ -29,7 +29,7 @@ def run_without(simulate, tmp_path, monkeypatch):
             return [node for node in nodes(grid) if come or node.name != LATE]
 
         monkeypatch.setattr(SimulationGrid, "get_nodes", connected)
-        monkeypatch.setattr(app, "Attendance", lambda *_, **__: Attendance(start_with=2))
+        monkeypatch.setattr(rounds, "Attendance", lambda *_, **__: Attendance(start_with=2))
         return simulate(tmp_path / "run", "min_sites=2", *keys), seen
 
     return run

@@ -14,7 +14,7 @@ from fedwin.configs.schema import RunConfig
 from fedwin.data.layouts.public import CORRUPTIONS
 from fedwin.store.bundle.predictor import save_bundle
 from fedwin.tasks import Decision
-from fedwin.tasks.retrieval import Described, match_ranks, retrieval_metrics
+from fedwin.workflows.paper_benchmarks import Described, match_ranks, retrieval_metrics
 
 TARGET = "model._target_=workflows.known_model.by_brightness"
 

@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from fedwin.federation.aggregators import capped
+from fedwin.federation.secure.layout import Mask
 from fedwin.federation.secure.messages import FEWEST_SITES, SAFE_SITES, Breach, Offer, Rules, TooFew
-from fedwin.federation.secure.ring import Mask
 from fedwin.words import counted
 
 AES_BYTES = 16

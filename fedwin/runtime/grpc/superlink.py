@@ -23,8 +23,7 @@ from flwr.app import Error, Message
 
 from fedwin import __version__
 from fedwin.errors import UserError
-from fedwin.federation.protocol import Failure, reply_room
-from fedwin.release import compatible
+from fedwin.federation.protocol import Failure, compatible, reply_room
 from fedwin.runtime.grid import BaseGrid
 from fedwin.runtime.grpc import connection, flower
 from fedwin.runtime.grpc.connection import NAME_HEADER, REVOKED, UNKNOWN_KEY, VERSION_HEADER

@@ -1,7 +1,15 @@
-"""A site's side of one attempt. Each step is taken once, and in order."""
+"""Putting masks on and taking them off: a site's side of one attempt, and the server's last step.
 
+Secrets are split by Shamir's scheme over a prime field. Flower's own finds the Lagrange weights anew for
+each secret, which makes a round cubic in the sites.
+
+Flower's own finds the Lagrange weights anew for each secret, which makes a round cubic in the sites.
+"""
+
+import functools
+import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from cryptography.exceptions import InvalidTag
@@ -11,9 +19,12 @@ from pydantic import BaseModel, ConfigDict
 
 from fedwin.federation.secure.cohort import Cohort, offer_statement, public_key
 from fedwin.federation.secure.identity import certified_key, sign, verify
+from fedwin.federation.secure.layout import Numbers, terms_counted
 from fedwin.federation.secure.messages import Breach, Offer, Rules, TooFew
-from fedwin.federation.secure.ring import Numbers
-from fedwin.federation.secure.shamir import create_shares
+
+INDEX_BYTES = 4
+SPARE_BYTES = 16  # by which the field is wider than a secret, so that shares which do not fit are found out
+_PRIMES = {32: 2**255 - 19, 48: 2**384 - 2**128 - 2**96 + 2**32 - 1}  # by their size in bytes
 
 SEED_BYTES, KEY_BYTES = 16, 32
 SEED_SHARE_BYTES, KEY_SHARE_BYTES = 36, 52  # an index, and a value 16 bytes wider than the secret
@@ -21,6 +32,44 @@ SEALED_BYTES = SEED_SHARE_BYTES + KEY_SHARE_BYTES + 16
 _NONCE = bytes(12)  # each key seals one message
 
 Step = Literal["share", "mask", "confirm", "reveal", "done"]
+
+Shares = Mapping[str, bytes]  # by the site whose secret it is
+
+
+def create_shares(secret: bytes, threshold: int, count: int) -> list[bytes]:
+    """`count` shares, of which any `threshold` give the secret. Each is an index and a value."""
+    size = len(secret) + SPARE_BYTES
+    prime = _PRIMES[size]
+    coefficients = [*(secrets.randbelow(prime) for _ in range(threshold - 1)), int.from_bytes(secret)]
+    shares = []
+    for index in range(1, count + 1):
+        value = 0
+        for coefficient in coefficients:
+            value = (value * index + coefficient) % prime
+        shares.append(index.to_bytes(INDEX_BYTES) + value.to_bytes(size))
+    return shares
+
+
+def combine_shares(shares: Sequence[bytes]) -> bytes:
+    """The secret of `threshold` shares. Raises `ValueError` if they do not fit together."""
+    size = len(shares[0]) - INDEX_BYTES
+    prime = _PRIMES[size]
+    weights = _lagrange_weights(tuple(int.from_bytes(share[:INDEX_BYTES]) for share in shares), prime)
+    values = (int.from_bytes(share[INDEX_BYTES:]) for share in shares)
+    secret = sum(weight * value for weight, value in zip(weights, values, strict=True)) % prime
+    if secret.bit_length() > 8 * (size - SPARE_BYTES):
+        raise ValueError("the shares are not of one secret")
+    return secret.to_bytes(size - SPARE_BYTES)
+
+
+@functools.lru_cache(maxsize=4)
+def _lagrange_weights(indices: tuple[int, ...], prime: int) -> list[int]:
+    """What each share weighs in the polynomial's value at 0. All secrets of a round have the same holders."""
+    if len(set(indices)) < len(indices):
+        raise ValueError("two shares have one index")
+    whole = math.prod(indices)
+    divisors = (own * math.prod(other - own for other in indices if other != own) for own in indices)
+    return [whole * pow(divisor, -1, prime) % prime for divisor in divisors]
 
 
 class Participant(BaseModel):
@@ -152,3 +201,25 @@ class Participant(BaseModel):
         if self.next_step != step:
             raise Breach(f"the step `{step}` is out of turn")
         self.next_step = then
+
+
+def unmask(
+    total: Numbers, cohort: Cohort, start: str, seeds: Sequence[Shares], mask_keys: Sequence[Shares]
+) -> None:
+    """Change the sum of the masked terms into the sum of the terms. Each holder gave one of `seeds`."""
+    summed, needed = sorted(seeds[0]), cohort.threshold
+    try:
+        masks = [
+            (cohort.own_mask(combine_shares([held[site] for held in seeds[:needed]]), start), -1)
+            for site in summed
+        ]
+        for lost in mask_keys[0]:
+            secret = combine_shares([held[lost] for held in mask_keys[:needed]])
+            if public_key(secret) != cohort.offers[lost].mask_key:
+                raise ValueError("another key")
+            masks += cohort.pair_masks(secret, lost, summed, start)
+    except ValueError as error:
+        raise Breach("the sites' shares do not fit together") from error
+    total.mask(masks)
+    if terms_counted(total) != len(summed):
+        raise Breach("the masks do not cancel")
