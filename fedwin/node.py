@@ -20,7 +20,7 @@ from fedwin.errors import UserError
 
 
 def _preflight(config: NodeConfig) -> None:
-    from fedwin.workflows.preflight import preflight
+    from fedwin.workflows.node import preflight
 
     with show_progress():
         findings = preflight(config)

@@ -1,12 +1,17 @@
-"""Estimates with 95% intervals, which cover the sample of patients and the choice of seeds."""
+"""Bootstrap intervals of a site's metrics, over all its patients and by group."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
+import pandas as pd
 from scipy.special import stdtrit
 
+from fedwin.data.labels import in_order, spellings
+from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 from fedwin.tasks.metrics import BY_PATIENT, Weights, largest
 from fedwin.tasks.scores import ScoreTable
@@ -17,6 +22,10 @@ _BLOCK = 4_000_000  # counts held at once
 
 # A quantity by seed, as `resampled_metrics` gives it: on the images, then on each resample.
 Draws = dict[int, np.ndarray]
+
+MOST_GROUPS = 12
+BLANK, OTHERS = "(blank)", "(others)"
+_IDENTIFYING = ("path", "patient", "mask")
 
 
 @dataclass(frozen=True)
@@ -151,3 +160,55 @@ def _block(seed: int, patients: int, start: int, width: int) -> np.ndarray:
 def _student(freedom: int, count: int) -> np.ndarray:
     """Evenly spaced quantiles of Student's t, shuffled: random draws would blur its long tails."""
     return np.random.default_rng(0).permutation(stdtrit(freedom, (np.arange(count) + 0.5) / count))
+
+
+def check_column(group_by: str | None, columns: Iterable[str]) -> None:
+    """`columns` are those of every site together."""
+    usable = [name for name in dict.fromkeys(columns) if name not in _IDENTIFYING]
+    if group_by in _IDENTIFYING:
+        raise UserError(f"group_by={group_by} would identify patients. Choose from {', '.join(usable)}.")
+    if group_by is not None and group_by not in usable:
+        raise UserError(f"group_by={group_by} is not a column of the data. Choose from {', '.join(usable)}.")
+
+
+class Groups:
+    """Each value is a group. Too many become quartiles if they are numbers, or else the commonest stay."""
+
+    def __init__(self, column: str, sites: Sequence[ScoreTable]) -> None:
+        check_column(column, (name for site in sites for name in site.columns))
+        self.column = column
+        values = [value for site in sites for value in self._values(site)]
+        filled = [value for value in values if value.strip()]
+        self.group_of = spellings(filled)
+        self.names = in_order(set(self.group_of.values()))
+        if len(self.names) > MOST_GROUPS:
+            self._merge(filled)
+        if len(filled) < len(values):
+            self.names.append(BLANK)
+
+    def divide(self, scores: ScoreTable) -> dict[str, ScoreTable]:
+        """The groups that have images here."""
+        groups = np.array([self.group_of.get(value, BLANK) for value in self._values(scores)], dtype=object)
+        return {name: scores.only(groups == name) for name in self.names if name in groups}
+
+    def _values(self, scores: ScoreTable) -> Iterable[str]:
+        return scores.columns.get(self.column, [""] * len(scores))
+
+    def _merge(self, values: list[str]) -> None:
+        numbers = pd.to_numeric(pd.Series(values, dtype=object), errors="coerce").to_numpy(float)
+        finite = numbers[np.isfinite(numbers)]
+        if len(np.unique(finite)) > MOST_GROUPS:
+            edges = np.unique(np.quantile(finite, [0, 0.25, 0.5, 0.75, 1], method="inverted_cdf"))
+            self.names = [f"over {low:g} to {high:g}" for low, high in pairwise(edges)]
+            self.names[0] = self.names[0].removeprefix("over ")
+            places = np.searchsorted(edges[1:-1], numbers)
+            self.group_of = {
+                value: self.names[place] if np.isfinite(number) else OTHERS
+                for value, number, place in zip(values, numbers, places, strict=True)
+            }
+        else:
+            top = dict(Counter(self.group_of[value] for value in values).most_common(MOST_GROUPS - 1))
+            self.names = in_order(top)
+            self.group_of = {value: name if name in top else OTHERS for value, name in self.group_of.items()}
+        if OTHERS in self.group_of.values():
+            self.names.append(OTHERS)

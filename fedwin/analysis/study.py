@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fedwin.analysis.groups import Groups
 from fedwin.analysis.intervals import (
     Draws,
     Estimate,
+    Groups,
     difference,
     estimate,
     mean_corrected_auc,

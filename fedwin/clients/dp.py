@@ -26,10 +26,9 @@ from fedwin.clients import handlers, probing
 from fedwin.clients.audit import AUDIT, endings
 from fedwin.clients.client import Client, Refusal
 from fedwin.clients.disclosure import Disclosure
+from fedwin.clients.dp_sgd import normal, trainable
 from fedwin.clients.folder import BUDGET, FORMAT, Account, Budget, Split
 from fedwin.clients.old_formats import payments_in_old_log
-from fedwin.clients.private.dp_sgd import trainable
-from fedwin.clients.private.randomness import normal
 from fedwin.clients.sources import Opener, Source, load_source
 from fedwin.clients.training import train_privately
 from fedwin.configs.data_schema import DataConfig
@@ -38,7 +37,7 @@ from fedwin.data import Preprocessing, Site, same_data, split_site
 from fedwin.errors import UserError
 from fedwin.federation import accounting, protocol, tensors
 from fedwin.federation.protocol import DataReport, Evaluation, Packet, Update
-from fedwin.federation.secure.identity import SITE_KEY
+from fedwin.federation.secure.cohort import SITE_KEY
 from fedwin.federation.tensors import Tensors
 from fedwin.files import read_small, write_atomically
 from fedwin.probes.model import layout_of

@@ -21,7 +21,7 @@ from fedwin.configs.typed import Count, Natural, NonNegative, Share, Whole, vali
 from fedwin.errors import UserError
 from fedwin.federation import tensors
 from fedwin.federation.accounting import Mechanism, Spent, Unit
-from fedwin.federation.secure.identity import SITE_KEY
+from fedwin.federation.secure.cohort import SITE_KEY
 from fedwin.federation.tensors import Tensors, prefixed, under
 
 LEDGER, BUDGET = "ledger.json", "privacy.json"

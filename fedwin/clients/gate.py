@@ -22,7 +22,7 @@ from fedwin.clients.masking import SecureSum
 from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Opener, open_sources
-from fedwin.devices.memory import OutOfMemory, short_of_memory
+from fedwin.devices import OutOfMemory, short_of_memory
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Failure, Packet, ProtocolError, Request

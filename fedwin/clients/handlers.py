@@ -24,7 +24,7 @@ from fedwin.federation.bank import joined_summary
 from fedwin.federation.classes import classes_at, disagreement, seems_renamed
 from fedwin.federation.protocol import DataReport, Evaluation, Packet, Update
 from fedwin.federation.rounds import SiteRound
-from fedwin.federation.secure.identity import AUTHORITY, certified_key, sign, verify
+from fedwin.federation.secure.cohort import AUTHORITY, certified_key, sign, verify
 from fedwin.federation.secure.messages import Breach
 from fedwin.federation.secure.names import Namer
 from fedwin.federation.tensors import Tensors

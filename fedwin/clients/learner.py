@@ -7,8 +7,8 @@ import platform
 import torch
 from torch import Tensor
 
-from fedwin.clients.private.compliance import check_compliance
-from fedwin.clients.private.dp_sgd import DpSgd
+from fedwin.clients.compliance import check_compliance
+from fedwin.clients.dp_sgd import DpSgd
 from fedwin.clients.step import Step
 from fedwin.configs.plan import Plan
 from fedwin.devices import is_gpu

@@ -21,8 +21,7 @@ from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.bank import ROW, Bank, is_summed, moments, moments_shape
 from fedwin.federation.protocol import MaskedUpdate, Packet, StepReply, Update
-from fedwin.federation.secure.cohort import context_of
-from fedwin.federation.secure.identity import AUTHORITY
+from fedwin.federation.secure.cohort import AUTHORITY, context_of
 from fedwin.federation.secure.layout import Layout, OutOfRange, as_tensor, as_tensors, start_digest
 from fedwin.federation.secure.masks import Participant
 from fedwin.federation.secure.messages import Breach, Masking, TooFew

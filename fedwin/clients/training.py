@@ -9,10 +9,9 @@ import numpy as np
 import torch
 
 from fedwin.clients.batches import draw_steps, rate_factors, round_batches
+from fedwin.clients.dp_sgd import poisson_sample, training_mode
 from fedwin.clients.folder import Account
 from fedwin.clients.learner import Learner
-from fedwin.clients.private.dp_sgd import training_mode
-from fedwin.clients.private.randomness import poisson_sample
 from fedwin.clients.sources import Source
 from fedwin.clients.step import GradientRule
 from fedwin.data.inputs import Part

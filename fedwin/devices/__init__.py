@@ -1,6 +1,7 @@
 """Copies between the host and a device, which spare the host from waiting for a GPU."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 from weakref import WeakSet
@@ -9,11 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedwin.errors import UserError
+
 GPU = "cuda"
 RESIDENT_SHARE = 0.25  # of a GPU's memory, for all sites together
 UPLOAD_BYTES = 64 << 20
 
 _resident: WeakSet["DeviceRows"] = WeakSet()
+
+_ALLOCATION_FAILED = 2  # cudaErrorMemoryAllocation
 
 
 def is_gpu(device: torch.device) -> bool:
@@ -87,3 +92,30 @@ class DeviceRows:
             _resident.add(self)
             for part in np.array_split(np.arange(count), min(count, 1 + size // UPLOAD_BYTES)):
                 self.tensor[part[0] : part[-1] + 1].copy_(self._read(part))
+
+
+class OutOfMemory(UserError):
+    """Its argument completes the sentence."""
+
+    def __str__(self) -> str:
+        return f"The GPU ran out of memory {self.args[0]}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether `error` says that a GPU is full. PyTorch's allocator, the driver and cuBLAS each have a way."""
+    if isinstance(error, torch.OutOfMemoryError | OutOfMemory):
+        return True
+    if isinstance(error, torch.AcceleratorError) and getattr(error, "error_code", 0) == _ALLOCATION_FAILED:
+        return True
+    return isinstance(error, RuntimeError) and "CUBLAS_STATUS_ALLOC_FAILED" in str(error)
+
+
+@contextmanager
+def short_of_memory(circumstances: str) -> Iterator[None]:
+    """Raise the block's lack of GPU memory as `OutOfMemory(circumstances)`, in place of any inner one."""
+    try:
+        yield
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise OutOfMemory(circumstances) from error
+        raise

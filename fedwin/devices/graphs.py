@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedwin.devices.memory import is_out_of_memory
+from fedwin.devices import is_out_of_memory
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from fedwin.analysis.groups import Groups
-from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
+from fedwin.analysis.intervals import Estimate, Groups, estimates_of, patient_estimate
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.reports import sections

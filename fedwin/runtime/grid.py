@@ -21,7 +21,7 @@ from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import AUDIT
 from fedwin.clients.folder import BUDGET, LEDGER, ContextFolder, SiteFolder
 from fedwin.clients.setup import Setup
-from fedwin.devices.memory import OutOfMemory
+from fedwin.devices import OutOfMemory
 from fedwin.errors import UserError
 from fedwin.federation.protocol import Failure
 from fedwin.runtime.pool import Job, Pool, WorkerLost

@@ -15,8 +15,7 @@ from flwr.app import Context, RecordDict
 from fedwin.clients.setup import Setup
 from fedwin.configs.plan import training_targets
 from fedwin.configs.schema import RunConfig
-from fedwin.devices import is_gpu
-from fedwin.devices.memory import short_of_memory
+from fedwin.devices import is_gpu, short_of_memory
 from fedwin.errors import UserError, require_extra
 from fedwin.models.running import pick_device, working_gpus
 from fedwin.runtime.grid import RUN_ID, SERVER_ID, CarryingGrid, SimulationGrid

@@ -15,8 +15,15 @@ from fedwin.federation import protocol
 from fedwin.federation.aggregators import Combination
 from fedwin.federation.bank import SummedRows
 from fedwin.federation.protocol import H, MaskedUpdate, Packet, StepReply
-from fedwin.federation.secure.cohort import Cohort, agreed, context_of, offer_statement, threshold_of
-from fedwin.federation.secure.identity import certified_key, verify
+from fedwin.federation.secure.cohort import (
+    Cohort,
+    agreed,
+    certified_key,
+    context_of,
+    offer_statement,
+    threshold_of,
+    verify,
+)
 from fedwin.federation.secure.layout import LONG_BYTES, Layout, Numbers, as_numbers
 from fedwin.federation.secure.masks import KEY_SHARE_BYTES, SEALED_BYTES, SEED_SHARE_BYTES, unmask
 from fedwin.federation.secure.messages import FEWEST_SITES, MOST_SITES, Breach, Masking, Rules, TooFew

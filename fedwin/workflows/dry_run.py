@@ -38,8 +38,7 @@ from fedwin.federation.protocol import (
     StepReply,
     Update,
 )
-from fedwin.federation.secure.cohort import context_of
-from fedwin.federation.secure.identity import AUTHORITY, SITE_KEY
+from fedwin.federation.secure.cohort import AUTHORITY, SITE_KEY, context_of
 from fedwin.federation.secure.layout import Layout, as_tensor, as_tensors
 from fedwin.federation.secure.masks import Participant
 from fedwin.federation.secure.messages import FEWEST_SITES, SAFE_SITES, Masking

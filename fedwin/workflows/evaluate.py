@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from fedwin.analysis.groups import check_column
-from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
+from fedwin.analysis.intervals import Estimate, check_column, estimates_of, patient_estimate
 from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.data import Federation, Site, default_positive, match_classes, open_site

@@ -19,7 +19,7 @@ from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Loader, Source
 from fedwin.configs.plan import Plan
 from fedwin.data.datasets import DatasetSite
-from fedwin.federation.secure.identity import SITE_KEY
+from fedwin.federation.secure.cohort import SITE_KEY
 from fedwin.methods import Method
 from fedwin.probes.model import input_steps
 

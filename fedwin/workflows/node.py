@@ -1,6 +1,8 @@
-"""A hospital's node: check what can be checked here, then serve."""
+"""Opening a hospital's node, and checking before a run that it could take part."""
 
 import logging
+import tempfile
+from collections.abc import Callable
 from typing import NoReturn
 
 from fedwin.clients.policy import POLICY, Policy, read_policy
@@ -8,10 +10,11 @@ from fedwin.clients.setup import Setup
 from fedwin.configs.command_schema import NodeConfig
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.data import Federation, Preprocessing, open_site, warn_of_data
-from fedwin.errors import os_errors
+from fedwin.errors import UserError, os_errors
 from fedwin.files import read_file
 from fedwin.models.running import pick_device
 from fedwin.runtime.grpc.kits import SiteKit
+from fedwin.runtime.grpc.preflight import Finding, try_server
 from fedwin.runtime.grpc.resident import run_node
 from fedwin.store.run_folder import hold
 
@@ -52,3 +55,34 @@ def check_data(data: DataConfig, name: str) -> str:
         logger.info(f"In a run, the server's settings replace data.{', data.'.join(keys)}.")
     counts = "".join(f"; {label}: {n}" for label, n in site.counts().items())
     return f"{name} has {len(site)} {'synthetic images' if site.synthetic else 'images'}{counts}"
+
+
+def preflight(config: NodeConfig) -> list[Finding]:
+    """A kit that cannot be opened is an error, as nothing can be tried without it."""
+    kit, labelled = SiteKit.open(str(config.kit)), True
+
+    def folder() -> str:
+        with os_errors(f"Cannot write to {kit.folder}"), tempfile.TemporaryFile(dir=kit.folder):
+            return f"{kit.folder} is that of {kit.name}, and can be written to"
+
+    def policy() -> str:
+        nonlocal labelled
+        labelled = needs_data(found := read_policy(read_file(kit.folder / POLICY)))
+        return f"its roles are {', '.join(found.roles) or 'none'}"
+
+    findings = [
+        _tried("kit", folder),
+        _tried("policy", policy),
+        _tried("device", lambda: str(pick_device(config.device))),
+        *try_server(kit, config.address or kit.address, config.proxy),
+    ]
+    if not labelled:
+        return [*findings, Finding("data", "ok", "these roles need none")]
+    return [*findings, _tried("data", lambda: check_data(config.data, kit.name))]
+
+
+def _tried(step: str, check: Callable[[], str]) -> Finding:
+    try:
+        return Finding(step, "ok", check())
+    except UserError as error:
+        return Finding(step, "failed", str(error))

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from fedwin.analysis.groups import check_column
+from fedwin.analysis.intervals import check_column
+from fedwin.clients.compliance import check_compliance
 from fedwin.clients.folder import SiteFolder
 from fedwin.clients.gate import LOG
 from fedwin.clients.policy import POLICY
-from fedwin.clients.private.compliance import check_compliance
 from fedwin.clients.setup import Setup, Simulated
 from fedwin.configs.command_schema import EvaluateConfig
 from fedwin.configs.data_schema import DataConfig
@@ -30,7 +30,7 @@ from fedwin.data import (
     warn_of_data,
 )
 from fedwin.data.augmentation import check_transforms
-from fedwin.devices.memory import OutOfMemory
+from fedwin.devices import OutOfMemory
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.classes import check_named, check_own_sites
 from fedwin.files import read_file, write_atomically

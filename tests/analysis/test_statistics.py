@@ -4,8 +4,14 @@ from scipy import stats
 from sklearn import metrics as sklearn
 
 from fedwin.analysis import intervals
-from fedwin.analysis.groups import Groups
-from fedwin.analysis.intervals import difference, estimate, mean_corrected_auc, mean_of, resampled_metrics
+from fedwin.analysis.intervals import (
+    Groups,
+    difference,
+    estimate,
+    mean_corrected_auc,
+    mean_of,
+    resampled_metrics,
+)
 from fedwin.errors import UserError
 from fedwin.reports.sections import confusion, distances, roc_by_class
 from fedwin.store.image_scores import image_scores_text, read_image_scores

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fedwin.federation.bank import ROW, Bank, SummedRows, episode_summaries, moments, others_bank
-from fedwin.federation.secure import identity
+from fedwin.federation.secure import cohort
 from fedwin.federation.secure.cohort import context_of, threshold_of
 from fedwin.federation.secure.layout import Layout, Numbers, OutOfRange
 from fedwin.federation.secure.masks import Participant, unmask
@@ -134,13 +134,13 @@ def test_only_a_sites_current_certificate_counts(monkeypatch):
     authority, key = certificates.new_key(), KEYS["a"].public_key()
     ca, name = certificates.authority_certificate(authority), "Hôpital " * 12
     with pytest.raises(Breach, match="is not that site's"):
-        identity.certified_key("a", certificates.server_certificate(key, authority, "a", 1).decode(), ca)
+        cohort.certified_key("a", certificates.server_certificate(key, authority, "a", 1).decode(), ca)
     issued = site_certificate(name, key, authority, 1)
-    assert identity.certified_key(name, issued, ca) == key
+    assert cohort.certified_key(name, issued, ca) == key
     later = datetime.now(UTC) + timedelta(days=2)
-    monkeypatch.setattr(identity, "datetime", SimpleNamespace(now=lambda _: later))
+    monkeypatch.setattr(cohort, "datetime", SimpleNamespace(now=lambda _: later))
     with pytest.raises(Breach, match="is valid from"):
-        identity.certified_key(name, issued, ca)
+        cohort.certified_key(name, issued, ca)
 
 
 def test_no_list_can_fall_under_the_threshold():

@@ -4,7 +4,7 @@ import joblib
 import pytest
 import torch
 
-from fedwin.devices.memory import OutOfMemory, short_of_memory
+from fedwin.devices import OutOfMemory, short_of_memory
 from fedwin.errors import UserError
 from fedwin.models import running
 from fedwin.runtime.simulation import place

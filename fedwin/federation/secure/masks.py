@@ -17,8 +17,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from pydantic import BaseModel, ConfigDict
 
-from fedwin.federation.secure.cohort import Cohort, offer_statement, public_key
-from fedwin.federation.secure.identity import certified_key, sign, verify
+from fedwin.federation.secure.cohort import Cohort, certified_key, offer_statement, public_key, sign, verify
 from fedwin.federation.secure.layout import Numbers, terms_counted
 from fedwin.federation.secure.messages import Breach, Offer, Rules, TooFew
 

@@ -15,7 +15,7 @@ from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedwin.configs.schema import OR_PLAIN
 from fedwin.errors import UserError, raise_problems
-from fedwin.federation.secure.identity import AUTHORITY, SITE_KEY, SITE_NAME, SITE_USAGE, certified_key
+from fedwin.federation.secure.cohort import AUTHORITY, SITE_KEY, SITE_NAME, SITE_USAGE, certified_key
 from fedwin.federation.secure.messages import Breach
 from fedwin.files import read_file, write_json
 from fedwin.runtime.grpc import keys as certificates

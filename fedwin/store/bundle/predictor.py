@@ -18,7 +18,7 @@ from fedwin.data.inputs import Sample, inputs_of
 from fedwin.data.listing import some
 from fedwin.data.remarks import MASK_LIKE, ODD_FILES, Flag, Remark
 from fedwin.data.volumes.volume import Volumes
-from fedwin.devices.memory import short_of_memory
+from fedwin.devices import short_of_memory
 from fedwin.errors import UserError
 from fedwin.federation.tensors import mismatch, under
 from fedwin.files import write_atomically

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fedwin.analysis.groups import check_column
+from fedwin.analysis.intervals import check_column
 from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.compose import compose_values, group_options, read_arguments
 from fedwin.configs.data_schema import place_of

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from fedwin.clients.private.compliance import check_compliance
+from fedwin.clients.compliance import check_compliance
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import MethodConfig, RunConfig

@@ -6,10 +6,9 @@ import numpy as np
 import pytest
 import torch
 
+from fedwin.clients import dp_sgd
+from fedwin.clients.dp_sgd import image_gradients, normal, poisson_sample, trainable, training_mode
 from fedwin.clients.learner import Learner
-from fedwin.clients.private import dp_sgd
-from fedwin.clients.private.dp_sgd import image_gradients, trainable, training_mode
-from fedwin.clients.private.randomness import normal, poisson_sample
 from fedwin.clients.step import Batch
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan

@@ -6,7 +6,7 @@ import numpy as np
 from private_node import Node
 
 from fedwin.clients import dp, training
-from fedwin.clients.private.dp_sgd import DpSgd
+from fedwin.clients.dp_sgd import DpSgd
 from fedwin.federation.protocol import DESCRIBE, TRAIN
 
 

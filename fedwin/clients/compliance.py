@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedwin.clients.private.dp_sgd import image_gradients, trainable, training_mode
+from fedwin.clients.dp_sgd import image_gradients, trainable, training_mode
 from fedwin.configs.data_schema import BLENDS
 from fedwin.configs.plan import Plan
 from fedwin.data.augmentation import Transforms

@@ -1,19 +1,20 @@
-"""The gradient rule of DP-SGD (Abadi et al., 2016): clip each unit's gradient, sum, and add noise.
+"""DP-SGD's gradient rule, and the secret draws from the operating system that it needs.
 
 A patient's gradient is the mean of their images'. It is computed in float32, and without a CUDA graph.
 """
 
 import math
+import os
 import warnings
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from fedwin.clients.private.randomness import normal
 from fedwin.clients.step import Batch, augmented
 from fedwin.configs.schema import ModelConfig
 from fedwin.federation.accounting import load_opacus
@@ -26,6 +27,23 @@ CHUNK_PIXELS, CHUNK_VALUES = 1 << 18, 1 << 26
 
 # A ResNet's last pooling has no batching rule, and PyTorch would say so at every step.
 warnings.filterwarnings("ignore", "There is a performance drop .* aten::as_strided_", UserWarning)
+
+
+def uniform(count: int) -> np.ndarray:
+    """Of 52 bits each, strictly between 0 and 1."""
+    return ((np.frombuffer(os.urandom(8 * count), np.uint64) >> 12) + 0.5) / 2**52
+
+
+def normal(shape: tuple[int, ...]) -> Tensor:
+    """In float64, so that rounding a noisy sum to float32 hides the gaps between the possible draws."""
+    return torch.special.ndtri(torch.from_numpy(uniform(int(np.prod(shape))))).view(shape)
+
+
+def poisson_sample(rows: np.ndarray, rate: float) -> np.ndarray:
+    """Each row with the chance `rate`, whatever becomes of the others, in a random order."""
+    draws = uniform(len(rows))
+    taken = draws < rate
+    return rows[taken][draws[taken].argsort()]
 
 
 class DpSgd:

@@ -1,1 +1,0 @@
-"""Differential privacy for each patient or image: DP-SGD, and what may use it."""
