@@ -18,7 +18,6 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.federation.rounds import copies
 from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.methods.base import Batches, Method, in_place
-from fedwin.methods.fedwin import BankRule
 from fedwin.methods.probe import NoNetwork
 from fedwin.models import load_pretrained
 from fedwin.models.choice import network_for
@@ -56,22 +55,7 @@ def build_method(settings: MethodConfig) -> Method:
     if withdrawn := [flag for flag in ("needs_bank", "weighs_by_gap") if getattr(factory, flag, False)]:
         raise UserError(f"{factory.__name__} sets {withdrawn[0]}, which is gone. CHANGELOG.md has the step.")
     raise_problems("Invalid configuration", _argument_problems(factory, settings.args))
-    if not factory.__module__.startswith(f"{__name__}."):
-        factory = _with_bank_rule(factory)  # type: ignore[arg-type]  # mypy doubts that a class hashes
     return plugins.call("method.args", factory, settings, **settings.args)
-
-
-@functools.cache
-def _with_bank_rule(plug_in: Any) -> Any:
-    """The plug-in with the server's rule for DCN layers, which does nothing for a model without them."""
-    if issubclass(plug_in, BankRule):
-        return plug_in
-    keys = {"__reduce__": lambda self: (_unpickled, (plug_in,), vars(self))}
-    return type(plug_in.__name__, (plug_in, BankRule), keys)
-
-
-def _unpickled(plug_in: Any) -> Any:
-    return object.__new__(_with_bank_rule(plug_in))
 
 
 def _argument_problems(factory: type[Method], args: dict[str, Any]) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""What a method can change, at a site and on the server. The defaults are FedAvg's."""
+"""What a method can change, at a site and on the server. The defaults are FedAvg's.
+
+A model with DCN layers also gets its bank and episodes, and one with inserted layers has their gates opened.
+"""
 
 import functools
 import inspect
@@ -11,18 +14,33 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.configs.schema import MethodConfig, RunConfig
+from fedwin.errors import UserError
 from fedwin.federation.aggregators import Combination, Terms
-from fedwin.federation.bank import Bank
+from fedwin.federation.bank import Bank, contributors
+from fedwin.federation.episodes import conditioned
 from fedwin.federation.rounds import Extras, Roles, RuleState, ServerRound, SiteRound, State
-from fedwin.nn import Window, convert, find_stages, nt_xent, record_features, summarise
+from fedwin.federation.tensors import Tensors
+from fedwin.nn import (
+    Window,
+    conditioned_layers,
+    convert,
+    find_stages,
+    gated_layers,
+    nt_xent,
+    record_features,
+    summarise,
+)
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.tasks import Criterion
 from fedwin.tasks.base import apart, joined
+from fedwin.words import counted
 
 # Each call starts a new pass over a site's unaugmented images.
 Batches = Callable[[], Iterable[Tensor]]
 
 LATE_STAGES = 3  # by default, these keep batch norm
+OPENING_ROUNDS = 2
+SAFE_CONTRIBUTORS = 3
 ON_BATCH_NORM = "it is built on batch norm, whose statistics mix the images of a batch"
 MIXES_STYLES = "it mixes each image's style with another's"
 
@@ -54,6 +72,7 @@ class Method:
     """
 
     single_image = True  # False if an unseen site needs many images before it can predict
+    can_do_without_bank = True  # False if too few sites for a bank must stop the run
     reads: tuple[str, ...] = ()  # the keys under `method.` that it uses, besides `args`
     # These two speak for built-in methods alone. A plug-in needs `train.graph=true` or `separates_images`.
     capturable = True  # False if a CUDA graph of its step would not do the same each time
@@ -69,10 +88,16 @@ class Method:
 
     def check(self, config: RunConfig, sites: int) -> None:
         """Raise a `UserError` if it cannot serve this run, which has so many training sites."""
+        if sites < config.min_contributors and not self.can_do_without_bank:
+            raise UserError(
+                f"method={self.settings.name} needs two training sites or more. Its bank needs "
+                f"min_contributors={config.min_contributors} that send a summary, and has {sites}. "
+                "Use method=fedwin, or add sites."
+            )
 
     def disclosures(self) -> set[str]:
         """The names of what it shares beyond the usual, such as its terms. Each needs a site's consent."""
-        return set()
+        return {"per_site_bank"} if self.settings.bank == "per_site" else set()
 
     # The model
 
@@ -135,7 +160,12 @@ class Method:
 
     def server_start(self, state: State, server: ServerRound) -> State:
         """The state before round 1, from the first weights and any first summaries."""
-        return state
+        state = replace(state, summaries=self._poolable(state.summaries, {}, server))
+        if 0 < len(contributors(state.summaries)) < SAFE_CONTRIBUTORS:
+            server.note(
+                "Only two sites fill the bank, so the bank that each receives is the other's own row."
+            )
+        return conditioned(state, self.banks(state), self.settings, server)
 
     def broadcast(self, state: RuleState, model: nn.Module) -> Terms:
         """What every site gets with the weights when it trains. It replies with terms of the same shapes."""
@@ -143,7 +173,7 @@ class Method:
 
     def banks(self, state: RuleState) -> Bank:
         """What the sites' DCN layers draw on, and the bundle's."""
-        return Bank({}, self.settings.bank)
+        return Bank(state.summaries, self.settings.bank)
 
     def weigh(self, state: RuleState, server: ServerRound) -> dict[str, float]:
         """Each training client's share of the combination. They need not sum to 1."""
@@ -152,11 +182,40 @@ class Method:
 
     def server_step(self, state: State, combined: Combination, server: ServerRound) -> State:
         """The next state, from the sites' `combined` contributions."""
-        return replace(state, weights=combined.weights)
+        weights = combined.weights | self._openings(server)
+        summaries = self._poolable(combined.summaries, state.summaries, server)
+        state = replace(state, weights=weights, summaries=summaries)
+        return conditioned(state, self.banks(state), self.settings, server)
 
     def observe(self, state: State, own: dict[str, float], new: dict[str, float]) -> State:
         """Learn from the sites' validation losses: with their `own` weights, if sent, and with the `new`."""
         return state
+
+    def _openings(self, server: ServerRound) -> Tensors:
+        """How far the gates of inserted layers are open. They start shut, and open over the first rounds.
+
+        The task loss would not open them: it sees only training sites, and the head fits the shut network.
+        """
+        steps = min(server.number, OPENING_ROUNDS, server.config.rounds - 1)  # training must follow each
+        opening = self.settings.gate.open * steps / OPENING_ROUNDS
+        return {f"{name}.opening": torch.tensor([opening]) for name in gated_layers(server.model)}
+
+    def _poolable(self, fresh: Tensors, last: Tensors, server: ServerRound) -> Tensors:
+        """This round's summaries if there are enough to pool, and otherwise those of the last bank."""
+        count = len(contributors(fresh))
+        if count >= server.config.min_contributors or not conditioned_layers(server.model):
+            return fresh
+        if last:
+            server.note(
+                f"Round {server.number} keeps the last bank: only {counted(count, 'site')} sent a summary."
+            )
+        else:
+            self.check(server.config, count)
+            effect = "the unseen view fixes w = 1, which is plain WIN"
+            if gated_layers(server.model):
+                effect = "the inserted DSBN and DCN stay the identity (method=win_win_early needs no bank)"
+            server.note(f"Too few sites sent a summary to make a bank, so {effect}, and no episodes run.")
+        return last
 
     # For subclasses
 
@@ -164,9 +223,12 @@ class Method:
         self, network: nn.Module, image_size: int, build: Callable[[Any, int], nn.Module]
     ) -> nn.Module:
         """Put `build(bn, stage)` in the place of each batch norm in the configured stages."""
-        if self.settings.stages is not None:
-            return convert(network, build, image_size=image_size, stages=self.settings.stages)
-        return convert(network, build, image_size=image_size, keep_last=self.stages_kept(network, image_size))
+        stages = self.settings.stages
+        kept = self.stages_kept(network, image_size) if stages is None else None
+        model = convert(network, build, image_size=image_size, stages=stages, keep_last=kept)
+        for layer in gated_layers(model).values():
+            layer.speed = self.settings.gate.speed
+        return model
 
     def stages_kept(self, network: nn.Module, image_size: int) -> int:
         """How many of the last stages `replace_norms` leaves alone. The default suits three stages too."""

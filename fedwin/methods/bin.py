@@ -31,7 +31,7 @@ class BatchInstanceNorm(BlendedNorm):
 
 class Bin(Method):
     dp_obstacle = ON_BATCH_NORM, "win"
-    reads = ("keep_last", "stages")
+    reads = ("keep_last", "stages", "gate")
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         require_batch_norm(network, "bin", "blends batch norm with instance norm", "method=instance_norm")

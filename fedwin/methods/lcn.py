@@ -49,7 +49,7 @@ class LocalContextNorm(Norm2d):
 
 
 class Lcn(Method):
-    reads = ("keep_last", "stages")
+    reads = ("keep_last", "stages", "gate")
 
     def __init__(
         self,

@@ -31,7 +31,7 @@ class RepresentativeNorm(BlendedNorm):
 
 class Rbn(Method):
     dp_obstacle = ON_BATCH_NORM, "group_norm"
-    reads = ("keep_last", "stages")
+    reads = ("keep_last", "stages", "gate")
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         require_batch_norm(network, "rbn", "calibrates batch norm", "method=fedavg")

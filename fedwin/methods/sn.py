@@ -28,7 +28,7 @@ class SwitchableNorm(BlendedNorm):
 
 class Sn(Method):
     dp_obstacle = ON_BATCH_NORM, "group_norm"
-    reads = ("keep_last", "stages")
+    reads = ("keep_last", "stages", "gate")
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         require_batch_norm(network, "sn", "blends batch norm with two others", "method=instance_norm")

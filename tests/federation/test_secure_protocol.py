@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from fedwin.federation.bank import ROW, Bank, SummedRows, episode_summaries, moments, others_bank
+from fedwin.federation.episodes import moment_spread
 from fedwin.federation.secure import cohort
 from fedwin.federation.secure.cohort import context_of, threshold_of
 from fedwin.federation.secure.layout import Layout, Numbers, OutOfRange
 from fedwin.federation.secure.masks import Participant, unmask
 from fedwin.federation.secure.messages import Breach, Rules, TooFew
-from fedwin.methods.fedwin import moment_spread
 from fedwin.runtime.grpc import keys as certificates
 from fedwin.runtime.grpc.vouching import site_certificate, stand_in_keys
 

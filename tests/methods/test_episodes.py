@@ -9,8 +9,8 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data import Preprocessing, open_federation, to_tensor
 from fedwin.federation.bank import Bank, by_layer, layer_widths, load_bank
+from fedwin.federation.episodes import moment_spread, run_episodes
 from fedwin.methods import build_method, build_model
-from fedwin.methods.fedwin import moment_spread, run_episodes
 from fedwin.nn import (
     Conditioning,
     FedWinNorm2d,
