@@ -1,6 +1,5 @@
 """Methods, a file each: conversion, tensor roles, local step, server rule and settings."""
 
-import functools
 import importlib
 import inspect
 import pkgutil
