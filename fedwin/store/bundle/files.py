@@ -21,6 +21,7 @@ from fedwin.recipe import Recipe
 from fedwin.store.bundle.metadata import (
     FORMAT,
     REMEDY,
+    Adaptation,
     BundleMetadata,
     ProbesRecord,
     SiteRecord,
@@ -69,6 +70,28 @@ def save_bundle(
     )
     write_atomically(folder / WEIGHTS, content)
     write_description(folder, description.sealed(), recipe)
+
+
+def save_adapted(
+    folder: Path,
+    original: Path,
+    description: BundleMetadata,
+    plan: Plan,
+    changed: Tensors,
+    decision: Decision,
+    record: Adaptation,
+) -> None:
+    """Write a copy of the bundle `original` that has the `changed` tensors, if the `record` has changes."""
+    content = read_weights(original, description)
+    update: dict[str, Any] = {"adaptations": [*description.adaptations, record]}
+    if record.changes:
+        tensors = safetensors.torch.load(content) | changed
+        content = safetensors.torch.save({name: tensor.contiguous() for name, tensor in tensors.items()})
+        update |= {"weights_sha256": hashlib.sha256(content).hexdigest(), "decision": decision, "refit": None}
+        if description.probes and (share := under(PROBES, tensors).get("network_share")) is not None:
+            update["probes"] = description.probes.model_copy(update={"network_share": share.item()})
+    write_atomically(folder / WEIGHTS, content)
+    write_description(folder, description.model_copy(update=update).sealed(), Recipe.of(plan))
 
 
 def probe_tensors(probes: Tensors, backbone: Tensors) -> Tensors:

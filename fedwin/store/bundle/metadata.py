@@ -83,6 +83,27 @@ class Refit(_Stored):
     metrics: dict[str, float | None]
 
 
+class Measured(_Stored):
+    """A score with its 95% interval. None is undefined."""
+
+    value: float | None
+    low: float | None
+    high: float | None
+
+
+class Adaptation(_Stored):
+    """What `fedwin.adapt` found on one hospital's labelled images, and what it changed."""
+
+    site: str
+    images: int
+    patients: int | None  # if they were named
+    original: str  # the hash of the model that was adapted
+    changes: dict[str, float]  # how far the "probes" and the "network" moved. Empty if the old model was kept
+    lacking: list[str]  # the classes or findings of which there were too few images
+    before: dict[str, Measured]  # by metric
+    after: dict[str, Measured]  # cross-validated
+
+
 class BundleMetadata(_Stored):
     format: int
     classes: list[str] = Field(min_length=1)
@@ -96,6 +117,17 @@ class BundleMetadata(_Stored):
     training: Training | None = None
     refit: Refit | None = None
     probes: ProbesRecord | None = None
+    adaptations: list[Adaptation] = []  # the earliest first
+
+    @property
+    def adapted_to(self) -> list[str]:
+        """The hospitals whose labelled images have moved the weights since the run."""
+        return [each.site for each in self.adaptations if each.changes]
+
+    @property
+    def learnt_from(self) -> set[str]:
+        sites = self.training.sites if self.training else {}
+        return {*self.adapted_to, *(name for name, site in sites.items() if site.role == "train")}
 
     @property
     def has_probes(self) -> bool:

@@ -1,7 +1,7 @@
 """`MODEL_CARD.md`: what a bundle is, how it scored, and when not to trust it."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ModelConfig
@@ -11,7 +11,9 @@ from fedwin.data.volumes.grid import VolumeSteps, sides
 from fedwin.recipe import Recipe
 from fedwin.store.bundle.metadata import (
     EPISODES_NOTE,
+    Adaptation,
     BundleMetadata,
+    Measured,
     ProbesRecord,
     Refit,
     SiteRecord,
@@ -19,6 +21,7 @@ from fedwin.store.bundle.metadata import (
 )
 from fedwin.tasks import Segmentation
 from fedwin.tasks.metrics import LABELS, label_of
+from fedwin.words import counted
 
 _FITS = {"stretch": "stretched to", "pad": "padded with black to", "crop": "cropped at the centre to"}
 
@@ -34,10 +37,16 @@ def model_card(description: BundleMetadata, recipe: Recipe, has_bank: bool) -> s
         parts.append("**It was trained on synthetic images, and says nothing about real ones.**")
     if training and training.concerns:
         parts += ["## Read this first", _bullets(map(_plain, training.concerns))]
+    for record in reversed(description.adaptations):
+        header, *rows = adaptation_scores(record)
+        title = "Adapted to" if record.changes else "Left unchanged at"
+        sentences = _bullets(adaptation_sentences(record, _literal))
+        parts += [f"## {title} {_literal(record.site)}", _table(header, rows), sentences]
     parts += [
         "## Model",
         _table(["", ""], _facts(description, recipe, has_bank)),
         "## Hospitals and scores",
+        *(["These scores are those of the model before it was adapted."] if description.adapted_to else []),
         *_scores(training, metric),
         *(_probes(description.probes, metric) if description.probes else ()),
         "## Preprocessing",
@@ -64,6 +73,58 @@ def _plain(text: str) -> str:
     """A sentence that holds users' text, with the marks of Markdown and HTML escaped."""
     text = "".join(character if character.isprintable() else " " for character in text)
     return re.sub(r"([\\`*\[\]<>&#|~]|\b_|_\b)", r"\\\1", text)
+
+
+def adaptation_scores(record: Adaptation) -> list[list[str]]:
+    """A table of the scores before and after, with its header first."""
+
+    def cell(one: Measured) -> str:
+        return _number(one.value) + (
+            "" if one.low is None else f" ({_number(one.low)} to {_number(one.high)})"
+        )
+
+    columns = {"as received": record.before}
+    if record.changes:
+        columns["adapted (cross-validated)"] = record.after
+    rows = (
+        [LABELS[name], *(cell(column[name]) for column in columns.values())]
+        for name in record.before
+        if name in LABELS and name in record.after
+    )
+    return [["(95% interval)", *columns], *rows]
+
+
+def adaptation_sentences(record: Adaptation, quoted: Callable[[str], str]) -> Iterator[str]:
+    """What was done, how little the scores say, and what the weights now hold. Users' text is `quoted`."""
+    site, changes = quoted(record.site), record.changes
+    patients = f" of {counted(record.patients, 'patient')}" if record.patients else ""
+    images = f"{counted(record.images, 'labelled image')}{patients} at {site}"
+    if changes:
+        yield f"The model {quoted(record.original)} was adapted to {images}."
+    else:
+        yield f"The model was kept as it is: on {images}, no change scored clearly better."
+    if (step := changes.get("probes")) is not None:
+        further = f", and moved {step:.0%} of the way to probes of those images alone" if step else ""
+        yield f"The probes were centred on that hospital{further}."
+    if "network" in changes:
+        yield f"The network moved {changes['network']:.0%} of the way to one that was fine-tuned on them."
+    if record.lacking:
+        yield (
+            f"There were too few images to learn anything of {', '.join(map(quoted, record.lacking))}. The "
+            "model still predicts that, and these scores do not say how well."
+        )
+    chose = " They also chose how far to move, which flatters the adapted model." if changes else ""
+    yield f"So few images give only a rough figure.{chose} Measure the model on other patients' images."
+    if record.patients is None:
+        yield "No patient was named, so each image counted as another patient's."
+    if changes:
+        held = "have learnt from each of those images and its label"
+        if changes == {"probes": 0}:
+            held = "hold the mean logits of those images"
+        yield (
+            f"The weights now {held}, with no differential privacy, and may reveal something of them. "
+            "Guard this bundle as you guard the images. It suits that hospital only."
+        )
 
 
 def _limits(description: BundleMetadata, plan: Plan) -> Iterator[str]:
@@ -164,7 +225,8 @@ def _facts(description: BundleMetadata, recipe: Recipe, has_bank: bool) -> Itera
             f"{frozen}, whose weights have the SHA-256 {_literal(str(plan.probe.weights_sha256))}",
         )
     if plan.privacy.epsilon is not None:
-        yield "Differential privacy", _privacy(description.training, plan)
+        uncovered = ". It does not cover the images that it was adapted to" if description.adapted_to else ""
+        yield "Differential privacy", _privacy(description.training, plan) + uncovered
     yield "Needs", "one image" if single_image else "many images of one hospital at once, on which it adapts"
     if has_bank:
         rows = "each training hospital's own row, scale and shift"
@@ -308,7 +370,9 @@ def _decision(description: BundleMetadata, plan: Plan) -> Iterator[str]:
             f"An image is `unfamiliar` beyond the distance {decision.unfamiliar_above:.3g} from {origin}."
         )
     yield _bullets(lines)
-    if description.refit is None:
+    if description.refit is None and description.adapted_to:
+        yield "Adapting reset the thresholds of what it moved, and did not calibrate the probabilities again."
+    elif description.refit is None:
         rest = " The episodes calibrated the probes, and gave any cut-off." if description.has_probes else ""
         chosen = "Thresholds and temperatures were chosen on the training hospitals' validation images"
         yield f"{chosen}, where they had enough.{rest}"
