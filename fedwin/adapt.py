@@ -2,7 +2,7 @@
 
   python -m fedwin.adapt bundle=RUN/model data.path=FEW out=DIR      FEW/<class>/<image>, or a manifest
 
-DIR becomes a new bundle. Probes are solved again in seconds, and a network without probes is fine-tuned.
+DIR becomes a new bundle. Probes are solved again in seconds, and a network is fine-tuned.
 Cross-validation by patient decides how far to move, and keeps the old model unless a move scores better.
 docs/adapt.md has the steps.
 """

@@ -54,10 +54,10 @@ def _updates(config: AdaptConfig, bundle: Bundle) -> int:
     plan = bundle.plan
     if plan.task not in TASKS:
         raise UserError(f"A bundle of task={plan.task} cannot be adapted: only {', '.join(TASKS)} can.")
-    if not (config.fine_tune or bundle.probed is None):
-        return 0
-    if not plan.has_network:
-        raise UserError("fine_tune=true needs a trained network, and this bundle has only probes.")
+    if bundle.probed:
+        return config.updates if config.fine_tune and plan.has_network and not bundle.adapts else 0
+    if not config.fine_tune:
+        raise UserError("fine_tune=false leaves nothing to adapt, as this bundle has no probes.")
     if bundle.adapts:
         raise UserError(
             f"The network of method={plan.method.name} cannot be fine-tuned: it fits itself to the images "

@@ -131,12 +131,12 @@ class Fitter:
         """Return each image's groups, less those of too few patients, and which classes are left."""
         classes = len(self.bundle.classes)
         if isinstance(self.task, Segmentation):
-            masks = (getattr(target, "mask", target) for target in self.targets)
+            masks = (np.asarray(getattr(target, "mask", target)) for target in self.targets)
             groups = torch.from_numpy(np.stack([np.isin(np.arange(classes), mask) for mask in masks]))
         else:
             groups = groups_of(self.targets, classes)
         patients = [len(set(self.patients[self.rows][own > 0])) for own in groups.numpy()[self.rows].T]
-        covered = (np.reshape(patients, (classes, -1)) >= FEWEST_OF_A_CLASS).all(1)
+        covered = np.asarray(np.reshape(patients, (classes, -1)).min(1) >= FEWEST_OF_A_CLASS)
         return groups * torch.from_numpy(covered.repeat(len(patients) // classes)), covered
 
     def _check_coverage(self) -> None:
@@ -145,11 +145,11 @@ class Fitter:
             wanted = "a finding that has" if self.findings else "two classes that each have"
             raise UserError(f"Adapting needs {wanted} {enough}. There are too few of {some(self.lacking)}.")
         if self.updates and self.lacking:
-            other = ", or leave fine_tune out, which moves only the probes" if self.bundle.probed else ""
-            raise UserError(
-                f"A fine-tuned network could forget {some(self.lacking)}, and these images could not show "
-                f"it. For each, give {enough}{other}."
-            )
+            risk = f"A fine-tuned network could forget {some(self.lacking)}, which no score here would show."
+            if not self.bundle.probed:
+                raise UserError(f"{risk} For each, give {enough}.")
+            logger.warning(f"{risk} Only the probes are adapted.")
+            self.updates = 0
 
     def _folds(self) -> list[np.ndarray]:
         """Deal the patients out in the order of their labels, so that each fold gets some of every class."""
