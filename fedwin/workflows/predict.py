@@ -1,113 +1,97 @@
-"""Predicting a file or a folder. `predictions.csv` is written whole or not at all, and over nothing else."""
+"""Predicting images: a table, a table by patient and a page. No file is left half written, or lost."""
 
 import io
 import itertools
-import logging
 import os
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from fedwin.configs.command_schema import PredictConfig
+from fedwin.configs.data_schema import DataConfig
 from fedwin.data import instance_uid
 from fedwin.data.cache import progress
 from fedwin.data.images.reader import UnreadableImage
-from fedwin.data.listing import Passed, passed_over
-from fedwin.data.walk import CHANNEL_MARK, walk
-from fedwin.errors import UserError
-from fedwin.files import csv_line, make_folder, owner_only
+from fedwin.data.tables.inbox import Item, read_inbox
+from fedwin.errors import UserError, os_errors
+from fedwin.files import csv_line, csv_text, make_folder, owner_only, write_atomically
 from fedwin.reports.mask_files import MaskFolder, PictureFolder
+from fedwin.reports.prediction_page import GENERATOR, PatientRow, PredictionPage
 from fedwin.store.bundle.explanation import check_explainable
-from fedwin.store.bundle.predictor import Prediction
+from fedwin.store.bundle.predictor import Bundle, Prediction
 from fedwin.tasks import Segmentation, Task
+from fedwin.tasks.scores import patient_numbers
 from fedwin.workflows.receiving import open_bundle, output_path
 
 OK = "ok"
-_START = b"path,prediction,"
-
-logger = logging.getLogger(__name__)
-
 EXPLANATIONS = "_gradcam"  # ends the name of their folder
 
-
-def header_row(task: Task) -> list[str]:
-    checks = "status", "unfamiliar", "distance", "model_hash", "instance_uid"
-    return ["path", "prediction", *_answers(task), *checks]
+Result = Prediction | UnreadableImage
 
 
-def prediction_row(
-    path: str, result: Prediction | UnreadableImage, task: Task, model: str, uid: str | None, mask: str | None
-) -> list[object]:
-    """Return the cells for a prediction, or for why there is none. `mask` is the file of its mask."""
-    if isinstance(result, UnreadableImage):
-        status = f"unreadable: {result.cause}"
-        return [path, None, *[None] * len(_answers(task)), status, None, None, model, uid]
-    flag = None if result.unfamiliar is None else str(result.unfamiliar).lower()
-    answers = [mask, *result.areas.values()] if mask else [*result.probabilities.values()]
-    return [path, result.prediction, *answers, OK, flag, result.distance, model, uid]
+class Files(NamedTuple):
+    """What one prediction writes, besides any folder of pictures."""
 
+    table: Path
+    patients: Path
+    page: Path
 
-def _answers(task: Task) -> list[str]:
-    if isinstance(task, Segmentation):
-        return ["mask", *(f"area_{name}" for name in task.structures)]
-    return [f"p_{name}" for name in task.classes]
+    @classmethod
+    def beside(cls, table: Path) -> "Files":
+        stem = table.name if table.suffix.lower() == ".html" else table.stem
+        return cls(table, table.with_name(f"{table.stem}_patients.csv"), table.with_name(f"{stem}.html"))
 
+    def earlier(self) -> list[Path]:
+        """Return those that hold an earlier prediction. Anything else that could be lost is refused."""
+        starts = b"path,prediction,", b"patient,prediction,", b"<!doctype html>"
+        found = []
+        for path, start in zip(self, starts, strict=True):
+            name = f"out={path}" if path == self.table else f"{path}, which goes with out={self.table},"
+            if path.exists() and not path.is_file():
+                raise UserError(f"{name} is not a file. Name one, such as predictions.csv.")
+            if path.exists() and path.stat().st_size:
+                with path.open("rb") as file:
+                    head = file.read(4096).removeprefix(b"\xef\xbb\xbf")
+                is_ours = path != self.page or f'content="{GENERATOR}"'.encode() in head
+                if not (head.startswith(start) and is_ours):
+                    raise UserError(
+                        f"{name} exists and holds no predictions, so it is left alone. Name a new file."
+                    )
+                found.append(path)
+        return found
 
-def write_predictions(path: Path, rows: Iterable[Sequence[object]]) -> Path | None:
-    """Write `rows` as they come. Earlier predictions at `path` move to a new name, which is returned."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        _holds_predictions(path)  # before the work, as well as after it
-        make_folder(path.parent)
-        with open(
-            partial, "x", encoding="utf-8", errors="surrogateescape", newline="", opener=owner_only
-        ) as file:
-            file.writelines(map(csv_line, rows))
-            file.flush()
-            os.fsync(file.fileno())
-        earlier = path.replace(_unused_name(path)) if _holds_predictions(path) else None
-        partial.replace(path)
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. What was there before is intact.") from error
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-    return earlier
-
-
-def _holds_predictions(path: Path) -> bool:
-    """Whether there are predictions to keep. Anything else that could be lost is refused."""
-    if not path.exists():
-        return False
-    if not path.is_file():
-        raise UserError(f"out={path} is not a file. Name one, such as predictions.csv.")
-    with path.open("rb") as file:
-        start = file.read(64).removeprefix(b"\xef\xbb\xbf")
-    if start and not start.startswith(_START):
-        raise UserError(f"out={path} exists and holds no predictions, so it is left alone. Name a new file.")
-    return bool(start)
-
-
-def _unused_name(path: Path) -> Path:
-    names = (path.with_name(f"{path.stem}.old-{number}{path.suffix}") for number in itertools.count(1))
-    return next(name for name in names if not os.path.lexists(name))
+    def set_aside(self) -> Path | None:
+        """Move an earlier prediction's files to names with one new number, and return its table's."""
+        earlier, table = self.earlier(), self.table
+        names = (table.with_name(f"{table.stem}.old-{n}{table.suffix}") for n in itertools.count(1))
+        old = next(files for files in map(self.beside, names) if not any(map(os.path.lexists, files)))
+        for path, new in zip(self, old, strict=True):
+            if path in earlier:
+                path.replace(new)
+        return old.table if table in earlier else None
 
 
 @dataclass
 class Tally:
+    files: Files
     predicted: int = 0
     unreadable: int = 0
     unfamiliar: int = 0
+    close_calls: int = 0
+    patients: int = 0
     first_problem: str = ""
+    found: Sequence[str] = ()  # in sentences
     earlier: Path | None = None  # where the predictions that were at `out` are now
     masks: Path | None = None
     explanations: Path | None = None
 
 
 def predict_files(config: PredictConfig) -> Tally:
-    """Write the predictions, with any masks and Grad-CAM pictures beside them."""
+    """Write the predictions and their page, with any patients, masks and Grad-CAM pictures beside them."""
     bundle = open_bundle(config)
     bundle.strict = config.strict
     if config.explain:
@@ -116,54 +100,161 @@ def predict_files(config: PredictConfig) -> Tally:
     out = output_path(config.out, bundle)
     if bundle.plan.data.masks and (out.is_dir() or not out.suffix):
         out /= PredictConfig.out
-    root = Path(os.path.expanduser(str(config.images)))  # noqa: PTH111  (Path.expanduser raises on "~name")
-    paths = _paths(str(config.images), root, bundle.plan.data.volume_channels)
+    keys = DataConfig(**asdict(config.data), volumes=bundle.plan.data.volumes)
+    root, items = read_inbox(str(config.images), keys, config.site, EXPLANATIONS)
     masks, pictures = MaskFolder(out, root, len(bundle.classes)), PictureFolder(out, root, EXPLANATIONS)
-    tally = Tally(
-        masks=masks.path if bundle.plan.data.masks else None,
-        explanations=pictures.path if config.explain else None,
-    )
+    tally, page = Tally(Files.beside(out)), PredictionPage(bundle)
+    of_patients: list[tuple[str, Prediction | None]] = []
 
     def rows() -> Iterator[list[object]]:
-        yield [*header_row(bundle.task), *(["explanation"] if config.explain else [])]
-        steps, report = bundle.preprocessing.with_own(config), progress("Predicting", len(paths))
-        results = bundle.predict_each(paths, config.batch_size, steps, explain=config.explain)
-        for path, result in zip(paths, results, strict=True):
-            mask = picture = None
+        yield [
+            *header_row(bundle.task),
+            *(["explanation"] if config.explain else []),
+            "close_call",
+            "patient",
+        ]
+        report = progress("Predicting", len(items))
+        for done, (item, result) in enumerate(zip(items, _results(bundle, items, config), strict=True), 1):
+            patient = f"{item.patient} ({item.site})" if item.patient and item.site else item.patient
+            page.add(_name_of(item.path, root), patient, result)
+            mask = picture = found = None
             if isinstance(result, UnreadableImage):
                 tally.unreadable += 1
-                tally.first_problem = tally.first_problem or f"{path}: {result.cause}"
+                tally.first_problem = tally.first_problem or f"{item.path}: {result.cause}"
             else:
+                found = replace(result, mask=None, explanation=None, preview=None)
                 tally.predicted += 1
                 tally.unfamiliar += bool(result.unfamiliar)
+                tally.close_calls += bool(result.close_call)
                 if result.mask is not None:
-                    mask = masks.write(path, result.mask, result.affine)
+                    mask, tally.masks = masks.write(item.path, result.mask, result.affine), masks.path
                 if result.explanation is not None:
                     content = io.BytesIO()
                     result.explanation.save(content, "PNG", compress_level=3)
-                    picture = pictures.save(path, content.getvalue())
-            row = prediction_row(path, result, bundle.task, bundle.model_hash, instance_uid(path), mask)
-            yield [*row, picture] if config.explain else row
-            report(tally.predicted + tally.unreadable)
+                    picture, tally.explanations = pictures.save(item.path, content.getvalue()), pictures.path
+            if patient:
+                of_patients.append((patient, found))
+            row = prediction_row(
+                item.path, result, bundle.task, bundle.model_hash, instance_uid(item.path), mask
+            )
+            yield [*row, *([picture] if config.explain else []), _flag(found and found.close_call), patient]
+            report(done)
 
-    tally.earlier = write_predictions(out, rows())
-    return tally
-
-
-def _paths(images: str, root: Path, channels: int) -> list[str]:
-    """List the inputs in the order of a site's table, on which an adapting method's result depends."""
-    if not (root.exists() or (channels and CHANNEL_MARK in images)):
-        raise UserError(f"images={images} does not exist.")
-    passed = Passed()
-    found = walk(root, passed, channels=channels) if root.is_dir() else [str(root)]
-    paths = [path for path in found if not _is_explanation(path, root)]
-    if not paths:
-        raise UserError(" ".join([f"images={images} holds no image.", *passed_over(passed)]))
-    for note in passed_over(passed):
-        logger.warning(f"{images}: {note}")
-    return sorted(paths, key=lambda path: path.replace("\\", "/"))
+    tally.earlier = write_predictions(tally.files, rows())
+    patients = _by_patient(bundle, of_patients)
+    if patients:
+        write_atomically(tally.files.patients, _patients_text(bundle, patients))
+    page.write(tally.files.page, str(config.images), patients)
+    return replace(tally, patients=len(patients), found=page.sentences(patients))
 
 
-def _is_explanation(path: str, root: Path) -> bool:
-    """Whether an earlier prediction left this picture among the images under `root`."""
-    return any(folder.endswith(EXPLANATIONS) for folder in Path(path).relative_to(root).parts[:-1])
+def _results(bundle: Bundle, items: list[Item], config: PredictConfig) -> Iterator[Result]:
+    paths, steps = [item.path for item in items if not item.problem], bundle.preprocessing.with_own(config)
+    results = bundle.predict_each(paths, config.batch_size, steps, explain=config.explain, previews=True)
+    for item in items:
+        yield UnreadableImage(item.path, item.problem) if item.problem else next(results)
+    yield from results  # there are none left, but it warns of odd files as it ends
+
+
+def _name_of(path: str, root: Path) -> str:
+    """Shorten a path to its part under `root`."""
+    inside = Path(path).is_relative_to(root) and Path(path) != root
+    return str(Path(path).relative_to(root)) if inside else path
+
+
+def header_row(task: Task) -> list[str]:
+    checks = "status", "unfamiliar", "distance", "model_hash", "instance_uid"
+    mask = ["mask"] if isinstance(task, Segmentation) else []
+    return ["path", "prediction", *mask, *_answers(task), *checks]
+
+
+def prediction_row(
+    path: str, result: Result, task: Task, model: str, uid: str | None, mask: str | None
+) -> list[object]:
+    """Return the cells for a prediction, or for why there is none. `mask` is the file of its mask."""
+    cells: dict[str, object] = {"path": path, "mask": mask, "model_hash": model, "instance_uid": uid}
+    if isinstance(result, UnreadableImage):
+        cells["status"] = f"unreadable: {result.cause}"
+    else:
+        cells |= _said(result) | {"status": OK, "unfamiliar": _flag(result.unfamiliar)}
+        cells["distance"] = None if result.distance is None else _number(result.distance)
+    return [cells.get(name) for name in header_row(task)]
+
+
+def _answers(task: Task) -> list[str]:
+    if isinstance(task, Segmentation):
+        return [f"area_{name}" for name in task.structures]
+    return [f"p_{name}" for name in task.classes]
+
+
+def _said(found: Prediction) -> dict[str, object]:
+    """Return the cell `prediction`, and those of `_answers`."""
+    numbers = {f"p_{name}": chance for name, chance in found.probabilities.items()}
+    numbers |= {f"area_{name}": area for name, area in found.areas.items()}
+    return {"prediction": found.prediction} | {name: _number(value) for name, value in numbers.items()}
+
+
+def _number(value: float) -> str:
+    """Six decimals, or three figures where those would make a small lesion 0, or tie images in a ranking."""
+    return f"{value:.2e}" if 0 < abs(value) < 1e-4 else f"{value:.6f}"
+
+
+def _flag(value: bool | None) -> str | None:
+    return None if value is None else str(value).lower()
+
+
+def _by_patient(bundle: Bundle, results: list[tuple[str, Prediction | None]]) -> list[PatientRow]:
+    """Join each patient's images, as a score by patient does. None stands for an unreadable one."""
+    groups: dict[int, tuple[str, list[Prediction | None]]] = {}
+    for number, (name, found) in zip(patient_numbers(name for name, _ in results), results, strict=True):
+        groups.setdefault(number, (name, []))[1].append(found)
+    rows = []
+    for name, every in sorted(groups.values(), key=lambda group: group[0]):
+        read = [found for found in every if found]
+        said, unfamiliar = Counter(found.prediction for found in read), sum(bool(f.unfamiliar) for f in read)
+        rows.append(
+            PatientRow(name, bundle.mean_of(read) if read else None, said, len(every) - len(read), unfamiliar)
+        )
+    return rows
+
+
+def _patients_text(bundle: Bundle, patients: list[PatientRow]) -> str:
+    header = ["patient", "prediction", *_answers(bundle.task), "images", "images_disagree"]
+    header += ["unreadable_images", "unfamiliar_images", "close_call", "model_hash"]
+
+    def cells(row: PatientRow) -> Iterable[object]:
+        found = row.prediction
+        named = (_said(found) if found else {}) | {
+            "patient": row.name,
+            "images": row.images.total(),
+            "images_disagree": _flag(len(row.images) > 1),
+            "unreadable_images": row.unreadable,
+            "unfamiliar_images": None if bundle.decision.unfamiliar_above is None else row.unfamiliar,
+            "close_call": _flag(found.close_call if found else None),
+            "model_hash": bundle.model_hash,
+        }
+        return map(named.get, header)
+
+    return csv_text(header, map(cells, patients))
+
+
+def write_predictions(files: Files, rows: Iterable[Sequence[object]]) -> Path | None:
+    """Write `rows` as they come. Earlier predictions move to a new name, which is returned."""
+    path = files.table
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with os_errors(f"Cannot write {path}", "What was there before is intact."):
+            files.earlier()  # before the work, as well as after it
+            make_folder(path.parent)
+            with open(
+                partial, "x", encoding="utf-8", errors="surrogateescape", newline="", opener=owner_only
+            ) as file:
+                file.writelines(map(csv_line, rows))
+                file.flush()
+                os.fsync(file.fileno())
+            earlier = files.set_aside()
+            partial.replace(path)
+    finally:
+        with suppress(OSError):
+            partial.unlink()
+    return earlier

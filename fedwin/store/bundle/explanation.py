@@ -4,10 +4,6 @@ They come from Grad-CAM (Selvaraju et al., 2017), by Captum, on the network's la
 by its shape and its gradient, never by a name. In a convolutional network it is the last one before pooling.
 In a transformer it is the last normalised set of patches that the output depends on: with a class token, the
 one that enters the last attention.
-
-The map is found by its shape and its gradient, never by a name. In a convolutional network it is the last
-one before pooling. In a transformer it is the last normalised set of patches that the output depends on: with
-a class token, the one that enters the last attention.
 """
 
 import math
@@ -18,7 +14,6 @@ from itertools import count, product
 from pathlib import Path
 from typing import NamedTuple
 
-import matplotlib
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
@@ -201,12 +196,26 @@ def check_explainable(task: Task) -> None:
     require_extra("explain", "explain=true", "captum")
 
 
+def thresholds_of(task: Task, decision: Decision) -> dict[str, float]:
+    """Return the probability from which each class is predicted, unless three or more classes compete."""
+    cuts = decision.cuts(task.classes)
+    if task.positive is not None:
+        cuts = np.where(np.arange(2) == task.positive, decision.threshold, 1 - decision.threshold)
+    elif not isinstance(task, Multilabel):
+        if len(cuts) != 2:
+            return {}
+        cuts = np.maximum(cuts, 1e-12) / np.maximum(cuts, 1e-12).sum()
+    return dict(zip(task.classes, cuts.tolist(), strict=True))
+
+
 class Explainer:
     """Draws the pictures for `model`, which is in the view that predicts."""
 
     def __init__(
         self, model: nn.Module, task: Task, decision: Decision, steps: Preprocessing, device: torch.device
     ) -> None:
+        import matplotlib  # a prediction that needs no picture starts without it
+
         check_explainable(task)
         self.task, self.decision, self.steps, self.device = task, decision, steps, device
         noise = np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)
@@ -240,12 +249,8 @@ class Explainer:
 
     def _cut(self, answer: int) -> str:
         """Word the threshold, without which a class that is predicted at p = 0.3 looks like a mistake."""
-        cut = self.decision.cuts(self.task.classes)[answer]
-        if self.task.positive is not None:
-            cut = self.decision.threshold if answer == self.task.positive else 1 - self.decision.threshold
-        elif not isinstance(self.task, Multilabel):
-            return ""
-        return f", threshold {cut:.2f}"
+        cut = thresholds_of(self.task, self.decision).get(self.task.classes[answer])
+        return "" if cut is None else f", threshold {cut:.2f}"
 
     def _input(self, pixels: np.ndarray) -> Tensor:
         return to_tensor(pixels[None], self.device)[0]
@@ -280,6 +285,8 @@ def overlay(plain: Image.Image, heat: np.ndarray, placement: Placement, seen: tu
 
     `plain` is the whole image at any scale, and `seen` the height and width of the model's input.
     """
+    import matplotlib
+
     across, down = (shown / own for shown, own in zip(plain.size, placement.size, strict=True))
     left, top, right, bottom = (
         round(e * s) for e, s in zip(placement.source, (across, down) * 2, strict=True)

@@ -1,14 +1,17 @@
 """The model bundle: all that an unseen hospital needs. Loading one runs no code from it."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
+from scipy.special import logit
 from torch import Tensor, nn
 
 from fedwin.data import Preprocessing
@@ -26,7 +29,8 @@ from fedwin.models.running import Collect, batches_of, joined, pick_device, pred
 from fedwin.nn import set_domain
 from fedwin.probes.model import WithProbes, resized
 from fedwin.recipe import Recipe
-from fedwin.store.bundle.explanation import Explainer
+from fedwin.store.bundle.archive import unpacked
+from fedwin.store.bundle.explanation import Explainer, thresholds_of
 from fedwin.store.bundle.files import (
     BACKBONE,
     DESCRIPTION,
@@ -42,6 +46,7 @@ from fedwin.store.bundle.files import (
 from fedwin.store.bundle.metadata import Refit, read_description
 from fedwin.store.bundle.model import logits_and_distance, read_plan, restore_model, restore_probes
 from fedwin.tasks import Decision, Segmentation, build_task
+from fedwin.tasks.base import SEPARATOR
 from fedwin.trees import merged
 
 logger = logging.getLogger(__name__)
@@ -49,6 +54,9 @@ logger = logging.getLogger(__name__)
 __all__ = ["Bundle", "Outputs", "Prediction", "save_bundle"]
 
 FEWEST_TO_ADAPT = 10
+CLOSE = math.log(1.5)  # in log odds: around a threshold of 0.5, from 0.4 to 0.6
+
+Preview = tuple[Image.Image, list[np.ndarray]]  # a small picture, and where each structure lies on it
 
 
 @dataclass(frozen=True)
@@ -69,12 +77,20 @@ class Prediction:
     mask: np.ndarray | None = field(default=None, repr=False, compare=False)  # classes, at the input's size
     affine: np.ndarray | None = field(default=None, repr=False, compare=False)  # of a volume and its mask
     explanation: Image.Image | None = field(default=None, repr=False, compare=False)  # if it was asked for
+    margin: float | None = None  # the log odds between it and another answer, if it has probabilities
+    preview: Callable[[], Preview] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def close_call(self) -> bool | None:
+        """Whether odds that were wrong by a factor of 1.5 would change the answer."""
+        return None if self.margin is None else self.margin < CLOSE
 
 
 class Bundle:
     """A trained model in its unseen view or, with `site_state`, in a training hospital's own.
 
     Args:
+        folder: the bundle's folder, or a zip file of it.
         targets: plug-ins by import path, as {"model": "pkg.Net"}.
         args: plug-ins' arguments that are text, as {"model": {"activation": "gelu"}}.
         site_state: the folder of a hospital that trained in this bundle's run.
@@ -91,9 +107,20 @@ class Bundle:
         site_state: str | Path | None = None,
         site: str | None = None,
     ) -> None:
-        self.folder = Path(folder).expanduser()
+        self.source = Path(folder).expanduser()
+        with unpacked(self.source, self) as self.folder:
+            self._load(device, targets or {}, args or {}, site_state, site)
+
+    def _load(
+        self,
+        device: str,
+        targets: dict[str, str],
+        args: dict[str, dict[str, Any]],
+        site_state: str | Path | None,
+        site: str | None,
+    ) -> None:
         self.description = read_description(self.folder / DESCRIPTION)
-        self.plan = read_plan(self.description, self.folder / DESCRIPTION, targets or {}, args or {})
+        self.plan = read_plan(self.description, self.folder / DESCRIPTION, targets, args)
         self.preprocessing = Preprocessing.from_dict(self.description.preprocessing)
         self.inputs = inputs_of(self.plan.data)
         self.decision = self.description.decision
@@ -118,6 +145,11 @@ class Bundle:
     @property
     def classes(self) -> list[str]:
         return self.plan.classes
+
+    @property
+    def thresholds(self) -> dict[str, float]:
+        """The probability from which each class is predicted, unless three or more classes compete."""
+        return thresholds_of(self.task, self.decision)
 
     @property
     def adapts(self) -> bool:
@@ -176,7 +208,7 @@ class Bundle:
             for number, (logits, *own) in enumerate(run(self.view(images))):
                 if not logits.isfinite().all():
                     raise UserError(
-                        f"The model in {self.folder} gives outputs that are not finite. Do not use it."
+                        f"The model in {self.source} gives outputs that are not finite. Do not use it."
                     )
                 distances = from_bank[number] if from_bank else own
                 yield logits, distances[0] if distances else None
@@ -218,9 +250,15 @@ class Bundle:
                 mask = sample.restore(chances[0]) if sample else task.predicted(chances, self.decision)[0]
                 found = Prediction(task.names(mask[None])[0], {}, flag, distance, task.areas(mask), mask)
             else:
-                by_class = dict(zip(self.classes, chances[0].tolist(), strict=True))
-                found = Prediction(task.predictions(chances, self.decision)[0], by_class, flag, distance)
+                found = replace(self._decided(chances[0]), unfamiliar=flag, distance=distance)
             yield replace(found, affine=sample.affine) if sample else found
+
+    def mean_of(self, predictions: Sequence[Prediction]) -> Prediction:
+        """Predict for one patient, from the mean of their images' probabilities or areas."""
+        if names := predictions[0].areas:
+            areas = {name: float(np.mean([one.areas[name] for one in predictions])) for name in names}
+            return Prediction(SEPARATOR.join(name for name in areas if areas[name]), {}, areas=areas)
+        return self._decided(np.mean([[*one.probabilities.values()] for one in predictions], axis=0))
 
     def predict_each(
         self,
@@ -229,11 +267,13 @@ class Bundle:
         steps: Preprocessing | None = None,
         *,
         explain: bool = False,
+        previews: bool = False,
         threads: int = 0,
     ) -> Iterator[Prediction | UnreadableImage]:
         """Yield a prediction for each image or volume in turn, or why it cannot be read.
 
-        Only a batch or two is in memory at a time. `steps` replace the bundle's preprocessing.
+        Only a batch or two is in memory at a time. `steps` replace the bundle's preprocessing. With
+        `previews`, a prediction's `preview` draws it, if that is called before the next is taken.
         """
         steps, remarked = steps or self.preprocessing, dict[Remark, list[str]]()
         size, remaining = None if self.adapts else batch_size, iter(sources)
@@ -250,7 +290,8 @@ class Bundle:
                     remarked.setdefault(remark, []).append(str(source))
                 found = next(predictions)
                 picture = explainer.picture(source, found.probabilities, steps) if explainer else None
-                yield replace(found, explanation=picture)
+                preview = partial(self._preview, sample, found.mask) if previews else None
+                yield replace(found, explanation=picture, preview=preview)
         if len(remarked.get(Flag.LIKE_A_MASK, [])) > self.inputs.most_like_masks * len(sources):
             del remarked[Flag.LIKE_A_MASK]
         for remark, text in (ODD_FILES | {Flag.LIKE_A_MASK: MASK_LIKE}).items():
@@ -292,6 +333,24 @@ class Bundle:
         write_atomically(folder / WEIGHTS, read_weights(self.folder, description))
         write_description(folder, description, Recipe(self.plan, self.task, self.method))
         return description.model_hash()
+
+    def _decided(self, chances: np.ndarray) -> Prediction:
+        """Predict from one row of probabilities. Without thresholds, the margin is over the runner-up."""
+        by_class, cuts = dict(zip(self.classes, chances.tolist(), strict=True)), self.thresholds
+        if cuts:
+            own, cut = logit(np.clip([[by_class[name] for name in cuts], [*cuts.values()]], 1e-12, 1 - 1e-12))
+            margin = np.abs(own - cut).min()
+        else:
+            logs = np.log(np.maximum([chances, self.decision.cuts(self.classes)], 1e-12))
+            margin = np.ptp(np.sort(logs[0] - logs[1])[-2:])
+        return Prediction(
+            self.task.predictions(chances[None], self.decision)[0], by_class, margin=float(margin)
+        )
+
+    def _preview(self, sample: Sample, mask: np.ndarray | None) -> Preview:
+        picture, shown = sample.preview(mask)
+        structures = self.task.structures.values() if isinstance(self.task, Segmentation) else []
+        return picture, [np.isin(shown, classes) for classes in structures]
 
     def _unseen_view(self, images: np.ndarray | Volumes) -> nn.Module:
         def batches() -> Iterable[Tensor]:
