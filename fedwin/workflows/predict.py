@@ -137,7 +137,12 @@ def predict_files(config: PredictConfig) -> Tally:
             row = prediction_row(
                 item.path, result, bundle.task, bundle.model_hash, instance_uid(item.path), mask
             )
-            yield [*row, *([picture] if config.explain else []), _flag(found and found.close_call), patient]
+            yield [
+                *row,
+                *([picture] if config.explain else []),
+                _flag(found.close_call if found else None),
+                patient,
+            ]
             report(done)
 
     tally.earlier = write_predictions(tally.files, rows())

@@ -1,14 +1,18 @@
+import json
+import re
 import shutil
+from collections import Counter
 
 import numpy as np
 import pytest
 from PIL import Image
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
+from sklearn.metrics import roc_auc_score
 
-from fedwin import predict
+from fedwin import evaluate, predict
 from fedwin.errors import UserError
-from fedwin.store.bundle.predictor import Bundle
+from fedwin.store.bundle.predictor import Bundle, Prediction
 from fedwin.store.run_folder import RunFolder
 
 
@@ -117,6 +121,7 @@ def test_earlier_predictions_are_kept(run, unseen, tmp_path, predicted, rows_of,
     predicted(run.bundle, unseen)
     assert rows_of(tmp_path / "predictions.old-1.csv") == first
     assert rows_of(tmp_path / "predictions.old-2.csv") == second
+    assert "00.png" in (tmp_path / "predictions.old-2.html").read_text()
     assert "predictions.old-2.csv" in capsys.readouterr().out
 
 
@@ -135,7 +140,7 @@ def test_an_interrupted_job_leaves_the_earlier_file_and_nothing_else(
 
     monkeypatch.setattr(Bundle, "each_output", interrupted)
     assert predict.main([f"bundle={run.bundle}", f"images={unseen}", f"out={out}", "batch_size=4"]) == 130
-    assert list(tmp_path.iterdir()) == [out]
+    assert sorted(tmp_path.iterdir()) == [out, out.with_suffix(".html")]
     assert out.read_bytes() == before
 
 
@@ -206,3 +211,108 @@ def test_a_method_that_adapts_reads_all_the_images_at_once(train, unseen, predic
     assert {(row["unfamiliar"], row["distance"]) for row in rows} == {("", "")}
     with pytest.raises(UserError, match="at least 10 of one hospital at once, not 1"):
         Bundle(folder.bundle).predict(rows[0]["path"])
+
+
+def test_numbers_are_short(run, unseen, predicted):
+    for row in predicted(run.bundle, unseen):
+        assert re.fullmatch(r"[01]\.\d{6}|\d\.\d\de-\d+", row["p_disease"])
+        assert float(row["p_disease"]) + float(row["p_healthy"]) == pytest.approx(1, abs=2e-6)
+
+
+def test_a_manifest_without_labels_gives_a_row_for_each_patient(
+    run, unseen, tmp_path, predicted, rows_of, capsys
+):
+    names = ["disease/01.png", "disease/03.png", "healthy/00.png", "healthy/02.png", "healthy/04.png"]
+    lines = [*zip(names, ["p1", "P1", "p1", "=2+2", ""], strict=True), ("gone.png", "p3"), (names[0], "p1")]
+    (tmp_path / "list.csv").write_text("File;Patient ID\n" + "".join(f"{a};{b}\n" for a, b in lines))
+    rows = predicted(run.bundle, tmp_path / "list.csv", f"data.image_root={unseen}")
+    assert [row["patient"] for row in rows] == ["p1", "P1", "p1", "'=2+2", "", "p3"]
+    assert rows[-1]["status"].startswith("unreadable: row 7 of list.csv: the file gone.png is missing")
+
+    formula, first, missing = rows_of(tmp_path / "predictions_patients.csv")
+    mean = np.mean([float(row["p_disease"]) for row in rows[:3]])
+    assert (first["patient"], first["images"]) == ("p1", "3")
+    assert float(first["p_disease"]) == pytest.approx(mean, abs=2e-6)
+    assert first["prediction"] == ("disease" if mean >= Bundle(run.bundle).decision.threshold else "healthy")
+    assert (formula["patient"], formula["p_disease"]) == ("'=2+2", rows[3]["p_disease"])
+    assert (missing["prediction"], missing["images"], missing["unreadable_images"]) == ("", "0", "1")
+    said, (commonest, count) = (
+        capsys.readouterr().out,
+        Counter(r["prediction"] for r in rows).most_common()[0],
+    )
+    assert f"The model found {commonest} in {count} images" in said and "By patient, it found" in said
+
+
+def test_the_patients_rows_give_the_score_by_patient(run, unseen, tmp_path, predicted, rows_of):
+    paths = sorted(unseen.rglob("*.png"))
+    lines = [f"{path},{path.parent.name},{path.parent.name}{n // 2}\n" for n, path in enumerate(paths)]
+    (manifest := tmp_path / "list.csv").write_text("path,label,patient\n" + "".join(lines))
+    predicted(run.bundle, manifest)
+    rows = rows_of(tmp_path / "predictions_patients.csv")
+    auc = roc_auc_score(
+        ["disease" in row["patient"] for row in rows], [float(row["p_disease"]) for row in rows]
+    )
+    assert evaluate.main([f"bundle={run.bundle}", f"data.path={manifest}", f"out={tmp_path / 'e'}"]) == 0
+    assert auc == pytest.approx(json.loads((tmp_path / "e/summary.json").read_text())["patient_score"])
+
+
+def test_each_site_numbers_its_own_patients(run, hospitals, tmp_path, predicted, refused, rows_of):
+    lines = "".join(f"{hospitals}/images/{site}/disease/01.png,{site},7\n" for site in ("east", "west"))
+    (manifest := tmp_path / "list.csv").write_text(f"path,site,patient\n{lines}")
+    assert [row["patient"] for row in predicted(run.bundle, manifest)] == ["7 (east)", "7 (west)"]
+    [row] = predicted(run.bundle, manifest, "site=West")
+    assert row["patient"] == "7" and "/west/" in row["path"]
+    assert len(rows_of(tmp_path / "predictions.old-1_patients.csv")) == 2
+    assert "not among the sites" in refused(run.bundle, manifest, "site=south")
+
+
+def test_in_a_folder_patients_come_from_its_manifest_from_names_or_from_dicom(
+    run, unseen, tmp_path, predicted
+):
+    (folder := tmp_path / "inbox").mkdir()
+    for name in ("a_left.png", "b_left.png"):
+        shutil.copy(unseen / "disease/01.png", folder / name)
+    scan = Dataset()
+    scan.file_meta = FileMetaDataset()
+    scan.SOPClassUID, scan.PatientID = uid.SecondaryCaptureImageStorage, "C-3"
+    scan.set_pixel_data(np.asarray(Image.open(folder / "a_left.png")), "RGB", 8)
+    scan.save_as(folder / "c.dcm", enforce_file_format=True)
+    (folder / "manifest.csv").write_text("path,patient\na_left.png,listed\n")
+    assert [row["patient"] for row in predicted(run.bundle, folder)] == ["listed", "", "C-3"]
+    rows = predicted(run.bundle, folder, "data.pattern={patient}_*")
+    assert [row["patient"] for row in rows] == ["listed", "b", "C-3"]
+    predicted(run.bundle, folder / "b_left.png")
+    assert not (tmp_path / "predictions_patients.csv").exists()  # the earlier one would mislead
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("path,patient\n", "no rows below its header"),
+        ("age,patient\n50,a\n", "data.columns.path=HEADING"),
+        ("path,patient\nx.png,a\nx.png,b\n", "under the patients 'a' and 'b'"),
+        ("path\ny.png\n", "No image could be read"),
+    ],
+)
+def test_a_bad_manifest_is_refused(run, unseen, tmp_path, refused, text, message):
+    shutil.copy(unseen / "disease/01.png", tmp_path / "x.png")
+    (tmp_path / "list.csv").write_text(text)
+    assert message in refused(run.bundle, tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize("name", ["p.html", "p_patients.csv"])
+def test_a_strangers_file_beside_the_table_is_left_alone(run, unseen, tmp_path, refused, name):
+    (tmp_path / name).write_text("<!doctype html>mine")
+    assert "left alone" in refused(run.bundle, unseen)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["<!doctype html>mine"]
+
+
+def test_a_close_call_is_within_odds_of_one_and_a_half(run, copy_of):
+    bundle = Bundle(copy_of(run.bundle, lambda values: values["decision"].update(threshold=0.2)))
+
+    def mean_of(*chances):
+        return bundle.mean_of([Prediction("", {"disease": one, "healthy": 1 - one}) for one in chances])
+
+    # The threshold's odds are 1/4, so close calls lie between 1/6 and 3/8: from 0.143 to 0.273.
+    assert [mean_of(one).close_call for one in (0.14, 0.15, 0.27, 0.28)] == [False, True, True, False]
+    assert (mean_of(0.1, 0.4).prediction, mean_of(0.1, 0.2).prediction) == ("disease", "healthy")
