@@ -4,7 +4,7 @@ import ipaddress
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from operator import attrgetter
 from typing import Annotated, Any, Literal
 
@@ -212,7 +212,7 @@ class BundleKeys(Keys):
     """`model` and `method` take `_target_` and `args`, for a bundle that was trained with a plug-in."""
 
     bundle: str | None = None
-    """The bundle's folder, `RUN/model`. It is never written to."""
+    """The bundle's folder, `RUN/model`, or a zip file of it. It is never written to."""
     model: dict[str, Any] = field(default_factory=dict)
     """`model._target_` and `model.args`, for a bundle of your own network."""
     method: dict[str, Any] = field(default_factory=dict)
@@ -246,11 +246,27 @@ class RunningKeys(BundleKeys):
 
 
 @dataclass
+class InboxKeys:
+    """The keys of `data` that find the images to predict, and their patients."""
+
+    columns: dict[str, str] = field(default_factory=dict)
+    """The manifest's heading for `path`, `patient` or `site`. Unset, detected."""
+    image_root: str | None = None
+    """Where a manifest's paths start. Unset, its own folder."""
+    sheet: str | None = None
+    """Of an xlsx manifest."""
+    encoding: str | None = None
+    """Of a text manifest, such as `shift_jis`. Unset, detected."""
+    pattern: str | None = None
+    """Takes the patient from a file's name: `{patient}_*`."""
+
+
+@dataclass
 class PredictConfig(RunningKeys):
     images: str | None = None
-    """An image, or a folder of images."""
+    """An image, a folder of images, or a manifest."""
     out: str = "predictions.csv"
-    """The table to write."""
+    """The table to write. Its page, and any table of patients, go beside it."""
     explain: bool = False
     """Also write a Grad-CAM picture of each prediction, to a folder beside `out`."""
     window: Window | None = None
@@ -261,11 +277,13 @@ class PredictConfig(RunningKeys):
     """This site's own `data.frame`. Unset, the bundle's."""
     strict: bool = True
     """Refuse a volume that looks like CT to a model of MRI, and the reverse."""
+    data: InboxKeys = field(default_factory=InboxKeys)
 
     def conflicts(self) -> Iterator[str]:
         yield from super().conflicts()
         if not self.images:
-            yield "images= is needed: an image, or a folder of images"
+            yield "images= is needed: an image, a folder of images, or a manifest"
+        yield from DataConfig(**asdict(self.data)).conflicts()
 
 
 @dataclass

@@ -89,7 +89,7 @@ def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int
     spelt = spellings(table["label"])
     table["label"] = pd.Series([spelt[label] for label in table["label"]], dtype=object)
     with warnings.catch_warnings(action="ignore"):  # pydicom remarks on headers that it reads well
-        table["patient"] = pd.Series(map(_patient, table["path"], table["patient"]), dtype=object)
+        table["patient"] = pd.Series(map(patient_of, table["path"], table["patient"]), dtype=object)
     result.table, result.origin = table, ""
     listed = {*listing.lost_classes, *listing.table["label"]} if has_classes else set()
     named = {mapping.get(name_key(label), label) or "" for label in listed if not LIST_MARKS.search(label)}
@@ -98,7 +98,8 @@ def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int
     return result, bad
 
 
-def _patient(path: str, given: str) -> str:
+def patient_of(path: str, given: str) -> str:
+    """Return the `given` patient, or else that of a DICOM file or series, or ""."""
     if given or suffix_of(path) in PICTURE_SUFFIXES:
         return given
     with suppress(OSError):  # a series is known by its first slice

@@ -1,9 +1,11 @@
 """Images and volumes behind one interface. `inputs_of` chooses, and what uses the result need not ask."""
 
+import io
 import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,20 +18,21 @@ from torch import Tensor
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data.augmentation import MEAN, STD, VOLUME_MEAN, VOLUME_STD
 from fedwin.data.cache import Cache, Decode, Decoded, cache_folder, decoding_code, digest, read_ahead
-from fedwin.data.images.pixels import looks_like_mask
+from fedwin.data.images.pixels import Opened, looks_like_mask
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import UnreadableImage, describe, open_image
 from fedwin.data.labels import site_entries
 from fedwin.data.listing import Store
 from fedwin.data.masks import VOID, MaskReader, given_values, highest_class, without_void
 from fedwin.data.remarks import GUESSES, MOST_LIKE_MASKS, Flag, Lost, Marked, Remark, Spacing
-from fedwin.data.volumes.grid import STANDARD, VolumeSteps, sides
+from fedwin.data.volumes.grid import STANDARD, VolumeSteps, oriented, sides
 from fedwin.data.volumes.reader import MR_PERCENTILES, require_libraries
-from fedwin.data.volumes.volume import Volume, Volumes, cut, draw_region, patch_shape, preview
+from fedwin.data.volumes.volume import Volume, Volumes, cut, draw_region, grey, patch_shape, preview, shown
 from fedwin.data.walk import VolumeStore
 from fedwin.errors import UserError
 
 PREVIEW = 96  # the side, in pixels, of the slice that stands for a volume in checks and reports
+THUMBNAIL = 320  # the same, of the picture that goes with a prediction
 
 Part = tuple[int, np.ndarray]  # a site's number in its client, and rows of that site
 
@@ -69,6 +72,7 @@ class Sample(NamedTuple):
 
     remarks: list[Remark]
     restore: Callable[[np.ndarray], np.ndarray]  # from probabilities to a mask on the file's own grid
+    preview: Callable[[np.ndarray | None], tuple[Image.Image, np.ndarray]]  # a picture, and that mask on it
     affine: np.ndarray | None = None
 
 
@@ -145,7 +149,8 @@ class ImageInputs:
             except UnreadableImage as error:
                 return error, b""
             pixels, placement = steps.apply(image.picture, image.aspect)
-            return Sample(_if_like_mask(image.picture), placement.restored), pixels.tobytes()
+            small = partial(_image_preview, _thumbnail(image))
+            return Sample(_if_like_mask(image.picture), placement.restored, small), pixels.tobytes()
 
         found, shape = read_ahead(read, sources, threads, size or threads), (-1, *steps.shape, 3)
         if size:
@@ -273,6 +278,35 @@ def _if_like_mask(picture: Image.Image) -> list[Remark]:
     return [Flag.LIKE_A_MASK] if looks_like_mask(picture) else []
 
 
+def _thumbnail(image: Opened) -> bytes:
+    """Shrink an image, in its true proportions, to a JPEG: a method that adapts holds them all at once."""
+    extent, content = (image.picture.width, image.picture.height * image.aspect), io.BytesIO()
+    width, height = (max(1, round(side * min(1, THUMBNAIL / max(extent)))) for side in extent)
+    small = image.picture.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=1)
+    small.save(content, "JPEG", quality=90)
+    return content.getvalue()
+
+
+def _image_preview(thumbnail: bytes, mask: np.ndarray | None) -> tuple[Image.Image, np.ndarray]:
+    picture = Image.open(io.BytesIO(thumbnail)).convert("RGB")
+    if mask is None:
+        return picture, np.empty(0)
+    scale = THUMBNAIL / max(picture.size)  # a small picture would be all outline
+    picture = picture.resize((round(picture.width * scale), round(picture.height * scale)))
+    return picture, np.asarray(Image.fromarray(mask).resize(picture.size, Image.Resampling.NEAREST))
+
+
+def _volume_preview(volume: Volume, mask: np.ndarray | None) -> tuple[Image.Image, np.ndarray]:
+    """Draw the axial slice where the mask, which is on the file's own grid, is fullest; or the middle one."""
+    height, plane = 0.5, np.zeros((1, 1), np.uint8)
+    if mask is not None and mask.any():
+        turned = oriented(torch.from_numpy(mask)[None], volume.stored)[0][0].numpy()
+        fullest = np.count_nonzero(turned, axis=(1, 2)).argmax()
+        height, plane = (fullest + 0.5) / len(turned), turned[fullest]
+    pixels = grey(volume.image[0, int(height * volume.shape[0])], volume.grid, THUMBNAIL)
+    return Image.fromarray(pixels), shown(plane, volume.grid, THUMBNAIL, Image.Resampling.NEAREST)
+
+
 def _volume_sample(volume: Volume, strict: bool) -> Sample | UnreadableImage:
     try:
         guesses = [GUESSES[remark] for remark in volume.remarks if remark in GUESSES]
@@ -280,7 +314,7 @@ def _volume_sample(volume: Volume, strict: bool) -> Sample | UnreadableImage:
         return error
     if strict and guesses:
         return UnreadableImage(volume.path, guesses[0])
-    return Sample(volume.remarks, volume.restored, volume.stored.affine)
+    return Sample(volume.remarks, volume.restored, partial(_volume_preview, volume), volume.stored.affine)
 
 
 def _each_step(arrays: list[Any], steps: list[list[Part]]) -> Iterator[Tensor]:

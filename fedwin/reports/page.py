@@ -66,10 +66,11 @@ class Page:
     verdict: Sequence[str] = ()
     synthetic: bool = False
 
-    def write(self, path: Path) -> None:
+    def write(self, path: Path, layout: str = "page.html", **more: object) -> None:
+        """Write the page. Another `layout` extends the usual one, and is given `more`."""
         sections = [self._section_of(one) if isinstance(one, Table) else one for one in self.sections if one]
-        template = _TEMPLATES.get_template("page.html")
-        text = template.render(page=self, sections=sections, shown=shown, version=__version__)
+        template = _TEMPLATES.get_template(layout)
+        text = template.render(page=self, sections=sections, shown=shown, version=__version__, **more)
         write_atomically(path, text.encode(errors="replace"))
 
     def _section_of(self, table: Table) -> Section:

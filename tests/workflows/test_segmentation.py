@@ -105,7 +105,8 @@ def test_predict_writes_masks_at_the_inputs_size_and_keeps_earlier_ones(run, spo
             np.array(Image.open(p)) for p in (tmp_path / row["mask"], row["path"].replace("images", "masks"))
         )
         assert mask.shape == SHAPE and set(np.unique(mask)) == {0, 1}
-        assert (row["prediction"], float(row["area_foreground"])) == ("foreground", mask.mean())
+        assert row["prediction"] == "foreground"
+        assert float(row["area_foreground"]) == pytest.approx(mask.mean(), abs=1e-6)
         scores.append(dice(truth > 0, mask > 0))
     assert len(scores) == 24 and np.mean(scores) > 0.85
     np.testing.assert_array_equal(fedwin.load(run.bundle).predict(rows[-1]["path"]).mask, mask)

@@ -178,10 +178,7 @@ def _as_shown(
 
 def _cause(error: Exception, source: ImageSource) -> str:
     if isinstance(source, str | os.PathLike) and Path(source).suffix.lower() in _TABLE_SUFFIXES:
-        return (
-            "it is a table, not an image; give predict an image or a folder, or score a manifest with "
-            "fedwin.evaluate data.path=FILE"
-        )
+        return "it is a table, not an image; fedwin.predict and fedwin.evaluate take a manifest"
     if isinstance(error, Image.DecompressionBombError | Image.DecompressionBombWarning):
         return (
             f"it is past the limit of {MOST_PIXELS // 10**6} megapixels; cut it into patches or scale it down"
