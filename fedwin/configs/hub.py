@@ -3,31 +3,41 @@
 Only JSON and tensors are ever fetched. A file that is in the hub's cache is used without a network call.
 """
 
-import argparse
 import functools
 import hashlib
 import json
+import logging
+import os
 import re
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import TYPE_CHECKING, Any
 
 from fedwin import plugins
+from fedwin.configs import adapters
+from fedwin.configs.levels import Levels, per_colour, processor_levels
 from fedwin.configs.schema import HUB, OWN_MODELS, WEIGHT_SUFFIXES, ModelConfig, is_local, is_plain
+from fedwin.configs.weight_files import check_size, read_weights
 from fedwin.errors import UserError, os_errors
 from fedwin.files import read_small, read_tensor_file
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+logger = logging.getLogger(__name__)
+
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_UNREADABLE = (OSError, EOFError, LookupError, RuntimeError, AttributeError, UnpicklingError)
+_ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_CONFIG, _ADAPTER, _PROCESSORS = "config.json", "adapter_config.json", "processor_config.json"
+_OWN_LEVELS = "give model.mean and model.std (for probes, probe.mean and probe.std)"
 _OFFLINE = "Without internet, copy the model's folder here and give its path."
 
 _REPOSITORY = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 _NOT_ARCHITECTURE = re.compile(r"_.*|architectures|(torch_)?dtype|stage_names|out_(features|indices)")
+_NORMED_WHEN_POOLED = re.compile("(chinese_)?clip_vision_model|mlcd(_vision_model)?")
+_NORMED_IF_MEAN_POOLED = ("beit", "data2vec-vision")
 
 
 class Unfetched(UserError):
@@ -46,13 +56,35 @@ class Card:
     args: dict[str, Any] = field(default_factory=dict)  # timm's
     transformers: dict[str, Any] | None = None
     size: Any = None
-    mean: Any = None
-    std: Any = None
+    levels: Levels = field(default_factory=Levels)
     tag: Any = None  # timm's name for how the weights were trained
+
+    @property
+    def mean(self) -> Any:
+        return per_colour(self.levels.mean)
+
+    @property
+    def std(self) -> Any:
+        return per_colour(self.levels.std)
+
+    def architecture(self) -> dict[str, Any]:
+        """Return `model.architecture`. Only a network that needs `blue_first` or `read_pooled` has them."""
+        config = self.transformers or {}
+        keys = {key: value for key, value in config.items() if not _NOT_ARCHITECTURE.fullmatch(key)}
+        kind = str(config["model_type"])
+        mean_pooled = kind in _NORMED_IF_MEAN_POOLED and config.get("use_mean_pooling", True)
+        if mean_pooled or _NORMED_WHEN_POOLED.fullmatch(kind):
+            keys["read_pooled"] = True
+        if self.levels.blue_first:
+            keys["blue_first"] = True
+        return {key: value for key, value in keys.items() if is_plain(value)}
 
 
 class Published:
-    """Weights by `source`: a timm name, `hf-hub:owner/name`, a folder, or a file."""
+    """Weights by `source`: a timm name, `hf-hub:owner/name`, a folder, or a file.
+
+    A LoRA adapter stands for its base with the adapter merged in.
+    """
 
     def __init__(self, source: str, *, download: bool = True) -> None:
         self.source, self.download = source, download
@@ -71,29 +103,73 @@ class Published:
         """Read the config that comes with the weights. Without one, the card is empty."""
         if self.timm:
             record = self.timm
-            return Card(size=record.input_size[-1], mean=record.mean, std=record.std, tag=record.tag)
-        config = self._json("config.json")
+            return Card(size=record.input_size[-1], levels=Levels(record.mean, record.std), tag=record.tag)
+        if self.download and not self._file(_CONFIG, download=False):  # later, only the cache is asked
+            for name in (_CONFIG, _ADAPTER, _PROCESSORS):
+                self._file(name, download=True)
+        base = self._base() if self._adapter() else self
+        config = base._json(_CONFIG)
         if "architecture" in config:
-            inputs = config.get("pretrained_cfg", config)
-            pooling = {"global_pool": config["global_pool"]} if config.get("global_pool") else {}
-            args, size = pooling | config.get("model_args", {}), inputs.get("input_size", [None])[-1]
-            mean, std, tag = (inputs.get(key) for key in ("mean", "std", "tag"))
-            return Card(str(config["architecture"]), args, None, size, mean, std, tag)
+            return _timm_card(config, self.source)
         if "model_type" not in config:
             return Card()
-        if isinstance(config.get("vision_config"), dict):  # the image half of CLIP or SigLIP
-            config = config["vision_config"] | {"model_type": f"{config['model_type']}_vision_model"}
-        inputs = self._json("preprocessor_config.json")
+        inputs = self._processor() or base._processor()
+        levels = processor_levels(inputs, str(config["model_type"]))
+        config = _image_half(config)
         size = (inputs.get("do_center_crop") and inputs.get("crop_size")) or inputs.get("size")
         if isinstance(size, dict):
             size = size.get("height") or size.get("shortest_edge")
-        if inputs.get("do_normalize") is False:
-            inputs |= {"image_mean": [0, 0, 0], "image_std": [1, 1, 1]}
-        size = size or config.get("image_size")
-        return Card(None, {}, config, size, inputs.get("image_mean"), inputs.get("image_std"))
+        return Card(transformers=config, size=size or config.get("image_size"), levels=levels)
+
+    def _processor(self) -> dict[str, Any]:
+        """Return the image processor's settings, which `transformers` 5 may nest among a tokenizer's."""
+        for download in dict.fromkeys([False, self.download]):
+            if isinstance(nested := self._json(_PROCESSORS, download).get("image_processor"), dict):
+                return nested
+            if settings := self._json("preprocessor_config.json", download):
+                return settings
+        return {}
+
+    def _adapter(self) -> dict[str, Any]:
+        """Return the config of the adapter that this is. It is empty for whole weights."""
+        other_file = self.path and not self.path.is_dir() and self.path.name not in _ADAPTER_FILES
+        return {} if self.timm or other_file else self._json(_ADAPTER, download=False)
+
+    def _base(self) -> "Published":
+        """Return the weights under the adapter: those beside it, or else those that its config names."""
+        if self._file(_CONFIG, self.download) and self._find(_WEIGHT_FILES):
+            return self
+        config = self._adapter()
+        named = str(config.get("base_model_name_or_path") or "")
+        folder = self.path and (self.path if self.path.is_dir() else self.path.parent).absolute()
+        places = [start / named for start in (Path.cwd(), folder, folder.parent)] if folder and named else []
+        if found := next((place for place in places if os.path.isfile(place / _CONFIG)), None):  # noqa: PTH113
+            base = Published(str(found))
+        elif _REPOSITORY.fullmatch(named):
+            revision = f"@{config['revision']}" if config.get("revision") else ""
+            base = Published(f"{HUB}{named}{revision}", download=self.download)
+        else:
+            raise UserError(
+                f"{self.source} is an adapter, and its base {named!r:.200} is not here. Copy the base's "
+                f"{_CONFIG} and weights beside it, or correct base_model_name_or_path in {_ADAPTER}."
+            )
+        if base._adapter():
+            raise UserError(f"{self.source} is an adapter of another adapter. {adapters.MERGE_FIRST}")
+        return base
 
     def files(self) -> list[Path]:
-        """Return the files that hold the tensors: one, or the shards in order."""
+        """Return the files that hold the tensors: one, or the shards in order, and last any adapter's."""
+        if self._adapter():
+            base = self._base()
+            files = (self._find(_WEIGHT_FILES) if base is self else base.files()) + self._find(_ADAPTER_FILES)
+            if files[-1].name not in _ADAPTER_FILES:
+                raise UserError(f"{self.source} has an {_ADAPTER}, but no {' or '.join(_ADAPTER_FILES)}.")
+        else:
+            files = self._whole_files()
+        check_size(files[0], sum(file.stat().st_size for file in files))
+        return files
+
+    def _whole_files(self) -> list[Path]:
         if self.path and self.path.is_file():
             return [self.path]
         if self.path and not self.path.is_dir():
@@ -106,6 +182,19 @@ class Published:
         names = list(_WEIGHT_FILES)
         if self.timm and (own := self.timm.hf_hub_filename):
             names = [own.replace("pytorch_model.bin", "model.safetensors"), own]
+        if found := self._find(names):
+            return found
+        if not self.timm and self._json(_ADAPTER):  # the hub's, which was not in the cache
+            return self.files()
+        if self.path:
+            others = [one for one in self.path.iterdir() if one.suffix in WEIGHT_SUFFIXES and one.is_file()]
+            if len(others) == 1:
+                return others
+        where = "has" if self.path or self.download else "is not downloaded: the Hugging Face cache has"
+        raise UserError(f"{self.source} {where} no {' or '.join(names)}.")
+
+    def _find(self, names: Sequence[str]) -> list[Path]:
+        """Return the first of these files that there is, or its shards."""
         for download in dict.fromkeys([False, self.download]):
             if download and not self.path:  # not logged, as settings are composed before any log is shown
                 print(
@@ -118,19 +207,30 @@ class Published:
                     found = [self._file(Path(shard).name, download) for shard in sorted({*shards.values()})]
                     if all(found):
                         return [file for file in found if file]
-        if self.path:
-            others = [one for one in self.path.iterdir() if one.suffix in WEIGHT_SUFFIXES and one.is_file()]
-            if len(others) == 1:
-                return others
-        where = "has" if self.path or self.download else "is not downloaded: the Hugging Face cache has"
-        raise UserError(f"{self.source} {where} no {' or '.join(names)}.")
+        return []
 
     def sha256(self) -> str:
-        """Return the digest of the file, or of the shards end to end."""
-        return _sha256(tuple((file, file.stat().st_size, file.stat().st_mtime_ns) for file in self.files()))
+        """Return the digest of the files end to end. An adapter's covers its scaling too."""
+        digest = _sha256(tuple((file, file.stat().st_size, file.stat().st_mtime_ns) for file in self.files()))
+        if config := self._adapter():
+            settings = json.dumps(adapters.merge_settings(config, self.source), sort_keys=True)
+            return hashlib.sha256((digest + settings).encode()).hexdigest()
+        return digest
 
     def tensors(self) -> dict[str, "Tensor"]:
-        return {name: tensor for file in self.files() for name, tensor in _from_file(file).items()}
+        files = self.files()
+        if not (config := self._adapter()):
+            return _joined(files)
+        settings = adapters.merge_settings(config, self.source)
+        base, adapter = _joined(files[:-1]), read_weights(files[-1])
+        described = self._base()._json(_CONFIG)
+        model_type = None if "architecture" in described else _image_half(described).get("model_type")
+        try:
+            return adapters.merged(base, adapter, settings, model_type)
+        except ValueError as error:
+            raise UserError(
+                f"Cannot merge the adapter {self.source}: {error!s:.200}. {adapters.MERGE_FIRST}"
+            ) from error
 
     def safetensors(self) -> bytes:
         """The weights as one safetensors file: the published one itself, if it is that."""
@@ -218,26 +318,36 @@ def _sha256(files: tuple[tuple[Path, int, int], ...]) -> str:
     return digest.hexdigest()
 
 
-def _from_file(path: Path) -> dict[str, "Tensor"]:
-    import torch
-    from safetensors import SafetensorError
-    from safetensors.torch import load_file
+def _joined(shards: list[Path]) -> dict[str, "Tensor"]:
+    return {name: tensor for file in shards for name, tensor in read_weights(file).items()}
 
+
+def _image_half(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config of CLIP's or SigLIP's image network, and any other config as it is."""
+    if isinstance(config.get("vision_config"), dict):
+        return config["vision_config"] | {"model_type": f"{config.get('model_type')}_vision_model"}
+    return config
+
+
+def _timm_card(config: dict[str, Any], source: str) -> Card:
+    """Read a config that timm wrote, or that `transformers` wrote for a network of timm's."""
+    name, inputs = str(config["architecture"]), config.get("pretrained_cfg") or config
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]):  # training scripts save their arguments
-            weights = torch.load(path, map_location="cpu", weights_only=True)
-        weights = weights.get("state_dict", weights.get("model", weights))
-        return {
-            name.removeprefix("module."): tensor
-            for name, tensor in weights.items()
-            if torch.is_tensor(tensor)
-        }
-    except (SafetensorError, *_UNREADABLE) as error:
-        raise UserError(f"model.pretrained: {path} is not a safetensors file or a state dict.") from error
-    except MemoryError as error:
-        raise UserError(f"model.pretrained: {path} is too large for this machine's memory.") from error
+        args = {"global_pool": config.get("global_pool")} | (config.get("model_args") or {})
+        channels, *_, size = inputs.get("input_size") or (3, None)
+        mean, std, tag = (inputs.get(key) for key in ("mean", "std", "tag"))
+    except (TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"The {_CONFIG} of {source} is not as timm writes it. Export it again.") from error
+    if (channels := args.pop("in_chans", None) or channels) not in (1, 3):
+        raise UserError(f"{source} takes {channels!r:.20} channels. Choose weights for RGB or grey images.")
+    args.pop("num_classes", None)  # the head starts afresh
+    if not args["global_pool"]:  # and it needs one vector
+        del args["global_pool"]
+    if "img_size" in args and _in_timm(name) and timm_record(name.partition(".")[0]).fixed_input_size:
+        size = args.pop("img_size") or size  # such a network is built for `data.image_size`
+        size = size[-1] if isinstance(size, list) else size
+    doubt = "" if mean and std else f"has no mean and std in {_CONFIG}, so it gets ImageNet's pixel levels"
+    return Card(name, args, None, size, Levels(mean, std, doubt=doubt), tag)
 
 
 def probe_wording(error: UserError) -> str:
@@ -277,24 +387,35 @@ def look_up(model: ModelConfig, *, chose_weights: bool) -> Card:
         if card.transformers and not Path(str(source)).expanduser().is_file():
             raise UserError(f"{source} is a model of transformers, not of timm. Give it as model.name.")
         bare_weights = source and is_local(source) and not card.timm
-        return Published(name).card() if bare_weights and _in_timm(name) else card
+        return _checked(Published(name).card() if bare_weights and _in_timm(name) else card, model)
     if not (card.timm or card.transformers):
         card = Published(place).card()
     if card.timm:
         model.name, model.args = card.timm, card.args | model.args
     elif card.transformers:
         model.name = Path(place).name if is_local(place) else place.removeprefix(HUB)
-        model.architecture = model.architecture or {
-            key: value
-            for key, value in card.transformers.items()
-            if is_plain(value) and not _NOT_ARCHITECTURE.fullmatch(key)
-        }
+        model.architecture = model.architecture or card.architecture()
     else:
         raise UserError(
             f"model.name={name} has no config.json of timm or transformers. Name the network, and give "
             "its weights as model.pretrained."
         )
+    return _checked(card, model)
+
+
+def _checked(card: Card, model: ModelConfig) -> Card:
+    """Return the card, once the user knows of any doubt about levels that they did not give themselves."""
+    if model.pretrained and not (model.mean and model.std):
+        if card.levels.fault:
+            raise UserError(f"{model.weights_source} {card.levels.fault}. To go on, {_OWN_LEVELS}.")
+        if card.levels.doubt:
+            _warn_once(f"{model.weights_source} {card.levels.doubt}. If that is wrong, {_OWN_LEVELS}.")
     return card
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logger.warning(text)  # a study composes the settings of each of its runs
 
 
 def _place(name: str) -> str | None:

@@ -2,14 +2,14 @@
 
 import inspect
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fedwin.configs.data_schema import height_and_width
+from fedwin.configs.levels import quiet_transformers
 from fedwin.configs.schema import ModelConfig
 from fedwin.errors import UserError
 
@@ -20,9 +20,14 @@ _ATTENTION = ("sdpa", "eager")  # for any other, transformers may fetch a kernel
 class Classifier(nn.Module):
     """From [N, 3, H, W] to logits. The head starts at zero, so its first errors do not upset the backbone."""
 
-    def __init__(self, backbone: Any, outputs: int, image_size: int | Sequence[int]) -> None:
+    def __init__(
+        self, backbone: Any, outputs: int, image_size: int | Sequence[int], architecture: dict[str, Any]
+    ) -> None:
         super().__init__()
         self.backbone = backbone
+        self.blue_first = bool(architecture.get("blue_first"))
+        self.read_pooled = bool(architecture.get("read_pooled"))  # its final norm is part of its pooling
+        self.grey = architecture.get("num_channels") == 1
         takes = inspect.signature(backbone.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if "interpolate_pos_encoding" in takes else {}
         self.shuffles = "noise" in takes  # a masked auto-encoder, which orders its patches by that noise
@@ -34,12 +39,21 @@ class Classifier(nn.Module):
         self.train()
 
     def features(self, images: Tensor) -> Tensor:
-        """The class token joined with the mean patch token; without a class token, the mean over places."""
+        """The class token joined with the mean patch token; without a class token, the mean over places.
+
+        With `read_pooled`, it is the network's own pooled vector.
+        """
+        if self.blue_first:
+            images = images.flip(1)
+        if self.grey:
+            images = images.mean(1, keepdim=True)
         side, options = getattr(self.backbone.config, "patch_size", None), dict[str, Any](self.options)
         patches = math.prod(n // side for n in images.shape[2:]) if isinstance(side, int) else None
         if self.shuffles and patches:
             options["noise"] = torch.arange(patches, device=images.device).expand(images.shape[0], -1)
         output = self.backbone(pixel_values=images, **options)
+        if self.read_pooled:
+            return output.pooler_output.flatten(1)
         last = output.last_hidden_state
         if last.dim() == 4:
             pooled = getattr(output, "pooler_output", None)
@@ -58,7 +72,7 @@ def build_classifier(
     backbone = build_backbone(settings)
     size = image_size or getattr(backbone.config, "image_size", 224)
     try:
-        return Classifier(backbone, outputs, size)
+        return Classifier(backbone, outputs, size, (settings.architecture or {}) | settings.args)
     except (RuntimeError, ValueError, TypeError, AttributeError) as error:
         cause = str(error).partition("\n")[0]
         raise UserError(f"{settings.name} cannot read RGB images of {size} pixels: {cause:.200}") from error
@@ -89,46 +103,32 @@ def build_backbone(settings: ModelConfig) -> Any:
     if "mask_ratio" in own:
         values["mask_ratio"] = 0.0
     try:
-        with _quiet():
-            return network(schema(**values), **_without_pooler(network))
+        with quiet_transformers():
+            return network(schema(**values), **_pooler(network, bool(given.get("read_pooled"))))
     except Exception as error:  # each architecture checks its values in its own way
         raise UserError(f"Cannot build {settings.name}: {' '.join(str(error).split()):.300}") from error
 
 
-def renamed(backbone: Any, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
+def renamed(network: Classifier, weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], list[str]]:
     """A checkpoint under today's names, without what it lacks; and its tensors that found no place."""
-    kind = type(backbone)
-    with _quiet():
+    kind = type(network.backbone)
+    with quiet_transformers():
         loaded, report = kind.from_pretrained(
             None,
-            config=backbone.config,
+            config=network.backbone.config,
             state_dict=weights,
             dtype=torch.float32,
             ignore_mismatched_sizes=True,
             output_loading_info=True,
-            **_without_pooler(kind),
+            **_pooler(kind, network.read_pooled),
         )
-    unfit = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+    # A BEiT that was never fine-tuned has no pooling norm yet, and gets a plain one.
+    missing = [name for name in report["missing_keys"] if not name.startswith("pooler.layernorm.")]
+    unfit = {*missing, *(name for name, *_ in report["mismatched_keys"])}
     spare = [name.removeprefix(f"{kind.base_model_prefix}.") for name in report["unexpected_keys"]]
     return {name: tensor for name, tensor in loaded.state_dict().items() if name not in unfit}, spare
 
 
-def _without_pooler(kind: type) -> dict[str, bool]:
-    """A transformer's pooler is a layer for fine-tuning, which most checkpoints lack."""
-    return {"add_pooling_layer": False} if "add_pooling_layer" in inspect.signature(kind).parameters else {}
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Its report of unused tensors and its progress bar would print at every site."""
-    from transformers.utils import logging
-
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(level)
-        if bars:
-            logging.enable_progress_bar()
+def _pooler(kind: type, wanted: bool) -> dict[str, bool]:
+    """Most transformers' pooler is a layer for fine-tuning, which their checkpoints lack."""
+    return {"add_pooling_layer": wanted} if "add_pooling_layer" in inspect.signature(kind).parameters else {}
