@@ -55,7 +55,7 @@ class Card:
     timm: str | None = None
     args: dict[str, Any] = field(default_factory=dict)  # timm's
     transformers: dict[str, Any] | None = None
-    size: Any = None
+    size: Any = None  # a side, or a tuple for a network that is built for oblong images
     levels: Levels = field(default_factory=Levels)
     tag: Any = None  # timm's name for how the weights were trained
 
@@ -345,7 +345,8 @@ def _timm_card(config: dict[str, Any], source: str) -> Card:
         del args["global_pool"]
     if "img_size" in args and _in_timm(name) and timm_record(name.partition(".")[0]).fixed_input_size:
         size = args.pop("img_size") or size  # such a network is built for `data.image_size`
-        size = size[-1] if isinstance(size, list) else size
+        if isinstance(size, list):
+            size = size[0] if len(set(size)) == 1 else tuple(size)
     doubt = "" if mean and std else f"has no mean and std in {_CONFIG}, so it gets ImageNet's pixel levels"
     return Card(name, args, None, size, Levels(mean, std, doubt=doubt), tag)
 

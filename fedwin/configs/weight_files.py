@@ -1,5 +1,6 @@
 """Reading the tensors of a safetensors file or a training checkpoint, without running anything of it."""
 
+import itertools
 import os
 import re
 import zipfile
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _USUAL_KEYS = ("state_dict", "model")
-_MOST_DEPTH, _MOST_ENTRIES = 4, 200_000
+_MOST_DEPTH, _MOST_HOLDERS, _LONGEST_LIST = 4, 1000, 16  # of the search for tensors
 _MOST_INFLATION = 20  # trained weights hardly compress, and torch.save does not try
 
 _TRAINING_STATE = re.compile("optim|sched|scaler|rng|callbacks|loops", re.IGNORECASE)
@@ -34,6 +35,13 @@ class _Record:
 
     def __new__(cls, *_: Any) -> Any:
         return OrderedDict()  # which takes an object's items and attributes alike
+
+
+class _Items:
+    """Stands in for a sequence that is not a list."""
+
+    def __new__(cls, *_: Any) -> Any:
+        return []
 
 
 class _Pickled:
@@ -61,6 +69,7 @@ class _Pickled:
 
 _STAND_INS: dict[str, type] = {
     "argparse.Namespace": _Record,
+    "collections.deque": _Items,
     "numpy.ndarray": _Record,
     "numpy.dtype": _Pickled,
     **{f"numpy.{core}.multiarray.scalar": _Record for core in ("core", "_core")},
@@ -140,12 +149,13 @@ def _check_archive(path: Path) -> None:
 
 
 def _networks(checkpoint: Any) -> dict[str, "Tensor"]:
-    """Return the tensors under the usual key, or else all but the optimiser's."""
+    """Return the tensors under the usual key, unless those are a small part; or all but the optimiser's."""
+    every = dict(_tensors({"": checkpoint}, _MOST_DEPTH))
     if isinstance(checkpoint, dict):
         usual = next((checkpoint[key] for key in _USUAL_KEYS if key in checkpoint), None)
-        if isinstance(usual, dict) and (found := dict(_tensors({"": usual}, depth=1))):
+        if isinstance(usual, dict) and 10 * len(found := dict(_tensors({"": usual}, depth=1))) > len(every):
             return found
-    return dict(_tensors({"": checkpoint}, _MOST_DEPTH))
+    return every
 
 
 def _tensors(holders: dict[str, Any], depth: int) -> Iterator[tuple[str, "Tensor"]]:
@@ -153,8 +163,8 @@ def _tensors(holders: dict[str, Any], depth: int) -> Iterator[tuple[str, "Tensor
     import torch
 
     inner: dict[str, Any] = {}
-    for prefix, holder in holders.items():
-        entries = enumerate(holder) if isinstance(holder, list | tuple) else ()
+    for prefix, holder in itertools.islice(holders.items(), _MOST_HOLDERS):
+        entries = enumerate(holder[:_LONGEST_LIST]) if isinstance(holder, list | tuple) else ()
         for key, value in holder.items() if isinstance(holder, dict) else entries:
             name = prefix + str(key).removeprefix("module.")
             if isinstance(value, _Pickled) and (numbers := value.numbers()) is not None:
@@ -163,7 +173,5 @@ def _tensors(holders: dict[str, Any], depth: int) -> Iterator[tuple[str, "Tensor
                 yield name, value
             elif isinstance(value, dict | list | tuple) and not _TRAINING_STATE.search(name):
                 inner[f"{name}."] = value
-        if len(inner) > _MOST_ENTRIES:
-            raise ValueError("it nests too much")
     if depth > 1:
         yield from _tensors(inner, depth - 1)

@@ -219,6 +219,12 @@ def test_an_export_leaves_the_image_size_and_the_pooling_to_the_run(tmp_path):
     assert both(tmp_path, size=48)[0](torch.zeros(1, 3, 48, 48)).shape == (1, 2)
 
 
+def test_an_export_for_oblong_images_gives_their_shape(tmp_path):
+    theirs, pixels = exported(tmp_path, "test_vit", img_size=(16, 32)), PIXELS[:, :, :16]
+    network = fedwin.network("method=fedavg", f"model.name={tmp_path}").eval()
+    close(features(network, pixels), pooled(theirs, pixels))
+
+
 def test_a_timm_network_that_transformers_saved(tmp_path):
     theirs = exported(tmp_path, "test_resnet")
     write(tmp_path / "config.json", json.loads((tmp_path / "config.json").read_text()) | {"model_args": None})
@@ -349,6 +355,9 @@ RECORDS = {
     "args": argparse.Namespace(data=Path("images")),
     "hyper_parameters": OmegaConf.create({"lr": 0.1, "widths": [1, 2]}),
     "history": collections.defaultdict(list, loss=[0.5]),
+    "recent": collections.deque([0.5]),
+    "generator": np.random.RandomState(0).get_state(),
+    "version": torch.__version__,
 }
 CHECKPOINTS = {
     "lightning.ckpt": lambda own: {"state_dict": under("model.", own) | {"loss.weight": torch.ones(2)}},
@@ -361,6 +370,7 @@ CHECKPOINTS = {
     "moco.pth.tar": lambda own: {"state_dict": under("encoder_k.", other(own)) | under("encoder_q.", own)},
     "tutorial.pt": lambda own: {"model_state_dict": own, "optimizer": {"state": own}, "loss": torch.ones(1)},
     "nested.pt": lambda own: {"model": {"ema": other(own), "net": own}},
+    "apart.pt": lambda own: {"model": {"weight": torch.ones(1)}, "backbone": own},
     "twice.pt": lambda own: {"last": own, "best": own},
     "listed.pt": lambda own: [own, 3],
     "records.pt": lambda own: {"state_dict": own, **RECORDS},
