@@ -216,7 +216,8 @@ def _complete_model(model: ModelConfig, given: Given, *, masks: bool) -> Tree:
             setattr(model, key, found)
     if not model.pretrained or model.name in OWN_MODELS or model._target_:
         return {}
-    size = {"data.image_size": card.size} if isinstance(card.size, int) and not masks else {}
+    sides = list(card.size) if isinstance(card.size, tuple) else card.size
+    size = {"data.image_size": sides} if isinstance(card.size, int | tuple) and not masks else {}
     return size | _fine_tuning(known_source(model), given)
 
 
@@ -242,6 +243,9 @@ def _completed_probe(probe: ProbeConfig, given: Given) -> ProbeConfig:
         known = read_yaml(Path(__file__).parent / "default_backbone.yaml")
         if probe.pretrained not in (None, known["pretrained"]):
             del known["weights_sha256"]
+            card = Published(str(probe.pretrained)).card()  # a fine-tuned copy may expect other levels
+            levels = {key: _three(getattr(card, key)) for key in IMAGENET}
+            known |= {} if levels == IMAGENET else levels
         probe = replace(probe, **{key: known[key] for key in known if getattr(probe, key) is None})
     else:
         try:

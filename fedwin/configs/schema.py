@@ -31,7 +31,7 @@ from fedwin.trees import flatten, read_yaml
 OR_PLAIN = "set privacy.secure_aggregation=false, which shows the server each site's weights"
 
 OWN_MODELS = ("small", "unet", "osnet")  # any other name is timm's, or a plug-in's
-WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt")
+WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 HUB = "hf-hub:"
 MOST_LAYERS = 200
 DEFAULT_BACKBONE = "facebook/dinov2-small"
@@ -97,7 +97,7 @@ def is_local(source: str) -> bool:
     if source.startswith(HUB):
         return False
     named = source.endswith(WEIGHT_SUFFIXES) or "/" in source.removeprefix("timm/")
-    return named or (Path(source) / "config.json").is_file()
+    return named or any(Path(source, name).is_file() for name in ("config.json", "adapter_config.json"))
 
 
 @dataclass
