@@ -15,6 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 
 from fedwin.configs.data_schema import MOST_MASK_CLASSES, DataConfig, mask_value
+from fedwin.configs.declared import Declared
 from fedwin.data.images.pixels import Opened, has_more_pages, tiff_tags, tiff_values, turned
 from fedwin.data.images.reader import open_picture, unreadable
 from fedwin.data.labels import site_entries, site_key
@@ -216,7 +217,7 @@ class MaskReader:
     def __init__(self, site: str, cells: Sequence[str], data: DataConfig, frame: str | None = None) -> None:
         self._site, self._frame = site, frame
         self._paths = [path for cell in cells for path in cell.split(SEPARATOR)]
-        self._given = given_values(site_entries(data.mask_values, site))
+        self._given = values_at(site, cells, data)
         self._snap, self._orientation = data.snap_masks, data.mask_orientation
         self._highest = highest_class(data)
         self._inferred: dict[int, int] | None = None
@@ -337,6 +338,18 @@ def _readings(found: list[int], mask: Stored, meaning: dict[int, int]) -> Iterat
 def highest_class(data: DataConfig) -> int | None:
     """Return the last class that `data.structures` names, if it is set."""
     return max((max(parts) for parts in data.structures.values()), default=None)
+
+
+def values_at(site: str, cells: Sequence[str], data: DataConfig) -> dict[int, int]:
+    """Return the class of each value by `data.mask_values`, or by a `dataset.json` that has one to ignore."""
+    given = given_values(site_entries(data.mask_values, site))
+    if given or not (cells and data.strict):
+        return given
+    declared = Declared.above(cells[0].split(SEPARATOR)[0])
+    if declared.void is None:
+        return {}
+    highest = max([declared.void, *map(max, declared.labels.values())])
+    return {value: value for value in range(min(highest + 1, MOST_MASK_CLASSES))} | {declared.void: VOID}
 
 
 def given_values(entries: Mapping[Any, Any]) -> dict[int, int]:

@@ -2,7 +2,9 @@
 
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,9 @@ from fedwin.data.remarks import Flag, Remark
 
 HEAD_BYTES = 132
 _BULK, _REACH = (0.5, 99.5), 0.25  # percentiles, and the share of their span by which a stray lies beyond
+
+SEGMENTATIONS = ("1.2.840.10008.5.1.4.1.1.66.4", "1.2.840.10008.5.1.4.1.1.66.7")  # the second: label maps
+STRUCTURE_SET = "1.2.840.10008.5.1.4.1.1.481.3"
 
 File = str | os.PathLike[str]
 
@@ -46,14 +51,35 @@ def text_of(path: File, keyword: str) -> str:
         return ""
 
 
+def kind_of(path: File) -> Any:
+    """Return the UID of a file's SOP class, or "" where it gives none or is not readable DICOM."""
+    from pydicom.errors import InvalidDicomError
+    from pydicom.filereader import read_file_meta_info
+
+    with suppress(Exception):  # decoding the file reports the damage
+        try:
+            return read_file_meta_info(Path(path)).MediaStorageSOPClassUID if is_dicom(path) else ""
+        except InvalidDicomError:  # it has no preamble
+            return header_of(path, ["Modality"]).file_meta.MediaStorageSOPClassUID
+    return ""
+
+
+def segmented_series(path: File) -> str:
+    """Return the UID of the series on which a segmentation was drawn, or "" if it names none."""
+    with suppress(Exception):  # decoding the file reports the damage
+        if kind_of(path) in SEGMENTATIONS:
+            return header_of(path, ["ReferencedSeriesSequence"]).ReferencedSeriesSequence[0].SeriesInstanceUID
+    return ""
+
+
 def describe(path: File) -> tuple[int, int, str]:
     header = header_of(path)
     bits = header.get("BitsStored") or header.BitsAllocated
-    frames = ", multi-frame" if _frames(header) > 1 else ""
+    frames = ", multi-frame" if frames_of(header) > 1 else ""
     return header.Columns, header.Rows, f"{bits}-bit DICOM {header.PhotometricInterpretation}{frames}"
 
 
-def _frames(header: Any) -> int:
+def frames_of(header: Any) -> int:
     return max(1, int(header.get("NumberOfFrames") or 1))
 
 
@@ -65,25 +91,27 @@ def open_frame(
     if not header.get("Rows") or not header.get("Columns"):
         raise ValueError("it is a DICOM file with no image in it, such as a report or a plan")
     check_size(header.Columns, header.Rows)
-    if _frames(header) > 1 and frame == "refuse":
-        raise ValueError(f"it has {_frames(header)} frames; choose one with data.frame=middle or first")
-    index = _frames(header) // 2 if frame != "first" else 0
+    if frames_of(header) > 1 and frame == "refuse":
+        raise ValueError(f"it has {frames_of(header)} frames; choose one with data.frame=middle or first")
+    index = frames_of(header) // 2 if frame != "first" else 0
     shown = _shown(_stored_values(path, header, index), header, index, window, clip_strays)
-    guesses: list[Remark] = [Flag.FRAMES] if _frames(header) > 1 and frame is None else []
+    guesses: list[Remark] = [Flag.FRAMES] if frames_of(header) > 1 and frame is None else []
     return Opened(
         Image.fromarray(shown), guesses, aspect=_aspect(header, index), spacing=_spacing(header, index)
     )
 
 
-def measured_values(path: File, header: Any) -> np.ndarray:
-    """A one-frame file's values in its modality's units, such as Hounsfield's."""
-    return _rescaled(_stored_values(path, header, 0), header, 0)
+def measured_frames(path: File, header: Any) -> Iterator[np.ndarray]:
+    """Yield each frame in its modality's units, such as Hounsfield's, with NaN where it is padding."""
+    frames = _stored_values(path, header, None).reshape(frames_of(header), header.Rows, header.Columns)
+    for index, stored in enumerate(frames):
+        yield np.where(_padding(stored, header), np.nan, _rescaled(stored, header, index))
 
 
 def _spacing(header: Any, index: int) -> tuple[float, float] | None:
     """Only `PixelSpacing` is in the patient: the others are at the detector or on the film."""
     with suppress(TypeError, ValueError):
-        measures = _for_frame(header, index, "PixelMeasuresSequence")
+        measures = for_frame(header, index, "PixelMeasuresSequence")
         height, width = map(float, measures.get("PixelSpacing") or header.get("PixelSpacing"))
         if 0 < height < 1000 and 0 < width < 1000:
             return height, width
@@ -92,7 +120,7 @@ def _spacing(header: Any, index: int) -> tuple[float, float] | None:
 
 def _aspect(header: Any, index: int) -> float:
     """Each of these gives a pixel's height, then its width."""
-    measures = _for_frame(header, index, "PixelMeasuresSequence")
+    measures = for_frame(header, index, "PixelMeasuresSequence")
     for keyword in ("PixelSpacing", "PixelAspectRatio", "ImagerPixelSpacing", "NominalScannedPixelSpacing"):
         with suppress(TypeError, ValueError, ZeroDivisionError):  # absent or malformed, it says nothing
             height, width = measures.get(keyword) or header.get(keyword)
@@ -132,7 +160,8 @@ def _padding(values: np.ndarray, header: Any) -> np.ndarray:
     return np.zeros(values.shape, bool)
 
 
-def _stored_values(path: File, header: Any, index: int) -> np.ndarray:
+def _stored_values(path: File, header: Any, index: int | None) -> np.ndarray:
+    """Decode one frame, or with no `index` all."""
     import pydicom
     from pydicom import pixels, uid
 
@@ -141,7 +170,7 @@ def _stored_values(path: File, header: Any, index: int) -> np.ndarray:
     syntax = header.file_meta.get("TransferSyntaxUID")
     if syntax and not pixels.get_decoder(syntax).is_available:
         raise ValueError(f"its compression, {syntax.name}, needs: pip install pylibjpeg pylibjpeg-openjpeg")
-    if syntax and not syntax.is_deflated and _frames(header) > 1:  # a cine loop may be large: read one frame
+    if syntax and not syntax.is_deflated and frames_of(header) > 1:  # it may be large: read one frame
         return pixels.pixel_array(os.fspath(path), index=index, decoding_plugin=plugin_for(syntax))
     whole = pydicom.dcmread(os.fspath(path), force=True)
     if not any(name in whole for name in ("PixelData", "FloatPixelData", "DoubleFloatPixelData")):
@@ -153,8 +182,8 @@ def _stored_values(path: File, header: Any, index: int) -> np.ndarray:
     return pixels.pixel_array(whole, index=index, decoding_plugin=plugin_for(syntax))
 
 
-def _for_frame(header: Any, index: int, sequence: str) -> Any:
-    """Where a frame's rescale or window is: enhanced files keep them in functional groups."""
+def for_frame(header: Any, index: int, sequence: str) -> Any:
+    """Where a frame's rescale, window or place is: enhanced files keep them in functional groups."""
     own = header.get("PerFrameFunctionalGroupsSequence") or []
     for group in [*own[index : index + 1], *(header.get("SharedFunctionalGroupsSequence") or [])]:
         if group.get(sequence):
@@ -183,7 +212,7 @@ def _looked_up(values: np.ndarray, table: Any) -> np.ndarray:
 def _rescaled(values: np.ndarray, header: Any, index: int) -> np.ndarray:
     from pydicom import pixels
 
-    rescale = _for_frame(header, index, "PixelValueTransformationSequence")
+    rescale = for_frame(header, index, "PixelValueTransformationSequence")
     if rescale.get("ModalityLUTSequence"):
         return pixels.apply_modality_lut(values, rescale)
     slope, intercept = _first(rescale.get("RescaleSlope")), _first(rescale.get("RescaleIntercept"))
@@ -195,7 +224,7 @@ def _windowed(
 ) -> np.ndarray:
     """Rescale, then the first VOI table or window (PS3.3 C.11.2); with neither, the frame's own range."""
     values = _rescaled(values, header, index)
-    window = {} if given else _for_frame(header, index, "FrameVOILUTSequence")
+    window = {} if given else for_frame(header, index, "FrameVOILUTSequence")
     if not given and (tables := header.get("VOILUTSequence") or window.get("VOILUTSequence")):
         return _looked_up(values, tables[0])
     centre, width = given or (_first(window.get("WindowCenter")), _first(window.get("WindowWidth")))

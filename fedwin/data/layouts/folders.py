@@ -5,9 +5,12 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 
 from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.declared import MASK_WORD, SEQUENCES
+from fedwin.data.images import dicom
 from fedwin.data.labels import name_key, split_named
 from fedwin.data.listing import (
     SEPARATOR,
@@ -19,7 +22,18 @@ from fedwin.data.listing import (
     some,
     text_table,
 )
-from fedwin.data.walk import NO_IMAGE, holds_only, is_excluded, is_mask, is_nifti, stem_of, walk
+from fedwin.data.walk import (
+    NO_IMAGE,
+    first_slice,
+    holds_only,
+    is_excluded,
+    is_later_channel,
+    is_mask,
+    is_volume_file,
+    stem_of,
+    volume_masks,
+    walk,
+)
 from fedwin.errors import UserError, raise_problems
 from fedwin.words import counted
 
@@ -33,11 +47,13 @@ _MASK_FOLDER = re.compile(
     re.IGNORECASE,
 )
 _IMAGE_FOLDER = re.compile(r"(.*[_ -])?(images?|imgs?)|imagest[rs]|jpegimages", re.IGNORECASE)
-_PREFIX = re.compile(r"^(mask|seg|label|gt)[_ .-]")
+_PREFIX = re.compile(r"^(mask|seg|segmentation|labels?|gt)([_ .-]|(?=\d))")
+_MASK_WORDS = re.compile(rf"([_ .-]?{MASK_WORD})+$")
 _NUMBERED = re.compile(r"mask([_ -]?\d+)?$")  # x_mask.png and x_mask_1.png are two lesions of one image
 _IMAGE_MARK = re.compile(
-    r"_0000$|[_ .-](train(ing)?|test|val|im(age|g)?|raw|orig(inal)?|input|rgb)$|^im(age|g)[_ .-]"
-)  # what an image's name may add to its mask's: nnU-Net's first channel, 21_training.tif
+    r"_0000$|[_ .-](train(ing)?|test|val|im(age|g)?|raw|orig(inal)?|input|rgb)$"
+    rf"|[_ .-](imaging|vol(ume)?|{'|'.join(SEQUENCES)})$|^(im(age|g)|imaging|vol(ume)?)([_ .-]|(?=\d))"
+)  # what an image's name may add to its mask's: nnU-Net's first channel, 21_training.tif, volume-0.nii
 
 
 def read_tree(root: Path, passed: Passed, channels: int = 0) -> Tree:
@@ -162,13 +178,18 @@ def by_convention(
 ) -> tuple[list[Path], list[Path], dict[Path, str], list[str]]:
     """The images and masks to pair, the splits of some images, and notes on the files that are left out."""
     for image in images:
-        if image.parent.name == "imagesTr" and image.stem.endswith("_0001") and not is_nifti(image.name):
+        if (
+            image.parent.name == "imagesTr"
+            and image.stem.endswith("_0001")
+            and not is_volume_file(image.name)
+        ):
             raise UserError(
                 f"{image} is a second channel, and nnU-Net's channels are not joined. Save each case as one "
                 "picture, or keep the first channel with data.exclude=[*_000[1-9].*]."
             )
+    images, masks, notes = _without_annotations(images, masks)
     folders = {mask.parent for mask in masks}
-    names, notes, splits = {folder.name for folder in folders}, [], {}
+    names, splits = {folder.name for folder in folders}, {}
     others = {name for name in names if name.startswith("Segmentation")} - {"SegmentationClass"}
     if others and "SegmentationClass" in names:
         masks = [mask for mask in masks if mask.parent.name not in others]
@@ -199,6 +220,17 @@ def by_convention(
     return images, masks, splits, notes
 
 
+def _without_annotations(images: list[Path], masks: list[Path]) -> tuple[list[Path], list[Path], list[str]]:
+    """Keep only the image and the final mask of a case of KiTS, which has each reader's drawings too."""
+    final = {mask for mask in masks if mask.name == "segmentation.nii.gz"}
+    cases = {image.parent for image in images if image.name == "imaging.nii.gz"} & {m.parent for m in final}
+    kept = final | {case / "imaging.nii.gz" for case in cases}
+    others = {file for file in (*images, *masks) if cases and file not in kept and cases & {*file.parents}}
+    notes = [f"passed over files beside imaging and segmentation.nii.gz: {len(others)}."] if others else []
+    images, masks = ([file for file in files if file not in others] for files in (images, masks))
+    return images, masks, notes
+
+
 def _listed(root: Path, side: str) -> list[str]:
     file = root / "ImageSets" / "Segmentation" / f"{side}.txt"
     try:
@@ -212,7 +244,7 @@ def sort_files(
 ) -> tuple[list[Path], list[Path]]:
     """The images and the masks under `root`. With a `chosen` folder's name, no other holds masks."""
     folders: dict[Path, list[Path]] = {}
-    for file in map(Path, walk(root, passed, with_masks=True, channels=channels)):
+    for file in map(Path, walk(root, passed, with_masks=True, channels=min(channels, 1))):
         folders.setdefault(file.parent, []).append(file)
     images: list[Path] = []
     masks: list[Path] = []
@@ -222,9 +254,12 @@ def sort_files(
         if chosen and is_excluded(f"/{'/'.join(parts)}", [chosen]):
             masks += files
             continue
+        marked = (
+            volume_masks(map(str, files)) if channels and not _IMAGE_FOLDER.fullmatch(folder.name) else ()
+        )
         for file in files:
-            if not (named or is_mask(stem_of(file.name), stems)):
-                images.append(file)
+            if not (named or str(file) in marked or is_mask(stem_of(file.name), stems)):
+                images += [] if is_later_channel(str(file), channels) else [file]
             elif chosen:
                 passed["masks outside data.mask_folder", named[-1] if named else ""] += 1
             else:
@@ -273,6 +308,8 @@ def read_mask_folders(
 def _paired(root: Path, images: list[Path], masks: list[Path], data: DataConfig) -> Listing:
     images, masks, given, notes = by_convention(images, masks)
     found, lone = _masks_of(images, masks)
+    if data.volume_channels:
+        lone = _pair_volumes(found, lone)
     columns: dict[str, list[str]] = {"path": [], "split": [], "mask": []}
     problems, doubts = [], []
     for image, own in found.items():
@@ -331,6 +368,40 @@ def _masks_of(images: list[Path], masks: list[Path]) -> tuple[dict[Path, list[Pa
         if not owners:
             lone.append(mask)
     return found, lone
+
+
+def _pair_volumes(found: dict[Path, list[Path]], lone: list[Path]) -> list[Path]:
+    """Give volumes the masks that do not have their names, and return the masks that are left.
+
+    A DICOM segmentation names its series, whatever the files are called. A volume that is alone in its
+    folder takes the masks in that folder, or those that have the folder's name.
+    """
+    drawn_on = {mask: dicom.segmented_series(mask) for mask in {*lone, *chain(*found.values())}}
+    series: dict[str, list[Path]] = {}
+    for image in found if any(drawn_on.values()) else ():
+        series.setdefault(dicom.text_of(first_slice(str(image)), "SeriesInstanceUID"), []).append(image)
+    owners = {mask: series[uid][0] for mask, uid in drawn_on.items() if uid and len(series.get(uid, [])) == 1}
+    for image, own in found.items():
+        found[image] = [mask for mask in own if mask not in owners]
+    for mask in sorted(owners):
+        found[owners[mask]].append(mask)
+    lone = [mask for mask in lone if mask not in owners]
+    counts = Counter(image.parent for image in found)
+    alone = {image.parent: image for image, own in found.items() if not own and counts[image.parent] == 1}
+    alone |= {image: image for image, own in found.items() if not own and image.is_dir()}
+    beside = {mask for mask in lone if mask.parent in alone and _is_of_case(mask, alone[mask.parent])}
+    for mask in sorted(beside):
+        found[alone[mask.parent]].append(mask)
+    by_name, left = _masks_of([*alone], [mask for mask in lone if mask not in beside])
+    for folder, image in alone.items():
+        found[image] += by_name[folder]
+    return left
+
+
+def _is_of_case(mask: Path, image: Path) -> bool:
+    """Whether the mask's name is only a word such as `seg`, or that after the start of the image's."""
+    case = _MASK_WORDS.sub("", stem_of(mask.name).casefold())
+    return not case or bool(re.match(rf"{re.escape(case)}[_ .-]", image.name.casefold()))
 
 
 def _nearest(mask: Path, images: list[Path]) -> list[Path]:

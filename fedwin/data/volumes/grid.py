@@ -6,7 +6,7 @@ Arrays are [channels, z, y, x], and keys are [x, y, z].
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fedwin.configs.data_schema import DataConfig
+from fedwin.data.remarks import Remark
 
 CT_WINDOW = (0.0, 2000.0)  # unless `data.window` is set: from air to bone
 
@@ -21,6 +22,7 @@ Shape = tuple[int, ...]
 
 MOST_VOXELS = 2**28  # over all channels: 512 x 512 x 1024
 STANDARD = "SAR"  # the directions in which z, y and x grow
+FROM_LPS = np.diag([-1.0, -1, 1, 1])  # from the millimetres of DICOM and ITK
 _SAME_PLACE = 0.05  # of a voxel
 _AVERAGED_FROM = 3  # an axis that shrinks so many times would lose whole voxels to interpolation
 
@@ -81,10 +83,16 @@ class Grid:
         between = np.linalg.solve(other.affine, self.affine)
         return indices @ between[:3, :3].T + between[:3, 3]
 
-    def matches(self, other: "Grid") -> bool:
+    def matches(self, other: "Grid", within: float = _SAME_PLACE) -> bool:
         corners = np.array([*itertools.product(*((0, count - 1) for count in self.shape))])
         moved = np.abs(self.indices_in(other, corners) - corners).max()
-        return self.shape == other.shape and bool(moved < _SAME_PLACE)
+        return self.shape == other.shape and bool(moved < within)
+
+    def is_cut_from(self, other: "Grid") -> bool:
+        """Whether its voxels are the other's, in a box of another size."""
+        affine = other.affine.copy()
+        affine[:, 3] = other.affine @ [*self.indices_in(other, np.zeros(3)).round(), 1]
+        return self.matches(Grid(self.shape, affine))
 
 
 def check_voxels(shape: Sequence[int], what: str = "it is", remedy: str = "crop it") -> None:
@@ -149,5 +157,9 @@ class Scan:
 
     values: np.ndarray
     grid: Grid
-    placed: bool = True  # False if the file says nothing of its orientation
+    remarks: list[Remark] = field(default_factory=list)
     modality: str = ""  # DICOM's
+    qform: Grid | None = None  # a NIfTI file's, where it contradicts the sform
+    planes: np.ndarray | None = None  # where the slices of an uneven series lie, along the grid's last axis
+    scaling: tuple[float, float] = (1, 0)  # the slope and intercept that have been applied
+    segments: dict[int, str] = field(default_factory=dict)  # the name of each value, in a segmentation

@@ -1,51 +1,36 @@
-"""Reading a volume and its masks, from NIfTI files or from a folder of DICOM slices."""
+"""Reading a volume's channels and its masks, whatever their formats, onto one grid."""
 
 import gzip
 import io
-import math
+import itertools
 import re
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedwin.configs.data_schema import MOST_MASK_CLASSES
-from fedwin.configs.defaults import DATASET_FILE, declared_channels
+from fedwin.configs.declared import DATASET_FILE, Declared, kinds_of
 from fedwin.data.images import dicom
 from fedwin.data.images.reader import unreadable
+from fedwin.data.labels import name_key
 from fedwin.data.listing import SEPARATOR, some
-from fedwin.data.remarks import Flag, Remark
-from fedwin.data.volumes.grid import (
-    Grid,
-    Scan,
-    Shape,
-    VolumeSteps,
-    check_voxels,
-    moved,
-    oriented,
-    resized,
-    sides,
-)
-from fedwin.data.walk import files_in, is_nifti, is_slice, parts_of
+from fedwin.data.remarks import Flag, Remark, Segment
+from fedwin.data.volumes.files import header_of, read_file
+from fedwin.data.volumes.grid import Grid, Scan, VolumeSteps, check_voxels, moved, oriented, resized, sides
+from fedwin.data.volumes.series import read_segmentation, read_series
+from fedwin.data.walk import CONTOURS, FORMATS, channel_names, holds_voxels, parts_of
 from fedwin.errors import require_extra
 from fedwin.words import counted
-
-_MILLIMETRES = {1: 1000.0, 3: 0.001}  # in a metre and a micron, by the header's code
-_GZIP, _LONGEST_HEADER = b"\x1f\x8b", 540
-
-_FROM_LPS = np.diag([-1.0, -1, 1, 1])
-_SAME_PLACE = 0.01  # mm
-_UNEVEN = 0.1  # of the usual step between slices
 
 MR_PERCENTILES = (0.5, 99.5)  # become 0 and 1
 BRIGHTEST = 4.0  # in MRI a small bright lesion lies above 1, and is kept
 _AIR, _FAT = -1100, -90  # Hounsfield units, between which much of any CT lies, and next to no MRI
+_DENSEST, _FLAT = 4000, 0.05  # Hounsfield units above any tissue's, and a share of the window
 _STRAY = 0.01  # of the voxels
 _MOST_MASK_VALUES, _VOXELS_SEEN = 4, 100_000
 _IF_4D = (
@@ -55,51 +40,8 @@ _IF_4D = (
 
 _MOST_OUTSIDE = 0.01  # of a mask's structure
 _VOXELS_TRIED = 10_000
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[Any]:
-    """With its header read, and nothing else. Browsers unpack a .nii.gz and keep its name."""
-    import nibabel
-    from nibabel.spatialimages import HeaderDataError
-
-    if not Path(path).is_file():
-        raise ValueError("it is missing, or no file")
-    with Path(path).open("rb") as stored:
-        file = gzip.GzipFile(fileobj=stored) if stored.peek(2).startswith(_GZIP) else stored
-        try:
-            start = file.read(_LONGEST_HEADER)
-            kinds = nibabel.Nifti1Image, nibabel.Nifti2Image
-            kind = next((kind for kind in kinds if kind.header_class.may_contain_header(start)), None)
-            if kind is None:
-                raise ValueError("it is empty, truncated or not NIfTI; copy it again")
-            yield kind.from_file_map(kind.make_file_map({"image": file}), mmap=False)
-        except (HeaderDataError, OSError, EOFError, zlib.error) as error:
-            raise ValueError("it is truncated or damaged; copy it again") from error
-
-
-def _grid(image: Any) -> Grid:
-    affine = np.array(image.affine, np.float64)
-    affine[:3] *= _MILLIMETRES.get(int(image.header["xyzt_units"]) & 7, 1.0)
-    if not (np.isfinite(affine).all() and np.linalg.matrix_rank(affine[:3, :3]) == 3):
-        raise ValueError("its affine gives its voxels no size or direction; export it again")
-    shape: Shape = (*map(int, image.shape), 1, 1)[:3]
-    return Grid(shape, affine)
-
-
-def read_nifti(path: str, channels: int, if_4d: str) -> Scan:
-    """The file may have a fourth axis only if that is as long as `channels`. `if_4d` is the remedy."""
-    with _opened(path) as image:
-        grid, frames = _grid(image), math.prod(map(int, image.shape[3:]))
-        if frames not in (1, channels):
-            raise ValueError(f"it is 4D ({sides(image.shape)}). {if_4d}")
-        check_voxels(image.shape)
-        if image.get_data_dtype().kind not in "buif" or min(image.shape) < 1:
-            raise ValueError("it holds colours, complex numbers or nothing, and not intensities")
-        values = image.get_fdata(dtype=np.float32).reshape(*grid.shape, frames)
-        image.file_map["image"].fileobj.read(1)  # nibabel stops before gzip's checksum
-    placed = bool(image.header["sform_code"] or image.header["qform_code"])
-    return Scan(np.moveaxis(values, -1, 0), grid, placed)
+_WHOLE, _MOST_ROUNDING = 0.01, 0.3  # how far a class may lie from its number, and in a file with a slope
+_UNNAMED = re.compile(r"(segment|label)?[_ -]*\d*", re.IGNORECASE)
 
 
 def mask_file(mask: np.ndarray, affine: np.ndarray, like: str | None) -> bytes:
@@ -114,114 +56,16 @@ def mask_file(mask: np.ndarray, affine: np.ndarray, like: str | None) -> bytes:
             image.set_qform(None)
         image.header.set_xyzt_units("mm")
     else:  # and none of its texts, which may name the patient
-        with _opened(like) as source:
-            image = type(source)(mask, None)
+        source = header_of(like)[0]
+        kind = nibabel.Nifti2Image if isinstance(source, nibabel.Nifti2Header) else nibabel.Nifti1Image
+        image = kind(mask, None)
         placing = ("pixdim", "xyzt_units", "qform_code", "sform_code", "quatern_", "qoffset_", "srow_")
-        for key in (key for key in source.header if key.startswith(placing)):
-            image.header[key] = source.header[key]
+        for key in (key for key in source if key.startswith(placing)):
+            image.header[key] = source[key]
     content = io.BytesIO()
     with gzip.GzipFile(fileobj=content, mode="wb", compresslevel=3, mtime=0) as file:
         image.to_stream(file)
     return content.getvalue()
-
-
-def read_series(folder: str) -> Scan:
-    headers = _headers(folder)
-    first = next(iter(headers.values()))
-    check_voxels((first.Columns, first.Rows, len(headers)))
-    files, grid = _arranged(headers)
-    values = np.empty((len(files), first.Rows, first.Columns), np.float32)
-    for place, file in enumerate(files):
-        try:
-            values[place] = dicom.measured_values(file, headers[file])
-        except Exception as error:  # decoders raise almost anything on a damaged file
-            raise ValueError(f"its slice {Path(file).name} is truncated or unreadable ({error})") from error
-    return Scan(values.T[None], grid, modality=str(first.get("Modality", "")))
-
-
-def _headers(folder: str) -> dict[str, Any]:
-    """Those of the slices. Reports and plans may lie beside them."""
-    files = files_in(folder)
-    headers = {file: _header(file) for file in filter(is_slice, files)}
-    if not headers:
-        raise ValueError("it is a folder with no DICOM slice in it")
-    series = {header.get("SeriesInstanceUID"): Path(file).name for file, header in headers.items()}
-    if len(series) > 1:
-        examples = " and ".join([*series.values()][:2])
-        raise ValueError(
-            f"it holds {len(series)} series, as those of {examples}; give each a folder of its own"
-        )
-    names = {_unnumbered(file) for file in headers}
-    for file in files:  # a slice at either end would leave no gap
-        if (file.lower().endswith(".dcm") or _unnumbered(file) in names) and not dicom.is_dicom(file):
-            raise _damaged(file)
-    for file, header in headers.items():
-        name = Path(file).name
-        if int(header.get("NumberOfFrames") or 1) > 1 or header.get("SamplesPerPixel", 1) > 1:
-            raise ValueError(f"{name} has several frames or colours; convert it to NIfTI, as with dcm2niix")
-        for key in ("ImagePositionPatient", "ImageOrientationPatient", "PixelSpacing"):
-            if not header.get(key):
-                raise ValueError(f"its slice {name} has no {key}, so its place is unknown")
-    return headers
-
-
-def _header(file: str) -> Any:
-    try:
-        if (header := dicom.header_of(file)).get("Rows") and header.get("Columns"):
-            return header
-    except Exception as error:  # as in decoding
-        raise _damaged(file) from error
-    raise _damaged(file)
-
-
-def _damaged(file: str) -> ValueError:
-    return ValueError(f"its slice {Path(file).name} is truncated or damaged; copy it again")
-
-
-def _unnumbered(file: str) -> str:
-    return re.sub(r"\d+", "0", Path(file).name)
-
-
-def _arranged(headers: dict[str, Any]) -> tuple[list[str], Grid]:
-    """The files in order, and the grid of [column, row, slice] (PS3.3 C.7.6.2.1.1)."""
-    files = list(headers)
-    planes = np.array(
-        [[*h.ImageOrientationPatient, *h.PixelSpacing, h.Rows, h.Columns] for h in headers.values()], float
-    )
-    if (odd := np.abs(planes - np.median(planes, axis=0)).max(axis=1) > 1e-3).any():
-        raise ValueError(
-            f"{Path(files[odd.argmax()]).name} differs from the other slices in its direction or size, "
-            "as a localiser does; move it out"
-        )
-    across, down, (height, width, rows, columns) = np.split(planes[0], [3, 6])
-    positions = np.array([header.ImagePositionPatient for header in headers.values()], float)
-    order = np.argsort(positions @ np.cross(across, down), kind="stable")
-    files, positions = [files[place] for place in order], positions[order]
-    if len(files) < 2:
-        raise ValueError("it holds one slice; a volume needs a folder with all the slices of its series")
-    _check_steps([Path(file).name for file in files], np.diff(positions, axis=0))
-    affine = np.eye(4)
-    step = (positions[-1] - positions[0]) / (len(files) - 1)
-    affine[:3] = np.column_stack([across * width, down * height, step, positions[0]])
-    if np.linalg.matrix_rank(affine[:3, :3]) < 3:
-        raise ValueError("its headers give its voxels no size or direction")
-    return files, Grid((int(columns), int(rows), len(files)), _FROM_LPS @ affine)
-
-
-def _check_steps(names: list[str], steps: np.ndarray) -> None:
-    lengths = np.linalg.norm(steps, axis=1)
-    if lengths[at := int(lengths.argmin())] < _SAME_PLACE:
-        raise ValueError(
-            f"{names[at]} and {names[at + 1]} lie at one position, as in a time series, several echoes or a "
-            "copied file; keep one slice a position"
-        )
-    usual = np.argsort(lengths)[(len(lengths) - 1) // 2]
-    away = np.linalg.norm(steps - steps[usual], axis=1)
-    if away[at := int(away.argmax())] > _UNEVEN * lengths[usual]:
-        raise ValueError(
-            f"a slice is missing, or their spacing changes: {names[at]} and {names[at + 1]} are "
-            f"{lengths[at]:.3g} mm apart, and others {lengths[usual]:.3g} mm"
-        )
 
 
 @dataclass
@@ -232,6 +76,8 @@ class OpenVolume:
     grid: Grid
     stored: Grid
     remarks: list[Remark]
+    qform: Grid | None  # this and `planes` are those of `Scan`
+    planes: np.ndarray | None
 
 
 def require_libraries() -> None:
@@ -252,19 +98,24 @@ def open_volume(path: str, steps: VolumeSteps) -> OpenVolume:
     require_libraries()
     with reading(path):
         parts, wanted = parts_of(path, len(steps.channels)), [*steps.channels]
-        declared = declared_channels(Path(parts[0]).parent.parent)
-        if declared not in (None, ["ct" if kind == "ct" else "mr" for kind in wanted]):
-            raise ValueError(f"its {DATASET_FILE} calls for data.volumes.channels={_listed(declared or [])}")
+        declared = Declared.above(parts[0])
+        kinds = kinds_of(channel_names(parts, declared)) if declared.channels else []
+        if kinds and (len(kinds) != len(wanted) or ("ct", "mr") in zip(kinds, wanted, strict=True)):
+            raise ValueError(
+                f"its {DATASET_FILE} calls for data.volumes.channels={_listed(kinds)}, "
+                "or for other in the place of a ct that is none"
+            )
         if len(parts) not in (1, len(wanted)):
             raise ValueError(
                 f"it has {counted(len(parts), 'file')}, and data.volumes.channels={_listed(wanted)}"
             )
-        first, *others = (_open_part(part, wanted, place, len(parts)) for place, part in enumerate(parts))
+        first, *others = (_open_part(part, steps, place, len(parts)) for place, part in enumerate(parts))
         for part, other in zip(parts[1:], others, strict=True):
             if not other.grid.matches(first.grid):
                 raise ValueError(f"its channel {part} lies on another grid; register the sequences first")
         first.remarks += [remark for other in others for remark in other.remarks]
-        if declared or steps.window[0] >= steps.window[1] / 2:  # CT is vouched for, or has no negative value
+        is_vouched_for = kinds and ("mr", "ct") not in zip(kinds, wanted, strict=True)
+        if is_vouched_for or steps.window[0] >= steps.window[1] / 2:  # or the window has no negative value
             first.remarks = [Flag.UNLIKE_CT if one == Flag.NOT_CT else one for one in first.remarks]
         if others:
             first.values = torch.cat([first.values, *(other.values for other in others)])
@@ -278,12 +129,13 @@ def open_volume(path: str, steps: VolumeSteps) -> OpenVolume:
         return first
 
 
-def _open_part(path: str, kinds: list[str], place: int, parts: int) -> OpenVolume:
+def _open_part(path: str, steps: VolumeSteps, place: int, parts: int) -> OpenVolume:
+    kinds = [*steps.channels]
     scan = _scan(path, len(kinds) // parts)
     check_voxels((*scan.values.shape[1:], parts))
     if scan.modality in ("CT", "MR") and (scan.modality == "CT") != (kinds[place] == "ct"):
         raise ValueError(f"it is {scan.modality}, and data.volumes.channels={_listed(kinds)}")
-    found: list[Remark] = [] if scan.placed else [Flag.UNPLACED]
+    found = scan.remarks
     for channel, kind in zip(scan.values, kinds[place:], strict=False):
         if not (finite := np.isfinite(channel)).all():  # some tools write NaN outside the body
             if not finite.any():
@@ -294,9 +146,20 @@ def _open_part(path: str, kinds: list[str], place: int, parts: int) -> OpenVolum
             found.append(Flag.LIKE_CT)
         if kind == "ct" and scan.modality != "CT" and channel.min() >= 0:
             found.append(Flag.NOT_CT)
+        elif kind == "ct" and scan.modality != "CT" and _is_like_pet(channel, steps.window[1]):
+            found.append(Flag.UNLIKE_CT)
         if _is_like_mask(channel):
             found.append(Flag.LIKE_A_MASK)
-    return OpenVolume(*oriented(torch.from_numpy(scan.values), scan.grid), scan.grid, found)
+    values, grid = oriented(torch.from_numpy(scan.values), scan.grid)
+    return OpenVolume(values, grid, scan.grid, found, scan.qform, scan.planes)
+
+
+def _is_like_pet(values: np.ndarray, width: float) -> bool:
+    """Whether it has neither air nor fat, and a window of this width leaves it flat or far overexposed."""
+    if values.min() <= _FAT:
+        return False
+    low, high = np.percentile(values, MR_PERCENTILES)
+    return bool(high - low < _FLAT * width or high > _DENSEST)
 
 
 def _is_like_ct(values: np.ndarray) -> bool:
@@ -309,11 +172,11 @@ def _is_like_mask(values: np.ndarray) -> bool:
 
 
 def _scan(path: str, channels: int) -> Scan:
-    if Path(path).is_dir():
-        return read_series(path)
-    if not is_nifti(path):
-        raise ValueError("a volume is a .nii or .nii.gz file, or a folder of DICOM slices")
-    return read_nifti(path, channels, _IF_4D)
+    if holds_voxels(path):
+        return read_file(path, channels, _IF_4D)
+    if not (Path(path).is_dir() or dicom.is_dicom(path)):
+        raise ValueError(f"a volume is a file of {FORMATS}, or a DICOM series")
+    return read_series(path)
 
 
 def as_seen(volume: OpenVolume, steps: VolumeSteps) -> np.ndarray:
@@ -351,21 +214,80 @@ def read_mask(cell: str, image: OpenVolume, meaning: Mapping[int, int]) -> tuple
     return joined, found
 
 
+def _mask_scan(path: str, image: OpenVolume) -> Scan:
+    if holds_voxels(path):
+        return read_file(path, 1, "A mask holds one class number for each voxel")
+    kind = "" if Path(path).is_dir() or not dicom.is_dicom(path) else dicom.kind_of(path)
+    if kind == dicom.STRUCTURE_SET:
+        raise ValueError(f"it is one of those {CONTOURS}")
+    if kind not in dicom.SEGMENTATIONS:
+        raise ValueError(f"a volume's mask is a file of {FORMATS}, or a DICOM segmentation")
+    return read_segmentation(path, image.stored)
+
+
 def _on_image(path: str, image: OpenVolume, meaning: Mapping[int, int], found: list[Remark]) -> np.ndarray:
-    if not is_nifti(path):
-        raise ValueError("a volume's mask is a .nii or .nii.gz file")
-    scan = read_nifti(path, 1, "A mask holds one class number for each voxel")
-    classes, grid = oriented(torch.from_numpy(_classes(scan.values, meaning)), scan.grid)
-    if grid.matches(image.grid):
-        return classes[0].numpy()
+    scan = _mask_scan(path, image)
+    if scan.segments:
+        found += _number_segments(scan, Declared.above(path))
+    if scan.qform:
+        found.append(Flag.TWO_AFFINES)
+    classes = torch.from_numpy(_classes(scan, meaning))
+    stored = _voxel_for_voxel(classes, scan, image)
+    if stored is not None:
+        return oriented(stored, image.stored)[0][0].numpy()
+    classes, grid = oriented(classes, scan.grid)
     differs = f"it lies on another grid ({_described(scan.grid)}) than its image ({_described(image.stored)})"
     remedy = "save it with its image's affine"
-    if not scan.placed or Flag.UNPLACED in image.remarks or _is_blank(scan.grid) or _is_blank(image.stored):
+    is_blank = not scan.segments and (_is_blank(scan.grid) or _is_blank(image.stored))
+    if is_blank or Flag.UNPLACED in (*scan.remarks, *image.remarks):
         raise ValueError(f"{differs}, and one of the two has no place in the patient; {remedy}")
     if (share := _share_outside(classes[0].numpy(), grid, image.grid)) > _MOST_OUTSIDE:
         raise ValueError(f"{differs}, with {share:.0%} of its structure outside the image; {remedy}")
-    found.append(Flag.RESAMPLED)
-    return moved(classes, grid, image.grid, "nearest")[0].byte().numpy()
+    if not (scan.segments and grid.is_cut_from(image.grid)):
+        found.append(Flag.RESAMPLED)
+    if image.planes is None or scan.modality != "SEG":
+        return moved(classes, grid, image.grid, "nearest")[0].byte().numpy()
+    drawn = moved(classes, grid, image.stored, "nearest")[..., image.planes.round().astype(int)]
+    return oriented(_spread(drawn, image.planes), image.stored)[0][0].byte().numpy()
+
+
+def _voxel_for_voxel(classes: Tensor, scan: Scan, image: OpenVolume) -> Tensor | None:
+    """Return the mask in its image's stored order, if it was drawn on the image's own voxels.
+
+    Some tools place a file by its qform, and converters stack an uneven series as if it were even.
+    """
+    pairs = itertools.product(
+        filter(None, (scan.grid, scan.qform)), filter(None, (image.stored, image.qform))
+    )
+    planes = None if scan.modality == "SEG" else image.planes
+    for own, its in sorted(pairs, key=lambda pair: not pair[0].matches(pair[1])):  # a mirrored box fits too
+        turned, grid = oriented(classes, own, its.axes)
+        if grid.matches(its):
+            return turned
+        if planes is not None and grid.shape == (*its.shape[:2], len(planes)):
+            return _spread(turned, planes)
+    return None
+
+
+def _spread(classes: Tensor, planes: np.ndarray) -> Tensor:
+    """From the slices of an uneven series to the even ones, each of which takes the nearest."""
+    even = np.arange(round(planes[-1]) + 1)
+    return classes[..., np.abs(even[:, None] - planes).argmin(axis=1)]
+
+
+def _number_segments(scan: Scan, declared: Declared) -> list[Remark]:
+    """Give each segment the value that `declared` has for its name, and return names and values."""
+    labels = {name_key(name): values[0] for name, values in declared.labels.items() if len(values) == 1}
+    stored, found = scan.values.copy(), list[Remark]()
+    for value, name in scan.segments.items():
+        number = labels.get(name_key(name), value)
+        if name_key(name) not in labels and number in labels.values() and not _UNNAMED.fullmatch(name):
+            raise ValueError(
+                f"its segment {name!r} is not among the labels of its {DATASET_FILE}; name it there"
+            )
+        scan.values[stored == value] = number
+        found += [] if _UNNAMED.fullmatch(name) else [Segment(name, number)]
+    return found
 
 
 def _is_blank(grid: Grid) -> bool:
@@ -385,12 +307,23 @@ def _share_outside(classes: np.ndarray, grid: Grid, image: Grid) -> float:
     return float(outside.mean()) if len(marked) else 0.0
 
 
-def _classes(values: np.ndarray, meaning: Mapping[int, int]) -> np.ndarray:
+def _classes(scan: Scan, meaning: Mapping[int, int]) -> np.ndarray:
+    values, (slope, intercept) = scan.values, scan.scaling
     values[np.isnan(values)] = 0  # as SPM marks the background
     stored = np.unique(values[values != 0])
-    if not (np.abs(stored - np.rint(stored)) < 0.01).all():
+    nearest = np.rint(stored)
+    is_scaled = scan.scaling != (1, 0)
+    are_rounded = is_scaled and len({*nearest}) == len(stored)  # and not blended: a class has one value
+    within = max(_WHOLE, min(abs(slope), _MOST_ROUNDING) if are_rounded else 0)
+    are_whole = (np.abs(stored - nearest) < within).all()
+    if is_scaled and not (are_whole and (meaning or (nearest >= 0).all())):
+        raise ValueError(
+            f"with its header's slope of {slope:.3g} and intercept of {intercept:.3g}, its values are not "
+            "whole numbers from 0; save its classes with no scaling"
+        )
+    if not are_whole:
         raise ValueError("its values are not whole numbers; resample masks by nearest neighbour")
-    numbers = sorted({*map(round, stored.tolist())})
+    numbers = sorted({*map(round, stored.tolist())} - {0})
     if not meaning:
         meaning = {255: 1} if numbers == [255] else {number: number for number in range(MOST_MASK_CLASSES)}
     if unknown := [number for number in numbers if number and number not in meaning]:
