@@ -97,7 +97,7 @@ class VolumesConfig(Keys):
     """How CT and MRI volumes are read. x runs from left to right, y from back to front, and z upwards."""
 
     enabled: bool = False
-    """Read 3D volumes. It is on unasked where `data.path` holds NIfTI files."""
+    """Read 3D volumes. It is on unasked where `data.path` holds NIfTI, NRRD, MetaImage or MGH files."""
     channels: Channels = field(default_factory=lambda: ["mr"])
     """Each channel's kind: `mr` and `other` are scaled for each volume, and `ct` by `data.window`."""
     spacing: Spacing = field(default_factory=lambda: [1.0, 1.0, 3.0])

@@ -5,17 +5,17 @@ files' names; then `for_weights`, which looks up what comes with the model's and
 nodes and bundles need look nothing up. A new run that names no method gets `default_method`.
 """
 
+import glob
 import itertools
-import json
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fedwin.configs.data_schema import MOST_MASK_CLASSES
+from fedwin.configs.declared import VOLUME_SUFFIX, Declared, kinds_of, usual_sequences
 from fedwin.configs.hub import Published, is_plug_in, known_source, look_up, probe_wording
 from fedwin.configs.schema import (
     DEFAULT_BACKBONE,
@@ -27,13 +27,10 @@ from fedwin.configs.schema import (
     is_local,
 )
 from fedwin.configs.typed import validate
-from fedwin.errors import UserError, os_errors
-from fedwin.files import read_small
+from fedwin.errors import UserError
 from fedwin.trees import Tree, flatten, nested, read_yaml
 
-DATASET_FILE = "dataset.json"  # of the Medical Segmentation Decathlon and nnU-Net
-
-_NIFTI = re.compile(r"\.nii\b", re.IGNORECASE)
+_VOLUME = re.compile(rf"{VOLUME_SUFFIX}\b", re.IGNORECASE)
 _PICTURE = re.compile(r"\.(jpe?g|png|tiff?|bmp|p[pgbn]m|webp|gif|jp2|dcm|dicom|ima)\b", re.IGNORECASE)
 _FILES_SEEN, _MANIFEST_BYTES = 500, 1 << 16
 
@@ -68,7 +65,7 @@ _LOOKED_UP = ("architecture", "mean", "std", "weights_sha256")
 
 
 def for_volumes(keys: Tree, *, masks: bool) -> Tree:
-    """Return the dotted defaults for volumes if the dotted `keys` ask for those, or name NIfTI files."""
+    """Return the dotted defaults for volumes if the dotted `keys` ask for those, or name their files."""
     held_out = [*map(str, keys["held_out"])] if isinstance(keys.get("held_out"), list) else []
     paths = [
         Path(os.path.expanduser(value))  # noqa: PTH111  (Path.expanduser raises on "~name")
@@ -79,13 +76,21 @@ def for_volumes(keys: Tree, *, masks: bool) -> Tree:
         and value
     ]
     enabled = keys.get("data.volumes.enabled")
-    if not (any(map(_holds_nifti, paths)) if enabled is None else enabled):
+    if not (any(map(_holds_volumes, paths)) if enabled is None else enabled):
         return {}
-    declared = (declared_channels(folder) for path in paths for folder in _site_folders(path, held_out))
-    channels = keys.get("data.volumes.channels") or next(filter(None, declared), ["mr"])
+    declared = [Declared.of(folder) for path in paths for folder in _site_folders(path, held_out)]
+    names = next((one.channels for one in declared if one.channels), [])
+    if masks and not names:
+        folders = [path for path in paths if not glob.glob("manifest.*", root_dir=path)]  # noqa: PTH207
+        names = usual_sequences([file for path in folders for file in _first_files(path, held_out)])
+        names = names if len(names) > 1 else []
+    channels = keys.get("data.volumes.channels") or kinds_of(names) or ["mr"]
     defaults: Tree = {"data.volumes.enabled": True, "data.volumes.channels": channels}
     if masks:
         defaults["train.epochs"] = 4  # an epoch takes one patch of each volume
+        regions = next((one.regions for one in declared if one.regions), None)
+        if regions and not any(key.startswith(("data.structures", "data.mask_values")) for key in keys):
+            defaults["data.structures"] = regions
     else:
         defaults["data.volumes.patch"] = [64, 64, 32]
     if keys.get("model._target_") or keys.get("model.name", "unet") not in ("unet", "small"):
@@ -96,35 +101,6 @@ def for_volumes(keys: Tree, *, masks: bool) -> Tree:
     return defaults
 
 
-def declared_channels(folder: Path) -> list[str] | None:
-    """Return the kind of each channel by the folder's `dataset.json`, if it has one that names them."""
-    stored = _dataset(folder)
-    with suppress(ValueError, TypeError, AttributeError):
-        names = stored.get("channel_names") or stored.get("modality")
-        return ["ct" if names[key].strip().lower() == "ct" else "mr" for key in sorted(names, key=int)]
-    return None
-
-
-def declared_void(folder: Path) -> int | None:
-    """Return the mask value that the folder's `dataset.json` says to ignore."""
-    stored = _dataset(folder)
-    with suppress(ValueError, TypeError, KeyError, OverflowError):
-        return min(int(stored["labels"]["ignore"]), MOST_MASK_CLASSES)
-    return None
-
-
-def _dataset(folder: Path) -> Any:
-    path, remedy = folder / DATASET_FILE, "Copy it again, or remove it."
-    if not os.path.exists(path):  # noqa: PTH110  (Path.exists raises where it may not look)
-        return {}
-    with os_errors(f"Cannot read {path}", remedy):
-        content = read_small(path)
-    try:
-        return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise UserError(f"{path} is damaged: it is not JSON. {remedy}") from error
-
-
 def _site_folders(path: Path, held_out: Collection[str]) -> list[Path]:
     unseen = {name.casefold() for name in held_out}
     with suppress(OSError):
@@ -132,23 +108,27 @@ def _site_folders(path: Path, held_out: Collection[str]) -> list[Path]:
     return []
 
 
-def _holds_nifti(path: Path) -> bool:
-    """Whether most of the first files that a manifest or a folder names are NIfTI."""
+def _holds_volumes(path: Path) -> bool:
+    """Whether most of the first files that a manifest or a folder names are volumes."""
     with suppress(OSError):
         manifest = next(filter(Path.is_file, (path, path / "manifest.csv", path / "manifest.tsv")), None)
         if manifest and manifest.suffix.lower() != ".xlsx":
             with manifest.open("rb") as file:
                 names = file.read(_MANIFEST_BYTES).replace(b"\0", b"").decode("latin-1")  # ASCII will do
         else:
-            names = "\n".join(itertools.islice(_file_names(path.parent if manifest else path), _FILES_SEEN))
-        return len(_NIFTI.findall(names)) > len(_PICTURE.findall(names))
+            names = "\n".join(file.name for file in _first_files(path.parent if manifest else path, ()))
+        return len(_VOLUME.findall(names)) > len(_PICTURE.findall(names))
     return False
 
 
-def _file_names(root: Path) -> Iterator[str]:
-    for _, folders, files in itertools.islice(os.walk(root, followlinks=True), _FILES_SEEN):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        yield from sorted(files)
+def _first_files(root: Path, held_out: Collection[str]) -> list[Path]:
+    unseen, found = {name.casefold() for name in held_out}, list[Path]()
+    for folder, folders, files in itertools.islice(os.walk(root, followlinks=True), _FILES_SEEN):
+        folders[:] = sorted(name for name in folders if name[0] != "." and name.casefold() not in unseen)
+        found += [Path(folder, name) for name in sorted(files)[: _FILES_SEEN - len(found)]]
+        if len(found) == _FILES_SEEN:
+            break
+    return found
 
 
 @dataclass(frozen=True)

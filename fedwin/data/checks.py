@@ -25,6 +25,7 @@ from fedwin.data.labels import (
 )
 from fedwin.data.listing import some
 from fedwin.data.masks import without_void
+from fedwin.data.names import name_problems, names_disagree
 from fedwin.data.remarks import MASK_LIKE, MOST_LIKE_MASKS, ODD_FILES, Flag, Meaning, of_kind
 from fedwin.data.site import Site, lost_structures, own_doubts, shared_doubts
 from fedwin.data.walk import NO_IMAGE
@@ -41,8 +42,8 @@ Ids = Callable[[list[str]], str]  # how a message gives patients' ids
 
 _REMEDY = f"Say what each means with data.mask_values, or {site_key('SITE', 'mask_values')}."
 _NOTES = {
-    Flag.VOID: "255 beside class numbers is taken for void, and is neither trained on nor scored. If it is "
-    "a class, set data.mask_values",
+    Flag.VOID: "255 beside class numbers is taken for void, as is the ignore label of a dataset.json, and is "
+    "neither trained on nor scored. If it is a class, set data.mask_values",
     Flag.SOFT_EDGE: "a thin line of 128 is taken for a soft edge, and joins the structure. "
     "data.snap_masks=true says so; if it is a class, set data.mask_values",
     Flag.RESAMPLED: "the grid is not the image's, so the mask is resampled to it by nearest neighbour",
@@ -213,6 +214,7 @@ def decoded_problems(sites: list[Site]) -> Iterator[str]:
     for site in sites:
         yield from (f"{site.name}: {problem}" for problem in _pixel_problems(site))
     yield from masks_disagree(sites)
+    yield from name_problems(sites)
     shown = {site.name: set(site.mask_counts) for site in sites if site.has_masks and not site.synthetic}
     for name, own in shown.items():
         if absent := sorted(set().union(*shown.values(), [1]) - own):
@@ -305,6 +307,7 @@ def warn_of_data(federation: Federation) -> list[str]:
         for text in site.listing.asked:
             log.info(f"{site.name}: {text}")
     raise_problems("The masks disagree", masks_disagree([site for site in real if site.data.strict]))
+    raise_problems("The names disagree", names_disagree([site for site in real if site.data.strict]))
     warnings = [*quick_problems(federation), *decoded_notes(real), *decoded_problems(real)]
     notes = [f"{site.name}: {left_out(site)}." for site in sites if site.skipped]
     notes += vanished_classes(federation)

@@ -4,7 +4,6 @@ import os
 import re
 import warnings
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -25,7 +24,7 @@ from fedwin.data.labels import (
     tidy,
 )
 from fedwin.data.listing import SEPARATOR, Listing, some
-from fedwin.data.walk import PICTURE_SUFFIXES, files_in, is_excluded, is_slice, stem_of, suffix_of
+from fedwin.data.walk import PICTURE_SUFFIXES, first_slice, is_excluded, stem_of, suffix_of
 
 
 def fields_of(pattern: str | None) -> set[str]:
@@ -102,9 +101,7 @@ def patient_of(path: str, given: str) -> str:
     """Return the `given` patient, or else that of a DICOM file or series, or ""."""
     if given or suffix_of(path) in PICTURE_SUFFIXES:
         return given
-    with suppress(OSError):  # a series is known by its first slice
-        path = next(filter(is_slice, files_in(path)), path)
-    return patient_named(dicom.text_of(path, "PatientID"))
+    return patient_named(dicom.text_of(first_slice(path), "PatientID"))
 
 
 def _holds_two(label: str, keys: set[str]) -> bool:

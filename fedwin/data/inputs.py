@@ -21,9 +21,8 @@ from fedwin.data.cache import Cache, Decode, Decoded, cache_folder, decoding_cod
 from fedwin.data.images.pixels import Opened, looks_like_mask
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import UnreadableImage, describe, open_image
-from fedwin.data.labels import site_entries
 from fedwin.data.listing import Store
-from fedwin.data.masks import VOID, MaskReader, given_values, highest_class, without_void
+from fedwin.data.masks import VOID, MaskReader, highest_class, values_at, without_void
 from fedwin.data.remarks import GUESSES, MOST_LIKE_MASKS, Flag, Lost, Marked, Remark, Spacing
 from fedwin.data.volumes.grid import STANDARD, VolumeSteps, oriented, sides
 from fedwin.data.volumes.reader import MR_PERCENTILES, require_libraries
@@ -193,7 +192,7 @@ class VolumeInputs:
 
     def decode(self, files: SiteFiles, steps: Preprocessing) -> Decoded:
         own, folder = VolumeSteps.of(self.data, steps.window), cache_folder(self.data.cache) / "volumes"
-        meaning = given_values(site_entries(self.data.mask_values, files.site))
+        meaning = values_at(files.site, files.masks, self.data)
         rows = zip(files.paths, files.masks or [""] * len(files.paths), files.contents, strict=True)
         volumes = Volumes([Volume(path, own, folder, cell, meaning, content) for path, cell, content in rows])
         highest = highest_class(self.data)
@@ -246,7 +245,7 @@ class VolumeInputs:
     ) -> Iterator[Group]:
         """Volumes come one at a time, or all together. Their voxels wait in a private folder."""
         if not all(isinstance(source, str | Path) for source in sources):
-            raise UserError("A volume needs its affine: give a NIfTI file, or a folder of DICOM slices.")
+            raise UserError("A volume needs its affine: give its file, or a folder of DICOM slices.")
         own = VolumeSteps.of(self.data, steps.window)
         for paths in [[source] for source in sources] if size else [sources]:
             with tempfile.TemporaryDirectory() as folder:

@@ -31,6 +31,10 @@ class Store:
         """The files that hold it."""
         return [path]
 
+    def mask_files(self, path: str) -> list[str]:
+        """The files that decide how a mask is read."""
+        return [path]
+
 
 @dataclass
 class Listing:

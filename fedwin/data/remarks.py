@@ -14,6 +14,10 @@ class Flag(StrEnum):
     UNPLACED = auto()
     NOT_FINITE = auto()
     UNLIKE_CT = auto()
+    TWO_AFFINES = auto()
+    LOCALISER = auto()
+    UNEVEN = auto()
+    SHOWN_NEGATIVE = auto()
     # Of a mask
     INVERTED = auto()
     SOFT_EDGE = auto()
@@ -60,10 +64,18 @@ class Lost:
     number: int
 
 
-Remark = Flag | Spacing | Meaning | Marked | Lost
+@dataclass(frozen=True)
+class Segment:
+    """What a mask's own file calls one of its values."""
+
+    name: str
+    value: int
+
+
+Remark = Flag | Spacing | Meaning | Marked | Lost | Segment
 Kind = TypeVar("Kind")
 
-_KINDS = {kind.__name__: kind for kind in (Flag, Spacing, Meaning, Marked, Lost)}
+_KINDS = {kind.__name__: kind for kind in (Flag, Spacing, Meaning, Marked, Lost, Segment)}
 
 # Each guess stops a command, with the key that settles it.
 GUESSES: dict[Remark, str] = {
@@ -83,9 +95,17 @@ GUESSES: dict[Remark, str] = {
 }
 # Files that are read, with a warning that names them.
 ODD_FILES: dict[Remark, str] = {
-    Flag.UNPLACED: "volumes whose header gives no orientation, and which are taken as left, front, up",
+    Flag.UNPLACED: "volumes whose header gives no orientation, so that their sides are a guess",
     Flag.NOT_FINITE: "volumes with NaN or infinite voxels, which get the lowest value",
-    Flag.UNLIKE_CT: "volumes that are taken for CT and have no negative Hounsfield unit",
+    Flag.UNLIKE_CT: "volumes with a channel that is taken for CT and has no negative Hounsfield unit of air "
+    "or fat. If it is PET or MRI, call it other in data.volumes.channels",
+    Flag.TWO_AFFINES: "volumes whose two affines, the qform and the sform, differ in the image or in its "
+    "mask. The sform is used, unless only a qform puts the mask on its image's voxels. Check their sides, "
+    "and save them with one affine",
+    Flag.LOCALISER: "series with a localiser, which is left out",
+    Flag.UNEVEN: "series whose slices change their spacing, and which are resampled to the finer one",
+    Flag.SHOWN_NEGATIVE: "CT or PET series that are MONOCHROME1, and which keep their units and are not "
+    "inverted",
 }
 MASK_LIKE = "files that look like masks, and are read as images"
 MOST_LIKE_MASKS = 0.95  # where more of a site's images have few values, that is what its images are like

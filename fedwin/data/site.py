@@ -7,14 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.configs.defaults import DATASET_FILE, declared_void
 from fedwin.data.cache import Decoded, Stamp, cache_folder, digest, file_hashes, fingerprint_of
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import open_image
@@ -211,7 +209,8 @@ class Site:
         table, store = self.listing.table, self.listing.store
         masks = table["mask"] if self.has_masks else [""] * len(table)
         rows = [
-            store.files(path) + (mask.split(SEPARATOR) if mask else [])
+            store.files(path)
+            + [file for one in mask.split(SEPARATOR) if one for file in store.mask_files(one)]
             for path, mask in zip(table["path"], masks, strict=True)
         ]
         index = cache_folder(self.data.cache) / f"{digest([self.folder, self.name])[:32]}-files.json"
@@ -271,10 +270,6 @@ def own_doubts(site: Site, decoded: Decoded) -> Iterator[str]:
             "masks whose structure fills the image up to its edges, and which may be inverted: "
             f"{site.named(rows, 'mask')}. Correct them, or give their meaning in data.mask_values."
         )
-    folder = Path(site.table["mask"].iat[0]).parent
-    if folder.name == "labelsTr" and (void := declared_void(folder.parent)):
-        values = "".join(f"{number}:{number}," for number in range(void))
-        yield f"its {DATASET_FILE} says to ignore {void}. Set data.mask_values={{{values}{void}:null}}."
 
 
 def shared_doubts(site: Site, decoded: Decoded) -> Iterator[str]:

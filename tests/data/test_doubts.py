@@ -143,7 +143,7 @@ def test_void_is_neither_trained_on_nor_scored(tmp_path, volumes):
         save(tmp_path / "labelsTr/a.nii", np.minimum(mask, 2))
         (tmp_path / "dataset.json").write_text('{"labels": {"background": 0, "organ": 1, "ignore": 2}}')
         keys = "task=segmentation", "data.volumes.spacing=[2,1.5,3]"
-        site = settled(tmp_path, "data.mask_values", "{0:0,1:1,2:null}", *keys)
+        site = start(tmp_path, *keys)
     else:
         picture(tmp_path / "images/a.png", pixels(0)[:14])
         picture(tmp_path / "masks/a.png", mask[..., 1])

@@ -121,8 +121,8 @@ def _decode(source: ImageSource, steps: Preprocessing) -> Opened:
         raise TypeError(f"it is a {type(source).__name__}, not a path, a PIL image or a NumPy array")
     if os.fspath(source).rpartition(".")[2].lower() in RAW_AND_SLIDE_SUFFIXES:
         raise ValueError("it is a camera's raw file or a whole slide; export pictures or patches from it")
-    if os.fspath(source).lower().endswith((".nii", ".nii.gz")):
-        raise ValueError(f"it is a NIfTI volume, and {VOLUMES_HINT}")
+    if os.fspath(source).lower().endswith((".nii", ".nii.gz", ".nrrd", ".nhdr", ".mha", ".mhd", ".mgz")):
+        raise ValueError(f"it is a volume, and {VOLUMES_HINT}")
     if dicom.is_dicom(source):
         return dicom.open_frame(source, steps.frame, steps.window, steps.clip_strays)
     opened, has_more = _first_page(Path(source), steps)

@@ -18,7 +18,7 @@ from fedwin.data.labels import JOINERS, LIST_MARKS, name_key, patient_named, spl
 from fedwin.data.listing import some
 from fedwin.data.tables.locate import Locator
 from fedwin.data.tables.sheets import UNSAVED, Row
-from fedwin.data.walk import IMAGE_SUFFIXES, is_nifti, suffix_of
+from fedwin.data.walk import IMAGE_SUFFIXES, is_volume_file, suffix_of
 from fedwin.errors import UserError
 from fedwin.files import plain_cell
 from fedwin.words import counted
@@ -215,7 +215,9 @@ def settle_path(cells: Cells, locator: Locator) -> None:
 
     def names_files(heading: str) -> bool:
         texts = [text for text in cells.columns[heading][:_SAMPLE] if text]
-        return bool(texts) and all(suffix_of(text) in IMAGE_SUFFIXES or is_nifti(text) for text in texts)
+        return bool(texts) and all(
+            suffix_of(text) in IMAGE_SUFFIXES or is_volume_file(text) for text in texts
+        )
 
     def is_found(text: str, site: str) -> bool:
         try:
