@@ -33,7 +33,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(__version__)
         return 0
     if name in ("--help", "-h"):
-        print("Usage: fedwin <command> [key=value ...]     (fedwin <command> --help lists its keys)\n")
+        print("Usage: fedwin <command> [key=value ...]     (fedwin <command> --help shows how)\n")
         print("\n".join(f"  {command:<10} {text}" for command, text in COMMANDS.items()))
         return 0
     print(f"Error: {name} is not a command. Choose from {', '.join(COMMANDS)}.", file=sys.stderr)

@@ -6,6 +6,7 @@ import gc
 import io
 import itertools
 import os
+import re
 import signal
 import sys
 import textwrap
@@ -27,6 +28,10 @@ _FLAGS = """Hydra's flags:
   --multirun seed=0,1 ...          run every combination, one after another
   --config-dir DIR                 your own groups and files, searched before the built-in ones
   --config-name NAME               start from DIR/NAME.yaml"""
+# `--help` shows these keys and those in a command's examples, unless the command has only a few.
+_COMMON_KEYS = {"task", "seed", "rounds", "held_out", "device", "out", "privacy.epsilon"}
+_COMMON_KEYS |= {"data.pattern", "data.positive_class", "data.image_size"}
+_FEW_KEYS = 16
 
 
 def run_command(
@@ -44,8 +49,8 @@ def run_command(
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
         flags, keys = _read_flags(arguments)
-        if flags.help:
-            print(_help(schema, usage or "", flags.config_dir))
+        if flags.help or flags.help_all:
+            print(_help(schema, usage or "", flags.config_dir, everything=flags.help_all))
             return 0
         jobs = sweep(keys, flags.config_dir) if flags.multirun else [tuple(keys)]
         configs = [configure(schema, read_arguments(schema, job)) for job in jobs]
@@ -83,7 +88,7 @@ def run_command(
 def _read_flags(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     """Return the flags, and the other arguments, among which are the keys that the flags stand for."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-    for names in (["--help", "-h"], ["--multirun", "-m"], ["--run", "-r"], ["--resolve"]):
+    for names in (["--help", "-h"], ["--help-all"], ["--multirun", "-m"], ["--run", "-r"], ["--resolve"]):
         parser.add_argument(*names, action="store_true")
     parser.add_argument("--cfg", "-c", nargs="?", const="job")
     parser.add_argument("--config-dir", "-cd", "--config-path", "-cp")
@@ -122,16 +127,23 @@ def _separate_outputs(configs: list[Any]) -> None:
             config.out = str(path.with_stem(f"{path.stem}_{number}") if is_file else path / str(number))
 
 
-def _help(schema: type, usage: str, folder: str | None) -> str:
-    parts = [usage.strip(), _FLAGS]
+def _help(schema: type, usage: str, folder: str | None, *, everything: bool) -> str:
+    """Return the examples and the keys that most people need, or with `everything` all keys and flags."""
+    keys = list(describe(schema()))
+    common = _COMMON_KEYS | set(re.findall(r"([\w.]+)=", usage))
+    shown = [key for key in keys if everything or len(keys) <= _FEW_KEYS or key.name in common]
+    parts = [
+        usage.strip(),
+        "\n".join(["Keys and their defaults (set one as a.b=value):", *map(_key_help, shown)]),
+    ]
     if groups := groups_of(schema):
         lines = (f"{group}= {', '.join(group_options(group, folder))}" for group in groups)
         wrapped = (
             textwrap.fill(line, 100, initial_indent="  ", subsequent_indent="      ") for line in lines
         )
         parts.append("Groups of settings:\n" + "\n".join(wrapped))
-    parts.append("Keys and their defaults (set one as a.b=value):")
-    return "\n\n".join(parts) + "\n" + "\n".join(map(_key_help, describe(schema())))
+    parts.append(_FLAGS if everything else f"--help-all lists all {len(keys)} keys, and Hydra's flags.")
+    return "\n\n".join(parts)
 
 
 def _key_help(key: Key) -> str:

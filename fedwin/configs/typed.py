@@ -116,7 +116,9 @@ def unknown_key(key: str, known: Iterable[str]) -> str:
         return f"{key:.200} is not a key: fedwin takes none of Hydra's own, and out= names where it writes"
     settable = [name for name in known if name not in STORED_ONLY]
     close = difflib.get_close_matches(key[:200], settable, n=1, cutoff=0.7)
-    return f"{key:.200} is not a key" + (f"; did you mean {close[0]}?" if close else "; --help lists them")
+    return f"{key:.200} is not a key" + (
+        f"; did you mean {close[0]}?" if close else "; --help-all lists them"
+    )
 
 
 @functools.cache

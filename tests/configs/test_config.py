@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import re
 
 import pytest
 
@@ -96,7 +97,10 @@ def test_the_plan_leaves_paths_and_targets_at_home():
 def test_help(capsys):
     assert __main__.main(["simulate", "--help"]) == 0
     shown = capsys.readouterr().out
-    assert all(text in shown for text in ("num_clients=7", "fedavg", "resnet18", "batch_size"))
+    assert all(text in shown for text in ("num_clients=7", "fedavg", "resnet18", "--help-all"))
+    assert 10 <= len(re.findall(r"(?m)^  [\w.]+: ", shown)) <= 15 and "batch_size" not in shown
+    assert __main__.main(["simulate", "--help-all"]) == 0
+    assert "train.batch_size: 16" in capsys.readouterr().out
     assert __main__.main(["simulat"]) == 1
 
 
@@ -122,7 +126,7 @@ def test_only_a_stored_run_can_set_a_key_that_repeats_an_old_release(key, tmp_pa
             compose(RunConfig, [argument])
     file.write_text(to_yaml(merged(nested(defaults), other)))
     assert flatten(dataclasses.asdict(compose(RunConfig, [f"config={file}"])))[key] is not defaults[key]
-    assert simulate.main(["--help"]) == 0 and key not in capsys.readouterr().out
+    assert simulate.main(["--help-all"]) == 0 and key not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("key", ["method.args.penalty", "model.args.width", "data.label_map.a"])
