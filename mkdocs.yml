@@ -34,6 +34,7 @@ nav:
       - models.md
       - study.md
       - new-hospital.md
+      - adapt.md
       - deployment.md
       - docker/README.md
       - runtimes.md

@@ -15,6 +15,7 @@ SCHEMAS = {
     "check": "CheckConfig",
     "predict": "PredictConfig",
     "evaluate": "EvaluateConfig",
+    "adapt": "AdaptConfig",
     "export": "ExportConfig",
     "provision": "ProvisionConfig",
     "serve": "ServeConfig",

@@ -12,6 +12,7 @@ from fedwin.tracker import Tracker as Tracker
 if TYPE_CHECKING:
     from torch import nn
 
+    from fedwin.store.bundle.metadata import Adaptation
     from fedwin.store.bundle.predictor import Bundle
     from fedwin.workflows.api import FinishedRun, FinishedStudy
 
@@ -55,6 +56,16 @@ def run_study(*arguments: str, **keys: Any) -> "FinishedStudy":
     from fedwin.workflows.api import study
 
     return study(arguments, keys)
+
+
+def adapt_bundle(*arguments: str, **keys: Any) -> "Adaptation":
+    """Do what `fedwin.adapt` does, and return what it found. Keys come as for `run`.
+
+    fedwin.adapt_bundle(bundle="model", data={"path": "labelled"}, out="adapted").changes
+    """
+    from fedwin.workflows.api import adapt
+
+    return adapt(arguments, keys)
 
 
 def network(*arguments: str, outputs: int = 2, **keys: Any) -> "nn.Module":

@@ -19,6 +19,7 @@ COMMANDS = {
     "node": "run a hospital's node",
     "audit": "verify a hospital's audit log",
     "evaluate": "measure a model bundle on a hospital's labelled images, and refit it to them",
+    "adapt": "fit a model bundle to a hospital's few labelled images",
     "export": "turn a model bundle into one ONNX file",
 }
 

@@ -317,6 +317,28 @@ class EvaluateConfig(RunningKeys):
 
 
 @dataclass
+class AdaptConfig(BundleKeys):
+    out: str = "adapted"
+    """A new or empty folder, which becomes the new bundle."""
+    site: str | None = None
+    """The hospital's name, for the model card, or where a manifest has several."""
+    fine_tune: bool = True
+    """Try a fine-tuned network too. With `false`, only the probes move, which takes seconds."""
+    updates: Count = 60
+    """The steps of each fine-tuning, of which there are six."""
+    seed: Natural = 0
+    """Of the folds, the batches and the bootstrap."""
+    device: Device = "auto"
+    """As in training."""
+    data: DataConfig = field(default_factory=DataConfig)
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if not (self.data.path or self.data.site_keys):
+            yield "data.path= is needed: your <class>/<image> folder, or a manifest"
+
+
+@dataclass
 class ExportConfig(BundleKeys):
     out: str = "model.onnx"
     """The ONNX file to write."""

@@ -26,6 +26,7 @@ from fedwin.configs.schema import (
     RunConfig,
     is_local,
 )
+from fedwin.configs.starting_bundle import StartingBundle
 from fedwin.configs.typed import validate
 from fedwin.errors import UserError
 from fedwin.trees import Tree, flatten, nested, read_yaml
@@ -190,6 +191,10 @@ def _complete_model(model: ModelConfig, given: Given, *, masks: bool) -> Tree:
     _forget(model, "model", _LOOKED_UP, given)
     if not (given.whole and "model.convert_synced" in given.keys):
         model.convert_synced = is_plug_in(model)
+    if bundle := StartingBundle.of(model):
+        vars(model).update(vars(bundle.network(model, given.typed)))
+        is_own = model.name in OWN_MODELS or model._target_
+        return bundle.sizes() | ({} if is_own else _fine_tuning(None, given))
     card = look_up(model, chose_weights="model.pretrained" in given.keys)
     for key, usual in IMAGENET.items():
         if getattr(model, key) is None and (found := _three(getattr(card, key))) != usual:

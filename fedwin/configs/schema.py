@@ -105,7 +105,7 @@ class ModelConfig(Keys):
     name: str = "small"
     """`small`, `unet`, `osnet`, a timm name, a Hugging Face repository, a model's folder, or a plug-in."""
     pretrained: Annotated[bool | str, must_be("true, false, a name, a folder or a file")] = False
-    """`true`, a timm name or `hf-hub:owner/name` downloads from huggingface.co; or a folder or a file."""
+    """`true`, a timm name or `hf-hub:owner/name` downloads from huggingface.co; or a path, as of a bundle."""
     _target_: str | None = None
     """The import path of your own network."""
     args: dict[str, Any] = field(default_factory=dict)

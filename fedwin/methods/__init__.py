@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedwin import plugins
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import MethodConfig, ModelConfig
+from fedwin.configs.starting_bundle import StartingBundle
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.rounds import copies
 from fedwin.federation.tensors import Tensors, mismatch
@@ -20,6 +21,7 @@ from fedwin.methods.base import Batches, Method, in_place
 from fedwin.methods.probe import NoNetwork
 from fedwin.models import load_pretrained
 from fedwin.models.choice import network_for
+from fedwin.models.from_bundle import load_bundle, load_layers
 from fedwin.models.tuning import tune_network
 from fedwin.nn import channels_last
 from fedwin.seeding import derive_seed
@@ -84,7 +86,10 @@ def build_model(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(derive_seed(plan.seed, "weights"))
         network = network_for(plan)
-        if isinstance(start, ModelConfig):
+        stored: Tensors = {}
+        if isinstance(start, ModelConfig) and (bundle := StartingBundle.of(start)):
+            stored = load_bundle(network, bundle, start, plan)
+        elif isinstance(start, ModelConfig):
             load_pretrained(network, start)
         elif start is not None:
             if problem := mismatch(start, network.state_dict()):
@@ -92,6 +97,7 @@ def build_model(
             network.load_state_dict(start)
         tune_network(network, plan)
         model = method.convert(network, plan.data.input_size, domains)
+    load_layers(model, stored, plan.model)
     return channels_last(model)
 
 

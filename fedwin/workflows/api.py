@@ -9,8 +9,8 @@ from typing import Any
 import pandas as pd
 from torch import nn
 
-from fedwin.configs.command_schema import StudyConfig
-from fedwin.configs.compose import GROUPS, read_arguments
+from fedwin.configs.command_schema import AdaptConfig, StudyConfig
+from fedwin.configs.compose import GROUPS, compose_values, read_arguments
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run, compose_study
 from fedwin.configs.schema import RunConfig
@@ -19,7 +19,9 @@ from fedwin.errors import UserError
 from fedwin.files import plain_cell
 from fedwin.methods import build_method, build_model
 from fedwin.reports.study_page import study_verdict
+from fedwin.store.bundle.metadata import Adaptation
 from fedwin.store.run_folder import RunFolder
+from fedwin.workflows.adapt import adapt_bundle
 from fedwin.workflows.run import run_simulation
 from fedwin.workflows.study import run_study
 
@@ -94,6 +96,10 @@ def study(arguments: Sequence[str], keys: dict[str, Any]) -> FinishedStudy:
         estimates=_read_csv(path / "tables" / "estimates.csv", "method", "fold", "site", "positive_class"),
         tables={name: table.frame() for name, table in outcome.tables.items()},
     )
+
+
+def adapt(arguments: Sequence[str], keys: dict[str, Any]) -> Adaptation:
+    return adapt_bundle(compose_values(AdaptConfig, read_arguments(AdaptConfig, arguments) | _plain(keys)))
 
 
 def network(arguments: Sequence[str], keys: dict[str, Any], outputs: int) -> nn.Module:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedwin.analysis.intervals import Estimate, check_column, estimates_of, patient_estimate
-from fedwin.configs.command_schema import EvaluateConfig
+from fedwin.configs.command_schema import AdaptConfig, EvaluateConfig
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.data import Federation, Site, default_positive, match_classes, open_site
 from fedwin.data.checks import copies_by_kind, decoded_notes, decoded_problems
@@ -54,7 +54,7 @@ def evaluate_site(config: EvaluateConfig, bundle: Bundle, folder: Path) -> dict[
     if config.data.positive_class:
         bundle.name_positive(config.data.positive_class)
     task, decision = bundle.task, bundle.decision
-    site = _open_site(config, bundle)
+    site = open_labelled(config, bundle)
     check_column(config.group_by, site.table.columns)
     targets = task.reportable(task.targets(site), config.min_images)
     known = task.known(targets)
@@ -114,7 +114,7 @@ def with_interval(part: dict[str, Any], metric: str) -> str:
     return f"{value:.3f}" + (f" ({interval[0]:.3f} to {interval[1]:.3f})" if interval else "")
 
 
-def _open_site(config: EvaluateConfig, bundle: Bundle) -> Site:
+def open_labelled(config: EvaluateConfig | AdaptConfig, bundle: Bundle) -> Site:
     """The site under the bundle's preprocessing. It may record only some of the findings."""
     own, default = config.data, DataConfig()
     data = bundle.plan.site_data(own)

@@ -16,7 +16,7 @@ from fedwin.store.bundle.predictor import Bundle
 def open_bundle(config: BundleKeys) -> Bundle:
     folder, targets, args = str(config.bundle), config.plug_ins("_target_"), config.plug_ins("args")
     if not isinstance(config, RunningKeys):
-        return Bundle(folder, "cpu", targets, args=args)
+        return Bundle(folder, getattr(config, "device", "cpu"), targets, args=args)
     return Bundle(folder, config.device, targets, args=args, site_state=config.site_state, site=config.site)
 
 

@@ -20,6 +20,7 @@ from fedwin.configs.data_schema import DataConfig
 from fedwin.configs.hub import Published
 from fedwin.configs.plan import targets_of, training_targets
 from fedwin.configs.schema import RunConfig
+from fedwin.configs.starting_bundle import StartingBundle
 from fedwin.data import (
     Federation,
     Preprocessing,
@@ -149,6 +150,8 @@ def check_rounds(config: RunConfig, sites: int) -> None:
 def check_model(config: RunConfig, classes: list[str]) -> None:
     """Raise now what building the task, the method or the model would raise later."""
     check_named(config.data)
+    if (bundle := StartingBundle.of(config.model)) and (seen := bundle.learnt_from & {*config.held_out}):
+        logger.warning(f"The starting bundle learnt from a site called {min(seen)}, so that is not unseen.")
     recipe, shape = Recipe.of(config, classes), config.data.input_shape
     plan, model = recipe.plan, recipe.model(start=config.model)
     wanted = [len(recipe.task.classes), *(shape[1:] if plan.data.masks else [])]
