@@ -53,6 +53,13 @@ def read_audit(store: "SiteFolder") -> list[dict[str, Any]]:
     return [entry for entry in entries if entry is not None]
 
 
+def entries_of(store: "SiteFolder", run: str, kind: str) -> list[dict[str, Any]]:
+    """Return one run's entries and all those of one kind, from a log that may hold years of others."""
+    with store.open(AUDIT) as log:
+        entries = [_entry(line) for line in log if run.encode() in line or kind.encode() in line]
+    return [entry for entry in entries if entry and (entry.get("run") == run or entry.get("kind") == kind)]
+
+
 def timestamp() -> str:
     return f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
 

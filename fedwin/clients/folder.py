@@ -26,6 +26,7 @@ from fedwin.federation.tensors import Tensors, prefixed, under
 
 LEDGER, BUDGET = "ledger.json", "privacy.json"
 STATES, ROWS = "state/{run}", "secure/{run}/rows"  # each holds a file for each round
+FROZEN = "frozen/{run}.safetensors"
 FORMAT = 1  # of the files of tensors
 MEMORY = "/memory"  # the prefix of a method's tensors in a state. No tensor of a model has such a name
 MOST_BYTES = 2**30  # of a file without tensors, such as the scores of every image
@@ -210,12 +211,19 @@ class SiteFolder:
 
     def with_frozen(self, run: str, sent: Tensors, frozen: set[str]) -> Tensors:
         """Make the weights that were `sent` whole. The server sends the `frozen` ones once, to be stored."""
-        name = f"frozen/{run}.safetensors"
+        name = FROZEN.format(run=run)
         if frozen - sent.keys():
             return self._read_tensors(name) | sent
         if frozen:
             self.write(name, tensors.dump({"format": FORMAT}, {key: sent[key] for key in frozen}))
         return sent
+
+    def frozen(self, run: str) -> Tensors:
+        """Return the frozen weights that the site has stored for a run: none, if they are lost."""
+        try:
+            return self._read_tensors(FROZEN.format(run=run))
+        except UserError:
+            return {}
 
     def _read_tensors(self, name: str) -> Tensors:
         if (content := self.read(name)) is None:

@@ -7,13 +7,12 @@ import math
 import secrets
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fedwin import __version__
-from fedwin.clients import evaluation, probing
+from fedwin.clients import evaluation, home, probing
 from fedwin.clients.batches import rate_factors
 from fedwin.clients.client import Client, Refusal
 from fedwin.clients.folder import SiteState
@@ -31,12 +30,9 @@ from fedwin.federation.tensors import Tensors
 from fedwin.methods import held_weights
 from fedwin.models.running import logits_of
 from fedwin.seeding import derive_seed
-from fedwin.store.bundle.files import probe_tensors, save_bundle
-from fedwin.tasks import Decision
+from fedwin.store.bundle.files import probe_tensors
 
 Handler = Callable[[Client], Packet[Any]]
-
-MODELS = "models"  # in the site's folder: a bundle for each run
 
 
 def describe(client: Client) -> Packet[DataReport]:
@@ -174,27 +170,25 @@ def _validation_loss(client: Client) -> float | None:
 
 def score(client: Client) -> Packet[Evaluation]:
     """Score the final model. An unseen site keeps it, scores it or both, as its policy's roles say."""
-    if client.request.unseen and "predict" in client.policy.roles:
-        _keep_bundle(client)
+    at_a_node = client.request.unseen and not client.setup.simulated  # a simulation has one bundle for all
+    if at_a_node and "predict" in client.policy.roles:
+        keep_bundle(client)
     if client.request.unseen and "evaluate" not in client.policy.roles:
         nothing = {client.setup.name: protocol.SiteEvaluation()}
         return Packet(Evaluation(nonce=client.request.nonce, sites=nothing))
-    at_a_node = client.request.unseen and not client.setup.simulated  # a simulation has compared its folders
     if at_a_node and seems_renamed(classes_at(client.sources[0].site), client.plan.classes):
         raise other_classes(client, client.plan.classes)
     return evaluation.score(client)
 
 
-def _keep_bundle(client: Client) -> None:
-    request, setup = client.request, client.setup
-    if setup.folder is not None:
+def keep_bundle(client: Client) -> None:
+    """Keep the model that the site is asked to score, if it has a folder."""
+    if client.setup.folder is not None:
         client.learner.load(client.weights)  # which checks that they fit
-        folder = Path(setup.folder, MODELS, request.run)
         weights = client.weights | held_weights(client.learner.model, client.learner.method)
         if protocol.PROBES in client.terms:
             weights |= probe_tensors(client.terms[protocol.PROBES], probing.backbone_weights(client))
-        bank = client.banks.get(setup.name)
-        save_bundle(folder, client.plan, weights, bank, request.decision or Decision())
+        home.store_bundle(client, weights, client.banks.get(client.setup.name))
 
 
 HANDLERS: dict[str, Handler] = {
@@ -207,4 +201,5 @@ HANDLERS: dict[str, Handler] = {
     protocol.EPISODE: probing.episode,
     protocol.TUNE: evaluation.tune,
     protocol.SCORE: score,
+    protocol.BUNDLE: home.receive,
 }

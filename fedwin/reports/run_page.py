@@ -80,6 +80,10 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         sections.settings_section({"Every key": sections.shown_settings(keys)}),
     ]
     unscored = [f"{name} has no score: {site['reason']}." for name, site in sites.items() if site["reason"]]
+    unscored += [
+        f"{name} has not received the model. Resume the run when its node is connected."
+        for name in folder.undelivered()
+    ]
     means = {
         f"mean {LABELS[task.metric]} at {label}": summary[f"{role}_mean"] for role, label in ROLES.items()
     }

@@ -13,6 +13,7 @@ from fedwin.analysis.intervals import check_column
 from fedwin.clients.compliance import check_compliance
 from fedwin.clients.folder import SiteFolder
 from fedwin.clients.gate import LOG
+from fedwin.clients.home import write_report
 from fedwin.clients.policy import POLICY
 from fedwin.clients.setup import Setup, Simulated
 from fedwin.configs.command_schema import EvaluateConfig
@@ -44,7 +45,8 @@ from fedwin.reports.tracking import track_afterwards, tracker_class
 from fedwin.runtime.grpc.vouching import certify_simulated, with_certificates
 from fedwin.runtime.simulation import check_runtime, simulate
 from fedwin.store.checkpoint import LATEST
-from fedwin.store.run_folder import Roster, RunFolder
+from fedwin.store.run_folder import REPORT, Roster, RunFolder
+from fedwin.store.site_runs import simulated_runs
 from fedwin.strategies.secure import collector_of
 from fedwin.strategies.selection import check_sampling
 from fedwin.tasks.metrics import LABELS
@@ -84,6 +86,7 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
             _simulate(config, folder, roster, federation)
     if plots:
         write_run_report(folder, group_by=config.group_by, example_images=config.example_images)
+        _write_hospital_reports(folder)
     if config.evaluate_on and not (folder.evaluation / "summary.json").is_file():
         _evaluate(config, folder)
     return folder
@@ -194,6 +197,12 @@ def with_absolute_paths(config: C) -> C:
     if model.weights_file:
         model = dataclasses.replace(model, **absolute(vars(model), "pretrained"))
     return dataclasses.replace(config, data=data, model=model, **absolute(vars(config), "evaluate_on"))
+
+
+def _write_hospital_reports(folder: RunFolder) -> None:
+    """Give each simulated site the report that its node would write. The run's one bundle serves them all."""
+    for run in simulated_runs(folder):
+        write_report(run, [run.folder / REPORT])
 
 
 def _evaluate(config: RunConfig, folder: RunFolder) -> None:
