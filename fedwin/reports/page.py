@@ -1,5 +1,8 @@
 """A page is a list of sections of plain data. It is written as one HTML file, which requests nothing."""
 
+import base64
+import functools
+import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -17,6 +20,13 @@ _TEMPLATES = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
+
+
+@functools.cache
+def _script() -> dict[str, str]:
+    """Return a live page's script, and the hash by which the page allows that one and no other."""
+    text = _TEMPLATES.get_template("live.js").render()
+    return {"text": text, "sha256": base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}
 
 
 @dataclass(frozen=True)
@@ -46,11 +56,21 @@ class Section:
     note: str = ""
     wide: bool = False  # of its picture
     folded: bool = False  # at first, as a part
+    prose: bool = False  # its table holds sentences, which wrap
 
     def __bool__(self) -> bool:
         return any(
             [self.text, self.table, self.picture, self.matrices, self.examples, self.keys, *self.parts]
         )
+
+
+@dataclass(frozen=True)
+class Live:
+    """It makes a page load itself again, and say so if nothing has rewritten it when something should."""
+
+    written: float  # seconds since 1970
+    stale_after: float | None  # seconds; None if the writer has ended
+    reload_for: float | None = None  # seconds from `written`; None is for ever
 
 
 @dataclass(frozen=True)
@@ -65,11 +85,14 @@ class Page:
     headline: Mapping[str, Cell] = field(default_factory=dict)
     verdict: Sequence[str] = ()
     synthetic: bool = False
+    live: Live | None = None
 
     def write(self, path: Path) -> None:
         sections = [self._section_of(one) if isinstance(one, Table) else one for one in self.sections if one]
         template = _TEMPLATES.get_template("page.html")
-        text = template.render(page=self, sections=sections, shown=shown, version=__version__)
+        text = template.render(
+            page=self, sections=sections, shown=shown, version=__version__, script=_script()
+        )
         write_atomically(path, text.encode(errors="replace"))
 
     def _section_of(self, table: Table) -> Section:

@@ -17,14 +17,16 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ProbeConfig, RunConfig
 from fedwin.errors import UserError
 from fedwin.probes.backbone import fetch_weights
+from fedwin.reports.live_page import Watch
 from fedwin.reports.tracking import Tracking, track_finished
 from fedwin.store.bundle.files import stored_probes
-from fedwin.store.checkpoint import load_checkpoint, save_checkpoint
+from fedwin.store.checkpoint import ServerState, load_checkpoint, save_checkpoint
 from fedwin.store.run_folder import RunFolder
 from fedwin.store.summary import NO_REPLY, write_metrics, write_summary
-from fedwin.strategies.attendance import Attendance, Census
+from fedwin.strategies.attendance import Attendance, Census, revoked_sites
+from fedwin.strategies.delivery import deliver, recipients
 from fedwin.strategies.exchange import Exchange
-from fedwin.strategies.probing import KEPT_TOTAL
+from fedwin.strategies.probing import KEPT_TOTAL, hand_over
 from fedwin.strategies.progress import RoundLog
 from fedwin.strategies.server import Release, Server, first_state
 from fedwin.tasks import Decision
@@ -45,9 +47,20 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
     if folder.finished:
         if saved is None:
             raise UserError(f"{folder.path} has no checkpoint, and scoring another site needs it.")
-        _score_late_sites(Server(config, roster, saved, exchange, attendance), folder)
+        _serve_late_sites(Server(config, roster, saved, exchange, attendance), folder)
         track_finished(folder)
         return
+    with Watch(folder, exchange.connected, saved) as watch:
+        server = _start(folder, saved, exchange, attendance)
+        _finish(server, folder, watch)
+    deliver(server, folder)
+
+
+def _start(
+    folder: RunFolder, saved: ServerState | None, exchange: Exchange, attendance: Attendance
+) -> Server:
+    """Meet the sites, and return the server at its `saved` state or else at its first checkpoint."""
+    config, roster = folder.config(), folder.roster()
     if state := saved:
         attendance.gather(exchange, roster.clients, config.min_sites, patient=True)
     else:
@@ -64,12 +77,18 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
     if saved is None:
         server.begin()
         save_checkpoint(folder.path, server.state, server.roles.frozen)
+    return server
 
+
+def _finish(server: Server, folder: RunFolder, watch: Watch) -> None:
+    """Hold any rounds, release the model, and write the summary."""
+    watch.begin(server.config, server.metric, server.state, server.last_round)
     with Tracking(folder) as tracking:
         if server.last_round:
-            _train(server, folder, tracking)
+            _train(server, folder, tracking, watch)
         summary = server.release(folder.bundle, folder)
         write_metrics(folder, server.state)
+        folder.store_undelivered(recipients(folder, summary))
         write_summary(folder, server.plan, summary)
         (folder.path / KEPT_TOTAL).unlink(missing_ok=True)
         tracking.finish()
@@ -89,7 +108,7 @@ def _without_probes(config: RunConfig) -> RunConfig:
     return config
 
 
-def _train(server: Server, folder: RunFolder, tracking: Tracking) -> None:
+def _train(server: Server, folder: RunFolder, tracking: Tracking, watch: Watch) -> None:
     """Hold the rounds that are left, and commit each."""
     config, log = server.config, RoundLog(server.config, server.metric, server.state.latest.round)
     tracking.catch_up(server.state.history)
@@ -100,6 +119,7 @@ def _train(server: Server, folder: RunFolder, tracking: Tracking) -> None:
         write_metrics(folder, server.state)
         tracking.catch_up(server.state.history)
         log.ended(server.state.latest.round, trained.get("train_loss"), validated.get("score"))
+        watch.round_ended(server.state, server.last_round)
 
     done, best = server.state.latest.round, server.state.best
     if done < config.rounds:
@@ -125,32 +145,46 @@ def unscored(folder: RunFolder) -> list[str]:
     return [name for name in unseen if name not in sites or sites[name]["reason"] == NO_REPLY]
 
 
-def _score_late_sites(server: Server, folder: RunFolder) -> None:
-    """Add the `unscored` sites to a finished run's summary. The training sites need not be there."""
-    names, summary = unscored(folder), folder.summary()
-    if not names:
+def _serve_late_sites(server: Server, folder: RunFolder) -> None:
+    """Score the sites that a finished run lacks, and bring them its model. The others need not be there."""
+    new, sites = unscored(folder), folder.summary()["sites"]
+    away = sorted(set(folder.undelivered()) - revoked_sites(server.exchange.grid) - set(new))
+    if not (new or away):
         return
+    present = server.attendance.gather(server.exchange, [*new, *away], 1, patient=True)
+    missed = [name for name in away if name in present and sites[name]["reason"] == NO_REPLY]
+    if names := [*new, *(missed if folder.bundle.exists() else [])]:
+        scored = _score_late_sites(server, folder, names)
+        if not scored and not set(away) & set(present):
+            raise UserError(f"No score came from {', '.join(names)}. The summary is unchanged.")
+    deliver(server, folder)
+
+
+def _score_late_sites(server: Server, folder: RunFolder, names: list[str]) -> list[str]:
+    """Add these sites' scores to a finished run's summary, and return the sites that sent one."""
+    summary = folder.summary()
     if server.state.best.round != summary["selected_round"]:
         raise UserError(
             f"The checkpoint in {folder.path} is not that of its model. Restore it from a backup."
         )
     decision = Decision(**{key.name: summary[key.name] for key in dataclasses.fields(Decision)})
-    server.attendance.gather(server.exchange, names, 1, patient=True)
     probes = stored_probes(folder.bundle) if summary.get("probes") else {}
+    if probes and (trained := [name for name in names if name in server.clients]):
+        hand_over(server.exchange, server.state.best.round, server.plan.probe, trained, unseen=False)
     entries = server.score(Release(decision, probes), names, quorum=False)
     scored = [name for name in names if entries[name]["reason"] != NO_REPLY]
     if not scored:
-        raise UserError(f"No score came from {', '.join(names)}. The summary is unchanged.")
-    sites = summary["sites"] | entries
+        return []
+    sites = summary["sites"] | {name: summary["sites"].get(name, {}) | entries[name] for name in entries}
     outdated = tuple(f"Scoring goes on without {name}: " for name in scored)
     notes = dict.fromkeys([*summary["notes"], *server.state.notes])
-    summary |= {
-        "unseen_mean": mean([site["score"] for site in sites.values() if site["role"] == "unseen"]),
-        "sites": sites,
-        "notes": [note for note in notes if not note.startswith(outdated)],
-    }
+    for role in ("train", "unseen"):
+        summary[f"{role}_mean"] = mean([site["score"] for site in sites.values() if site["role"] == role])
+    summary |= {"sites": sites, "notes": [note for note in notes if not note.startswith(outdated)]}
+    folder.store_undelivered([*folder.undelivered(), *scored])
     write_summary(folder, server.plan, summary)
     logger.info(f"Added {', '.join(scored)} to the summary.")
+    return scored
 
 
 @app.main()
