@@ -5,8 +5,8 @@
   python -m fedwin.node kit=KITS/sites/a data.path=DIR dry_run=true    list what would leave; send nothing
   python -m fedwin.node config=node.yaml                           the same keys, from a file
 
-It serves run after run until it is stopped. Its state, audit.jsonl and site.log are in the kit's folder.
-docs/deployment.md has the steps, and docs/privacy.md what leaves.
+It serves run after run until it is stopped. The kit's folder gets each run's model, in models/, and
+report.html, beside audit.jsonl and site.log. docs/hospital.md has the steps, and docs/privacy.md what leaves.
 """
 
 import contextlib
@@ -46,7 +46,7 @@ def _node(config: NodeConfig) -> None:
         return
     from fedwin.workflows.node import serve_site
 
-    with show_progress(), contextlib.suppress(KeyboardInterrupt):  # being stopped is how a node ends
+    with show_progress(timed=True), contextlib.suppress(KeyboardInterrupt):  # that is how a node ends
         serve_site(config)
 
 

@@ -1,29 +1,75 @@
-"""A dry run, as a list of the messages that would leave."""
+"""A dry run, as a summary and then a list of the messages that would leave."""
 
 import json
+import textwrap
 from typing import Any
 
 from fedwin.cli.console import console
+from fedwin.clients.plain_words import READABLE, contents_of, is_private
 from fedwin.federation import protocol
 from fedwin.federation.secure.layout import MASKED
+from fedwin.reports.hospital_page import NEVER, STILL_EXPOSED, size_text
+from fedwin.words import counted
 from fedwin.workflows.dry_run import DryRun
 
 
 def print_dry_run(result: DryRun) -> None:
+    _print_summary(result)
+    console.print("Every message, in full\n", style="bold")
     for role, entries in (("a training site", result.training), ("an unseen site", result.unseen)):
         console.print(f"As {role}, {'this' if entries else 'nothing'} would leave:", style="bold")
         for entry in entries:
             console.print(_text(entry))
         console.print()
+    console.print("`train` and `evaluate` repeat every round. Nothing was sent. The summary is at the top.")
+    console.print(_approval(result))
+
+
+def _print_summary(result: DryRun) -> None:
+    plan = result.plan
+    console.print(f"Summary for {result.site}. This was a rehearsal: nothing was sent.\n", style="bold")
+    _say(
+        f"The node connects out to {result.address} over TLS. It opens no port, and runs no code from there."
+    )
+    _say(f"{NEVER} leaves. Each message is first recorded in audit.jsonl.")
+    if result.training:
+        rounds = counted(plan.rounds, "round") if plan.has_network else "no rounds"
+        console.print(f"\nIf this hospital trains ({plan.method.name}, {rounds}), this leaves:", style="bold")
+        _print_by_protection(result.training)
+        if updates := [entry["bytes"] for entry in result.training if entry.get("weights")]:
+            each, total = size_text(updates[0]), size_text(updates[0] * plan.rounds)
+            _say(f"The weights take {each} a round, and {total} in all.", "  ")
+    if result.unseen:
+        console.print("\nIf it is held out, and only tests the model, this leaves:", style="bold")
+        _print_by_protection(result.unseen)
+    console.print("\nBefore you agree", style="bold")
+    _say(STILL_EXPOSED)
     if result.joins_pairs:
-        console.print(
+        _say(
             "If only two sites are summed, each can work out what the other has masked. "
             "min_summed_sites: 3 in policy.yaml refuses such a sum."
         )
-    console.print("`train` and `evaluate` repeat every round. Nothing was sent.")
-    console.print(
-        f"To allow these settings only, put in policy.yaml: approved_config: {result.settings_hash}"
-    )
+    console.print(f"{_approval(result)}\n")
+
+
+def _print_by_protection(entries: list[dict[str, Any]]) -> None:
+    """Print each thing that leaves once, under who can read it."""
+    groups: dict[str, dict[str, None]] = {}
+    for entry in entries:
+        for what, how in contents_of(entry, is_private(entries)):
+            groups.setdefault(how, {})[what] = None
+    for how in sorted(groups, key=lambda how: how == READABLE):
+        _say(how, "  ")
+        for what in groups[how]:
+            _say(what, "    - ")
+
+
+def _say(text: str, start: str = "") -> None:
+    console.print(textwrap.fill(text, 100, initial_indent=start, subsequent_indent=" " * len(start)))
+
+
+def _approval(result: DryRun) -> str:
+    return f"To allow these settings only, put in policy.yaml: approved_config: {result.settings_hash}"
 
 
 def _text(entry: dict[str, Any]) -> str:

@@ -30,9 +30,11 @@ from fedwin.federation.bank import moments, summary_shape
 from fedwin.federation.classes import classes_at
 from fedwin.federation.protocol import (
     DataReport,
+    Delivery,
     MaskedUpdate,
     NamingKey,
     Packet,
+    Receipt,
     Request,
     SiteFacts,
     StepReply,
@@ -65,6 +67,9 @@ class DryRun:
     training: list[dict[str, Any]]  # what the audit log would gain at a training site
     unseen: list[dict[str, Any]]  # and at an unseen one
     joins_pairs: bool  # whether the site would add to a secure sum of only two
+    site: str
+    address: str  # of the server
+    plan: Plan
 
 
 def dry_run(config: NodeConfig) -> DryRun:
@@ -102,7 +107,8 @@ def dry_run(config: NodeConfig) -> DryRun:
         server_log.setLevel(level)
     masks = any(entry["kind"] == protocol.KEYS for entry in training)
     unseen = read_audit(store)[len(training) :]
-    return DryRun(plan.digest(), training, unseen, masks and policy.min_summed_sites < SAFE_SITES)
+    joins_pairs = masks and policy.min_summed_sites < SAFE_SITES
+    return DryRun(plan.digest(), training, unseen, joins_pairs, kit.name, config.address or kit.address, plan)
 
 
 class _Federation(Worker):
@@ -139,6 +145,8 @@ class _Federation(Worker):
         if trains and server.last_round:
             server.round()
         server.score(server.fix_model(), [self.site], quorum=False)
+        ending = Delivery(weights_sha256=None, last_round=1, synthetic=self.facts.synthetic)
+        exchange.ask(protocol.BUNDLE, 0, {self.site: {"unseen": not trains, "delivery": ending}}, Receipt)
 
     def submit(self, function: Callable[..., Any], /, *arguments: Any, **keys: Any) -> Future:
         return super().submit(self._answer, *arguments)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
+from importlib import resources
 from pathlib import Path
 
 from fedwin.clients.policy import POLICY, Policy
@@ -15,6 +16,8 @@ from fedwin.runtime.grpc.keys import AUTHORITY, Authority, PrivateKey, PublicKey
 from fedwin.runtime.grpc.kits import NOTICE, Registration, Registry, ServerKit
 from fedwin.runtime.grpc.vouching import certify_sites
 from fedwin.words import counted
+
+README = "README.md"
 
 
 def provision(config: ProvisionConfig) -> list[str]:
@@ -91,6 +94,11 @@ def _new_federation(root: Path, authority: PrivateKey, host: str, port: int) -> 
     write_secret(root / "server" / kits.SERVER_KEY, certificates.private_bytes(certificates.new_key()))
     write_atomically(root / "server" / AUTHORITY, certificates.authority_certificate(authority))
     describe_kit(root / "server", "server", host, port)
+    write_atomically(root / "server" / README, _readme("server"))
+
+
+def _readme(kind: str) -> str:
+    return (resources.files("fedwin.reports") / "templates" / f"{kind}_kit.md").read_text(encoding="utf-8")
 
 
 def _signer(authority: Authority, kit: ServerKit) -> PrivateKey:
@@ -137,6 +145,7 @@ def _site_kit(kit: ServerKit, folder: Path, name: str, key: PublicKey | None) ->
     folder.chmod(0o700)
     write_atomically(folder / AUTHORITY, read_file(kit.folder / AUTHORITY))
     write_atomically(folder / POLICY, Policy(require_secure_aggregation=True).to_yaml())
+    write_atomically(folder / README, _readme("site"))
     return key
 
 

@@ -4,6 +4,7 @@ It listens on no port, and never asks for the server's app bundle.
 """
 
 import contextlib
+import json
 import logging
 import time
 from typing import NoReturn
@@ -15,8 +16,10 @@ from fedwin.clients.audit import timestamp
 from fedwin.clients.client import Refusal
 from fedwin.clients.folder import open_folder
 from fedwin.clients.gate import LOG, decline
+from fedwin.clients.plain_words import purpose_of
 from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
+from fedwin.configs.plan import Plan
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.runtime.grpc.connection import Connection, Disconnected, Dropped
@@ -27,6 +30,7 @@ logger = logging.getLogger(__name__)
 
 RETRY, POLL = 2.0, 0.25  # seconds between attempts to join, and at least between empty polls
 BYTES_A_PARAMETER, SPARE_BYTES = 8, 64 * 2**20  # a method adds layers, and a request a bank
+_AFTER_ROUNDS = (*protocol.PROBE_KINDS, protocol.TUNE, protocol.SCORE)
 
 
 def run_node(kit: SiteKit, setup: Setup, address: str, proxy: str | None, heartbeat: float) -> NoReturn:
@@ -54,10 +58,10 @@ def answer_next(connection: Connection, context: Context) -> None:
     next_poll = time.monotonic() + POLL
     try:
         if found := connection.poll():
-            reply = _reply(connection, context, *found)
+            request, reply = _reply(connection, context, *found)
             connection.send(reply)
-            if reply.has_content():
-                logger.info(f"Answered {reply.metadata.message_type}")
+            if reply.has_content() and request.metadata.message_type != protocol.BUNDLE:  # which says its own
+                logger.info(_answered(request))
             return
     except Dropped as error:
         logger.warning(text := f"The server dropped this site's reply: {error}.")
@@ -66,21 +70,38 @@ def answer_next(connection: Connection, context: Context) -> None:
     time.sleep(max(next_poll - time.monotonic(), 0))
 
 
-def _reply(connection: Connection, context: Context, envelope: Message, tree: objects.ObjectTree) -> Message:
+def _answered(request: Message) -> str:
+    """Return the console's line for a request that the gate has read and answered."""
+    kind = request.metadata.message_type
+    header = protocol.Request.model_validate_json(str(request.content["header"]["json"]))
+    if kind in _AFTER_ROUNDS or (header.masking and header.masking.rules.subject == "probes"):
+        stage = "Finishing"
+    elif header.round:
+        stage = f"Round {header.round} of {json.loads(header.plan).get('rounds', Plan.rounds)}"
+    else:
+        stage = f"Run {header.run}"
+    return f"{stage}. Answered {kind}: {purpose_of(kind)}."
+
+
+def _reply(
+    connection: Connection, context: Context, envelope: Message, tree: objects.ObjectTree
+) -> tuple[Message, Message]:
+    """Return the request, or its envelope if it cannot be read, and the reply."""
     largest = _largest_request(context)
     try:
         request = connection.fetch(envelope, tree, largest)
     except (Dropped, Disconnected):
         raise
     except TooLarge:
-        return decline(
-            envelope, context, Refusal("max_parameters", f"the request is over {largest:,} bytes.")
-        )
+        refusal = Refusal("max_parameters", f"the request is over {largest:,} bytes.")
+        return envelope, decline(envelope, context, refusal)
     except Exception as error:  # Flower's decoders raise many kinds
-        return decline(envelope, context, Refusal("settings", f"the request cannot be read: {error!r:.200}"))
+        refusal = Refusal("settings", f"the request cannot be read: {error!r:.200}")
+        return envelope, decline(envelope, context, refusal)
     if request.metadata.message_type not in protocol.ALL_KINDS or not request.has_content():
-        return decline(request, context, Refusal("settings", "the request is of no kind that fedwin knows."))
-    return client_app(request, context)
+        refusal = Refusal("settings", "the request is of no kind that fedwin knows.")
+        return request, decline(request, context, refusal)
+    return request, client_app(request, context)
 
 
 def _largest_request(context: Context) -> int:
