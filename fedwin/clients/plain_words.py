@@ -42,7 +42,9 @@ _WORDS = {
         "Outside any run, for a check or a study: class names, counts of images and patients, and kinds of "
         "problem in the data",
     ),
-} | dict.fromkeys(protocol.STEPS, ("a step of a secure sum", "Keys and signatures for the masks"))
+} | dict.fromkeys(
+    protocol.STEPS, ("a step of a secure sum", "Public keys, signatures and shares for secure sums")
+)
 _NOTHING = "An acknowledgement, with nothing that comes from images"
 _EVIDENCE = "For intervals and charts: resampled scores, and counts of answers, also by any allowed group"
 _WEIGHTS = "The model's weights after training here"
