@@ -36,6 +36,7 @@ nav:
       - new-hospital.md
       - adapt.md
       - deployment.md
+      - hospital.md
       - docker/README.md
       - runtimes.md
       - gpu.md

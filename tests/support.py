@@ -20,6 +20,7 @@ REPLY_KINDS = {
     protocol.TRAIN: protocol.Update,
     protocol.BACKBONE: protocol.Holding,
     protocol.SUMS: protocol.Update,
+    protocol.BUNDLE: protocol.Receipt,
 }
 
 

@@ -31,7 +31,7 @@ from fedwin.probes.model import input_steps
 from fedwin.tasks import Scores
 from fedwin.words import counted
 
-UNSEEN_KINDS = (protocol.BACKBONE, protocol.SCORE)  # all that an unseen site answers
+UNSEEN_KINDS = (protocol.BACKBONE, protocol.SCORE, protocol.BUNDLE)  # all that an unseen site answers
 PIXEL_KEYS = (*OWN_STEPS, "mask_values", "snap_masks", "mask_orientation")
 LONGEST_MODEL_KEYS = 4000  # characters: a long list could describe any number of layers
 _from_timm = functools.lru_cache(maxsize=8)(from_timm)  # it is asked for every message
@@ -56,7 +56,7 @@ class Disclosure:
         check_settings(plan, policy, trains=not request.unseen)
         if request.round > plan.rounds:
             raise Refusal("settings", f"round {request.round} is past the run's {plan.rounds}.")
-        if not request.unseen:
+        if not request.unseen and kind != protocol.BUNDLE:
             _check_training(client)
         if not plan.privacy.secure_aggregation and (request.masking or kind in protocol.STEPS):
             raise Refusal("masking", f"the request {kind} does not fit privacy.secure_aggregation=False.")
@@ -240,7 +240,7 @@ def _check_training(client: Client) -> None:
 
 def check_data(client: Client) -> None:
     """Refuse a training site's request if its images have changed within the run, or have other classes."""
-    if client.request.unseen:
+    if client.request.unseen or client.kind == protocol.BUNDLE:
         return
     if client.kind != protocol.DESCRIBE:
         check_unchanged(client)

@@ -101,7 +101,7 @@ class Privacy:
         client, unseen = self.client, self.client.request.unseen
         # A dry run shows both roles in turn, so its own training must not stand in the way of its scores.
         reads_images = not unseen or ("evaluate" in client.policy.roles and not client.setup.dry_run)
-        if not reads_images or CONSENT in client.policy.consents:
+        if not reads_images or client.kind == protocol.BUNDLE or CONSENT in client.policy.consents:
             return
         self._require_latest()
         if any(account.trained for account in self.budget.runs.values()):
@@ -269,7 +269,7 @@ class DifferentialPrivacy(Privacy):
     def answer(self) -> Packet[Any]:
         """Return a reply that is paid for on disk, or that rests on validation images alone."""
         kind, bare = self.client.kind, Update(nonce=self.client.request.nonce)
-        if kind == protocol.BACKBONE:
+        if kind in (protocol.BACKBONE, protocol.BUNDLE):
             return self.inner.answer()
         if kind == protocol.DESCRIBE:
             return self._with_noisy_counts(self.inner.answer().header)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from fedwin.clients.client import Client
+from fedwin.clients.home import keep_scores
 from fedwin.clients.probing import network_batches, with_probes
 from fedwin.clients.sources import Source
 from fedwin.errors import UserError
@@ -54,6 +55,7 @@ def score(ins: Client) -> Packet[Evaluation]:
         targets, columns, found = source.targets(task)[rows], site_columns(source.site, rows), {}
         text = image_scores_text(columns, task.file_columns(views[own_view], decision))
         ins.store.write(scores_name(ins.setup.name, source.name), text.encode(errors="surrogateescape"))
+        keep_scores(ins, text)
         for view, outputs in views.items():
             table = task.table(outputs, targets, decision, columns if view == own_view else {})
             found[view] = scores.score(table, task.metric, ins.setup.min_images)

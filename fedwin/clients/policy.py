@@ -26,7 +26,7 @@ Role = Literal["train", "evaluate", "predict"]
 
 _EXPLANATIONS = {
     "roles": "train: learn from this site's images. evaluate: as an unseen site, score the final model\n"
-    "on all its images. predict: as an unseen site, keep the final model.",
+    "on all its images. predict: keep the final model.",
     "summaries": "Whether statistics of this site's features may go to the server: each channel's\n"
     "summary, the probes' sums, and the spread of their distances.",
     "per_site_bank": "Consent to bank=per_site, which shows this site's statistics, scale and shift to\n"

@@ -45,8 +45,12 @@ def receive_backbone(client: Client) -> Packet[Holding]:
         for earlier in client.store.names(BACKBONES):
             client.store.delete(earlier)
         client.store.write(f"{BACKBONES}/{digest}.safetensors", content)
-    holds = client.setup.dry_run or _find_backbone(client) is not None
+    holds = client.setup.dry_run or holds_backbone(client)
     return Packet(Holding(nonce=client.request.nonce, holds=holds))
+
+
+def holds_backbone(client: Client) -> bool:
+    return _find_backbone(client) is not None
 
 
 def backbone_weights(client: Client) -> Tensors:

@@ -38,6 +38,7 @@ VALIDATE = "evaluate"  # -> Evaluation of the headline metric
 TUNE = "evaluate.tune"  # -> Evaluation of candidate thresholds and temperatures
 SCORE = "evaluate.score"  # -> Evaluation of every metric
 KINDS = (DESCRIBE, CALIBRATE, TRAIN, VALIDATE, TUNE, SCORE)
+BUNDLE = "query.bundle"  # -> Receipt. It ends a node's run. Any weights are tensors of the finished bundle
 
 # With probes, these come after the rounds.
 BACKBONE = "query.backbone"  # -> Holding. Any weights are the probes' frozen network, as one file
@@ -54,7 +55,7 @@ CONFIRM = "query.confirm"  # -> StepReply, with a signature
 UNMASK = "query.unmask"  # -> StepReply, with the terms SEED_SHARES and KEY_SHARES
 STEPS = (KEYS, SHARES, CONFIRM, UNMASK)
 SEALED, SEED_SHARES, KEY_SHARES = "sealed_shares", "seed_shares", "key_shares"  # each by site
-ALL_KINDS = (*KINDS, *PROBE_KINDS, *STEPS)
+ALL_KINDS = (*KINDS, BUNDLE, *PROBE_KINDS, *STEPS)
 
 LONGEST_HEADER = 2**22  # characters
 MOST_CLASSES = 10_000
@@ -140,6 +141,16 @@ class Naming(Payload):
     known: Classes = []  # the names that other sites have told, for the console of one that disagrees
 
 
+class Delivery(Payload):
+    """What a site is told of a finished run. It holds nothing of any other site."""
+
+    weights_sha256: Key | None  # of the bundle's tensors, if the run has a common model
+    has_probes: bool = False
+    last_round: Count
+    synthetic: bool
+    diverged: bool = False
+
+
 class Request(Header):
     run: str = Field(pattern=r"^[0-9a-f]{16}$")
     round: Count
@@ -150,6 +161,7 @@ class Request(Header):
     decision: Decision | None = None
     masking: Masking | None = None
     naming: Naming | None = None
+    delivery: Delivery | None = None
     room: int = Field(default=0, ge=0)  # bytes that the reply needs beyond the usual, for the transport
     summed: list[str] = []  # for an episode: the sites whose sums are in the total
     shares: list[float] = []  # for an episode: the probes' weights, once they are known
@@ -177,6 +189,13 @@ class Update(Header):
 
 class Holding(Header):
     holds: bool  # whether the site has the probes' frozen weights
+
+
+Part = Literal["trained", "frozen", "backbone"]  # of a bundle's tensors. The backbone is the probes'
+
+
+class Receipt(Header):
+    lacks: list[Part] = Field(default=[], max_length=3)  # nothing, once the site needs no more
 
 
 class MaskedUpdate(Update):

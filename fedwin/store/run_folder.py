@@ -20,6 +20,7 @@ from fedwin.migrations import upgrade_settings
 from fedwin.trees import read_yaml, to_yaml
 
 FORMAT = 1
+REPORT, UNDELIVERED = "report.html", "undelivered.json"
 
 SERVER_FORMAT = 1
 STATUS, STOP, LOG, LOCK = "status.json", "stop", "server.log", ".serving.lock"
@@ -119,6 +120,17 @@ class RunFolder(OutputFolder):
         path = self.path / "received.jsonl"
         with os_errors(f"Cannot write {path}"):
             append_line(path, json.dumps({"format": FORMAT, **entry}).encode() + b"\n")
+
+    def undelivered(self) -> list[str]:
+        """The nodes that have yet to get the finished model and write their report."""
+        path = self.path / UNDELIVERED
+        return read_json(path, FORMAT)["sites"] if path.exists() else []
+
+    def store_undelivered(self, sites: list[str]) -> None:
+        if sites:
+            write_json(self.path / UNDELIVERED, {"format": FORMAT, "sites": sorted(set(sites))})
+        else:
+            (self.path / UNDELIVERED).unlink(missing_ok=True)
 
     def site(self, name: str) -> Path:
         """Where a simulated site keeps its private files."""

@@ -42,17 +42,17 @@ def answered(entries):
 def test_a_site_answers_every_request_of_a_run(rehearse, keys):
     result = rehearse(*keys)
     assert set(answered(result.training)) >= set(protocol.KINDS)
-    assert answered(result.unseen) == [protocol.SCORE]
+    assert answered(result.unseen) == [protocol.SCORE, protocol.BUNDLE]
 
 
 def test_a_site_that_only_scores_gets_the_peers_probes(rehearse, backbone):
     result = rehearse(SECURE, "method=probe", f"probe.model={backbone}", policy="roles: [evaluate]")
     assert not result.training and not result.joins_pairs
-    assert answered(result.unseen) == [protocol.BACKBONE, protocol.SCORE]
+    assert answered(result.unseen) == [protocol.BACKBONE, protocol.SCORE, protocol.BUNDLE]
 
 
 def test_the_listing_goes_on_after_a_site_has_dropped_out_of_a_sum(rehearse):
     result = rehearse(SECURE, "method=fedavg", "train.lr=1000000", "train.clip=0")
     errors = {entry["kind"]: entry["error"]["reason"] for entry in result.training if "error" in entry}
     assert errors == {protocol.TRAIN: "update_range"}
-    assert result.training[-1]["kind"] == protocol.SCORE
+    assert [entry["kind"] for entry in result.training[-2:]] == [protocol.SCORE, protocol.BUNDLE]

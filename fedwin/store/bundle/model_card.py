@@ -153,7 +153,8 @@ def _limits(description: BundleMetadata, plan: Plan) -> Iterator[str]:
     if plan.privacy.epsilon is None:
         yield "It was learnt without differential privacy, and may reveal something of its training images."
         return
-    if not training or any(site.unit == "image" for site in training.sites.values() if site.role == "train"):
+    units = {site.unit for site in training.sites.values() if site.role == "train"} if training else set()
+    if units != {"patient"}:
         yield "Where differential privacy covers each image, a patient with several is protected far less."
     yield (
         "Differential privacy does not cover class names, or the images that were scored, which also went "
@@ -238,8 +239,8 @@ def _facts(description: BundleMetadata, recipe: Recipe, has_bank: bool) -> Itera
 
 
 def _scores(training: Training | None, metric: str) -> Iterator[str]:
-    if training is None:
-        yield "This copy was saved before the run's scores were in. The server's copy lists them."
+    if training is None or not training.sites:
+        yield "This copy lists no hospital. The server's copy has their scores, and each hospital its own."
         return
     yield _table(
         [

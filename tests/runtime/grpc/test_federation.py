@@ -138,9 +138,10 @@ def test_the_server_is_one_process_on_one_port_and_nodes_listen_on_none(first_ru
     assert [b"CONNECT", f"127.0.0.1:{federation.kits.port}".encode()] in federation.proxy.asked
 
 
-def test_the_unseen_site_hears_once_and_keeps_the_model(first_run, federation):
+def test_the_unseen_site_hears_at_the_end_and_keeps_the_model(first_run, federation):
     run = RunFolder(first_run.path).roster().run_id
-    assert [entry["kind"] for entry in federation.kits.audit(D) if entry["run"] == run] == [protocol.SCORE]
+    heard = [entry["kind"] for entry in federation.kits.audit(D) if entry["run"] == run]
+    assert heard == [protocol.SCORE, protocol.BUNDLE]
     image = np.random.default_rng(0).integers(0, 256, (32, 32, 3), dtype=np.uint8)
     kept, original = federation.kits.site(D) / "models" / run, first_run.path / "model"
     assert Bundle(kept).predict(image) == Bundle(original).predict(image)
@@ -241,7 +242,7 @@ def test_a_site_that_withholds_summaries_trains_and_its_log_agrees(
     for name in NAMES:
         left = [entry for entry in federation.kits.audit(name) if entry["run"] == run_id]
         came = [entry for entry in received(run) if entry["site"] == name]
-        assert len(left) == 8
+        assert len(left) == 10
         assert any(entry["statistics"] for entry in left) == (name != B)
         for sent, got in zip(left, came, strict=True):
             assert all(sent[key] == got[key] for key in ("round", "kind", "bytes", "sha256"))

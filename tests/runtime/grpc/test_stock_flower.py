@@ -27,4 +27,4 @@ def test_a_stock_federation_runs_the_app(make_kits, server_keys, site_keys, simu
     simulated = simulate(tmp_path / "simulated", *keys, "num_clients=1")
     same_weights(run.path, simulated.path)
     assert run.summary()["sites"] == simulated.summary()["sites"]
-    assert [entry["kind"] for entry in kits.audit(unseen)] == ["evaluate.score"]
+    assert [entry["kind"] for entry in kits.audit(unseen)] == ["evaluate.score", "query.bundle"]
