@@ -1,6 +1,7 @@
 """The strategy and a site in a Flower user's own apps."""
 
 import json
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -13,8 +14,9 @@ from flwr.serverapp.strategy import Strategy
 from PIL import Image
 
 import fedwin
-from examples import flower_app
-from examples.flower_app import Stripes, make_net
+from benchmarks.federations import BIN, Processes, free_port
+from examples.flower_app import flower_app
+from examples.flower_app.flower_app import Stripes, make_net
 from fedwin import provision
 from fedwin.clients.setup import Setup
 from fedwin.configs.data_schema import DataConfig
@@ -24,6 +26,8 @@ from fedwin.errors import UserError
 from fedwin.flower import FedWin, Hospital, add_hospital
 from fedwin.runtime.grid import SimulationGrid
 from fedwin.runtime.pool import Pool
+
+APP = Path(flower_app.__file__).parent
 
 
 class PlainGrid(SimulationGrid):
@@ -57,16 +61,42 @@ def test_the_example_learns_through_flowers_loop(tmp_path, monkeypatch):
     results, start = [], Strategy.start
     monkeypatch.setattr(Strategy, "start", lambda *a, **k: results.append(start(*a, **k)) or results[0])
     torch.manual_seed(0)
-    flower_app.server_app(
-        PlainGrid(flower_app.client_app), Context(1, 1, {}, RecordDict(), {"out": tmp_path})
-    )
+    keys = tomllib.loads((APP / "pyproject.toml").read_text())["tool"]["flwr"]["app"]["config"]
+    keys |= {"out": str(tmp_path), "sites": 3}
+    flower_app.server_app(PlainGrid(flower_app.client_app), Context(1, 1, {}, RecordDict(), keys))
     assert list(results[0].train_metrics_clientapp) == [1, 2, 3, 4, 5]
 
-    bundle = fedwin.load(tmp_path, targets={"model": "examples.flower_app.make_net"})
+    bundle = fedwin.load(tmp_path, model=make_net)
     assert bundle.has_bank
     unseen = [Stripes(7)[index] for index in range(20)]
     found = bundle.predict_many([(255 * image).byte().permute(1, 2, 0).numpy() for image, _ in unseen])
     assert [one.prediction for one in found] == [Stripes.classes[label] for _, label in unseen]
+
+
+@pytest.mark.slow
+def test_flwr_run_runs_the_example_as_it_stands(tmp_path, monkeypatch):
+    """Flower joins a Ray of the test's own: one that Flower starts would ask which cloud it is in."""
+    ray = pytest.importorskip("ray")
+    from fedwin.runtime.ray import ray_session
+
+    monkeypatch.chdir(tmp_path)
+    home, port = tmp_path / "flwr", free_port()
+    home.mkdir()
+    (home / "config.toml").write_text(
+        f"[superlink]\ndefault = 'own'\n[superlink.own]\naddress = '127.0.0.1:{port}'\ninsecure = true\n"
+    )
+    with ray_session(None, 2, 300), Processes(tmp_path) as processes:
+        address = ray.get_runtime_context().gcs_address
+        assert address.startswith("127.0.0.1:")
+        link = [BIN / "flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1", "--port", port]
+        processes.start("superlink", *link, FLWR_HOME=str(home), RAY_ADDRESS=address).expect(
+            "Uvicorn running"
+        )
+        run = processes.start("flwr", BIN / "flwr", "run", APP, "--stream", FLWR_HOME=str(home))
+        run.expect("The bundle is in")  # `flwr run` exits with 0 after a failure too
+    (folder,) = tmp_path.glob("runs/flower-*")
+    bundle = fedwin.load(folder, model=make_net)
+    assert bundle.has_bank and bundle.plan.classes == ["across", "down"]
 
 
 def test_start_takes_and_gives_state_dicts_and_sites_keep_their_log(tmp_path):

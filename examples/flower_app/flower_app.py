@@ -1,5 +1,7 @@
 """FedWIN in your own Flower apps, with your own `Dataset` and model. docs/flower.md says how to run it."""
 
+from pathlib import Path
+
 import torch
 from flwr.app import ArrayRecord, Context
 from flwr.clientapp import ClientApp
@@ -49,8 +51,11 @@ server_app = ServerApp()
 
 @server_app.main()
 def main(grid: Grid, context: Context) -> None:
-    kit = str(context.run_config.get("kit", "")) or None  # real nodes are summed securely, which needs it
-    strategy = FedWin("data.image_size=32", model=make_net, sites=3, kit=kit)
-    result = strategy.start(grid, ArrayRecord(make_net(2).state_dict()), num_rounds=5)
-    print(result.evaluate_metrics_clientapp[5])
-    strategy.save_bundle(grid, str(context.run_config["out"]))  # all that an unseen hospital needs
+    keys = context.run_config
+    kit = str(keys["kit"]) or None  # real nodes are summed securely, which needs it
+    strategy = FedWin("data.image_size=32", model=make_net, sites=int(keys["sites"]), kit=kit)
+    result = strategy.start(grid, ArrayRecord(make_net(2).state_dict()), num_rounds=int(keys["rounds"]))
+    print(result.evaluate_metrics_clientapp[int(keys["rounds"])])
+    out = Path(str(keys["out"]) or f"runs/flower-{context.run_id}").absolute()
+    strategy.save_bundle(grid, out)  # all that an unseen hospital needs
+    print(f"The bundle is in {out}")
