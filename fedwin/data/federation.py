@@ -10,14 +10,14 @@ from typing import Any
 import pandas as pd
 
 from fedwin import plugins
-from fedwin.configs.data_schema import MOST_SYNTHETIC_SITES, DataConfig
+from fedwin.configs.data_schema import MOST_SYNTHETIC_SITES, TEST_SITE, DataConfig
 from fedwin.data.cleaning import cleaned, fields_of, read_names
 from fedwin.data.labels import in_order, keys_at, name_key, own_keys, site_key
 from fedwin.data.layouts.folders import read_folders, read_mask_folders, unlabelled_catalogue
 from fedwin.data.layouts.public import PUBLIC_LAYOUTS, read_medmnist
-from fedwin.data.listing import Catalogue, Listing, some
+from fedwin.data.listing import Catalogue, Listing, OneSiteError, some
 from fedwin.data.site import SKIP_HINT, Site
-from fedwin.data.splits import divide_sites
+from fedwin.data.splits import deal_out, divide_sites
 from fedwin.data.synthetic.hospitals import DEFAULT_HOSPITALS, SyntheticSite, hospital_names
 from fedwin.data.tables.manifest import catalogue_of_rows, read_manifest
 from fedwin.data.walk import absolute, entries, suffix_of
@@ -26,6 +26,8 @@ from fedwin.words import counted
 
 _MANIFESTS = ("manifest.csv", "manifest.tsv", "manifest.xlsx")
 _AFTER_LISTING = {"mask_values", "snap_masks", "mask_orientation", "skip_bad", "window", "bit_depth"}
+
+DEALT = "data.partition="  # how the note on dealt sites starts
 
 log = logging.getLogger(__name__)
 
@@ -160,7 +162,14 @@ def open_federation(
     """Open the training and unseen sites. `seed` matters only where `num_clients` divides sites."""
     if data.is_synthetic:
         return _synthetic_federation(data, num_clients, held_out)
-    catalogue = read_catalogue(data)
+    if data.partition:
+        return _dealt_federation(data, num_clients or 1, held_out)
+    try:
+        catalogue = read_catalogue(data)
+    except OneSiteError as error:
+        raise OneSiteError(
+            f"{error} To deal it out to sites, add data.partition=iid num_clients=N."
+        ) from error
     names = chosen_names(data, catalogue)
     unseen = matched_sites("held_out", held_out, names)
     if len(unseen) == len(names):
@@ -183,8 +192,32 @@ def open_federation(
     return Federation(train, {name: sites[name] for name in unseen}, notes, catalogue.doubts)
 
 
+def _dealt_federation(data: DataConfig, clients: int, held_out: list[str]) -> Federation:
+    """Deal one site's data out to `clients` sites, and hold out a test site."""
+    if {*map(name_key, held_out)} - {TEST_SITE}:
+        raise UserError(f"data.partition holds out its own site, {TEST_SITE}. Leave held_out out.")
+    catalogue = read_catalogue(data, alone="all")
+    if len(names := chosen_names(data, catalogue)) > 1:
+        raise UserError(
+            f"data.partition deals out one site's data, and {data.path} holds {some(names, 30)}. Choose one "
+            "with data.sites=[NAME], or leave data.partition out. If these are classes, set "
+            "data.layout=folders; data.columns.site= ignores a manifest's sites."
+        )
+    (whole,) = _opened(Catalogue({names[0]: one_listing(catalogue, names[0])}), names, data).values()
+    train, test = deal_out(whole, clients)
+    how = f"dirichlet with data.alpha={data.alpha:g}" if data.partition == "dirichlet" else "iid"
+    note = (
+        f"{DEALT}{how} dealt these sites out of one data set, so they are not real hospitals. The site "
+        f"{TEST_SITE} was set aside first and chose nothing. Its score is that of new patients from the same "
+        "source, and says nothing about another hospital."
+    )
+    return Federation(train, {TEST_SITE: test}, [note, *unused_entries(data, catalogue)])
+
+
 def open_site(data: DataConfig, name: str) -> Site:
     """Open one site. Where the data hold several, it is the one called `name`, or that of `data.sites`."""
+    if data.partition:
+        raise UserError("data.partition is for a simulation or a study. Here the data are one site's.")
     if data.is_synthetic:
         return SyntheticSite(name, data)
     if data.site_keys and not own_keys(data, name):

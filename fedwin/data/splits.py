@@ -1,20 +1,24 @@
 """Dividing a site's rows, always with a patient, and the copies of a picture, on one side."""
 
+import copy
 import heapq
 import os
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 
-from fedwin.configs.data_schema import OWN_LAYOUTS
+from fedwin.configs.data_schema import OWN_LAYOUTS, TEST_SITE
 from fedwin.data.duplicates import copies_among
-from fedwin.data.labels import id_in, name_key
+from fedwin.data.labels import id_in, in_order, name_key
 from fedwin.data.site import Site
 from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 from fedwin.words import counted
+
+_FEWEST_DEALT = 16  # images, so that a site keeps the ten that a summary needs once some validate
 
 
 def _kin(patients: Iterable[str], copies: list[list[int]]) -> np.ndarray:
@@ -34,7 +38,7 @@ def _kin(patients: Iterable[str], copies: list[list[int]]) -> np.ndarray:
 def _evident_patients(site: Site) -> Iterable[str]:
     """Where no patient is given, the ids that the paths hold, if each class has several."""
     table = site.table
-    if not site.data.strict or table["patient"].any() or "patient" in site.data.columns:
+    if table["patient"].any() or "patient" in site.data.columns:
         return table["patient"]
     ids = table["path"].str[len(site.folder) :].map(id_in)
     return ids if ids.groupby(table["label"]).nunique().min() > 2 else table["patient"]
@@ -131,7 +135,8 @@ def split_site(
         drawn = _drawn_by_name(site, kin, val_fraction, seed)[train]
         return (train, val) if drawn.all() else (train[~drawn], train[drawn])
     # Evident patients, and then copies, part only if nothing else could validate.
-    for together in (_kin(_evident_patients(site), copies), kin, _kin(table["patient"], [])):
+    evident = _evident_patients(site) if site.data.strict else table["patient"]
+    for together in (_kin(evident, copies), kin, _kin(table["patient"], [])):
         groups = _shuffled(train.tolist(), together, derive_seed(seed, site.name, "split"))
         if len(val := np.array(sorted(_validation_rows(groups, _strata(site), val_fraction)), np.int64)):
             break
@@ -176,3 +181,84 @@ def _dealt(groups: list[list[int]], table: pd.DataFrame, count: int) -> list[np.
         rows += group
         heapq.heapreplace(parts, (size + len(group), number, rows))
     return [np.sort(rows) for _, _, rows in sorted(parts, key=lambda part: part[1])]
+
+
+def deal_out(site: Site, clients: int) -> tuple[dict[str, Site], Site]:
+    """Set a test site aside, and deal the other patients to `clients` sites by `data.partition`.
+
+    The test site depends on neither their number nor the partition, so that scores can be compared.
+    """
+    data, table, strata = site.data, site.table, _strata(site)
+    kin = _kin(_evident_patients(site), [rows for group in _copies(site) if (rows := site.table_rows(group))])
+    groups = _shuffled(range(len(table)), kin, derive_seed(data.partition_seed, "test"))
+    split = table["split"].to_numpy().copy()
+    if given := next((side for side in ("test", "val") if (split == side).any()), None):
+        is_test = np.isin(kin, kin[split == given])
+    else:
+        is_test = np.isin(np.arange(len(table)), _validation_rows(groups, strata, data.test_fraction))
+    split[is_test] = ""  # as at any held-out site, every image is scored
+    groups = [group for group in groups if not is_test[group[0]]]
+    if not is_test.any():
+        raise UserError("data.partition can set no patient aside for the test: each class has only one.")
+    trains = [group for group in groups if (split[group] != "val").all()]
+    if clients > len(trains):
+        raise UserError(
+            f"num_clients={clients} is more than the {counted(len(trains), 'patient')} left to train on "
+            "once the test site is set aside."
+        )
+    if data.partition == "iid":
+        parts = _dealt(trains, table, clients)
+    else:
+        parts = _dirichlet(trains, strata, clients, data.alpha, derive_seed(data.partition_seed, "clients"))
+    owners = np.where(is_test, -1, 0)
+    for number, rows in enumerate(parts):
+        owners[rows] = number
+    rng = np.random.default_rng(derive_seed(data.partition_seed, "validation"))
+    holders: dict[str, list[int]] = {}
+    for group in trains:
+        holders.setdefault(strata[group[0]], []).append(owners[group[0]])
+    for group in (group for group in groups if (split[group] == "val").any()):
+        among = holders.get(strata[group[0]], range(clients))  # it validates where its class is trained on
+        owners[group] = among[rng.integers(len(among))]
+
+    # Rows that cannot be read are in the listing alone, and the first site answers for them.
+    listed = site.listing.table["path"].isin(table["path"]).to_numpy()
+    places, splits = np.zeros(len(listed), int), site.listing.table["split"].to_numpy().copy()
+    places[listed], splits[listed] = owners, split
+    whole = copy.copy(site)
+    whole.listing = replace(
+        site.listing, table=site.listing.table.assign(split=pd.Series(splits, dtype=object))
+    )
+    dealt = {}
+    for number in range(clients):
+        name = f"client_{number + 1:0{len(str(clients))}d}"
+        dealt[name] = whole.part(name, np.flatnonzero(places == number), first=number == 0)
+        if not site.has_masks:  # one that was dealt none of a class has no other name for it
+            dealt[name].classes = in_order(set(table["label"][~is_test]) - {""})
+    return dealt, whole.part(TEST_SITE, np.flatnonzero(places < 0), first=False)
+
+
+def _dirichlet(
+    groups: list[list[int]], strata: list[str], count: int, alpha: float, seed: int
+) -> list[np.ndarray]:
+    """Cut each class's patients into shares drawn from Dirichlet(`alpha`), and top up the tiny parts."""
+    rng = np.random.default_rng(seed)
+    classes: dict[str, list[list[int]]] = {}
+    for group in groups:
+        classes.setdefault(Counter(strata[row] for row in group).most_common(1)[0][0], []).append(group)
+    parts: list[list[list[int]]] = [[] for _ in range(count)]
+    for name in sorted(classes):
+        sizes = np.array([*map(len, classes[name])])
+        middles = (sizes.cumsum() - sizes / 2) / sizes.sum()
+        owners = np.searchsorted(rng.dirichlet([alpha] * count).cumsum()[:-1], middles)
+        for group, owner in zip(classes[name], owners, strict=True):
+            parts[owner].append(group)
+    held = np.array([sum(map(len, part)) for part in parts])
+    least = min(_FEWEST_DEALT, held.sum() // count)
+    while held[needy := held.argmin()] < least:
+        rich = int(np.where([len(part) > 1 for part in parts], held, -1).argmax())
+        if len(parts[rich]) < 2 or held[rich] - len(parts[rich][-1]) <= held[needy]:
+            break
+        parts[needy].append(group := parts[rich].pop())
+        held[[needy, rich]] += len(group), -len(group)
+    return [np.array([row for group in part for row in group], int) for part in parts]
