@@ -4,6 +4,7 @@ These functions import PyTorch and Flower only when they are called, so `fedwin.
 """
 
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,6 +37,9 @@ def run(*arguments: str, **keys: Any) -> "FinishedRun":
     Keys come as text, as on the command line, or as keywords, with a dict for a group's keys:
 
         fedwin.run("data.path=images", held_out=["north"], method="fedavg", train={"lr": 0.02})
+
+    `data` may also be a DataFrame with a manifest's columns, a dict from site names to Datasets, or one
+    Dataset to deal out. `model` may be a function from the number of outputs to a network.
     """
     from fedwin.workflows.api import run
 
@@ -67,12 +71,16 @@ def network(*arguments: str, outputs: int = 2, **keys: Any) -> "nn.Module":
     return network(arguments, keys, outputs)
 
 
-def load(bundle: str | Path, **options: Any) -> "Bundle":
+def load(bundle: str | Path, *, model: "Callable[..., nn.Module] | None" = None, **options: Any) -> "Bundle":
     """Open a bundle (`RUN/model`) to predict with: `fedwin.load(bundle).predict(image)`.
 
     `options` are `Bundle`'s, such as `device=` and `site_state=`. A bundle never names code to run:
     if its model or method came from a `_target_`, repeat that, as `targets={"model": "package.Net"}`.
+    If its model was a function, give that again as `model`.
     """
+    from fedwin.plugins import hold_model
     from fedwin.store.bundle.predictor import Bundle
 
+    if model is not None:
+        options["targets"] = (options.get("targets") or {}) | {"model": hold_model(model, f"{id(model):x}")}
     return Bundle(bundle, **options)

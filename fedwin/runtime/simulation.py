@@ -5,13 +5,16 @@ import logging
 import multiprocessing
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 
 import joblib
 import torch
 from flwr.app import Context, RecordDict
 
+from fedwin import plugins
 from fedwin.clients.setup import Setup
 from fedwin.configs.plan import training_targets
 from fedwin.configs.schema import RunConfig
@@ -19,13 +22,24 @@ from fedwin.devices import is_gpu, short_of_memory
 from fedwin.errors import UserError, require_extra
 from fedwin.models.running import pick_device, working_gpus
 from fedwin.runtime.grid import RUN_ID, SERVER_ID, CarryingGrid, SimulationGrid
-from fedwin.runtime.pool import Pool, Worker, WorkerLost, load_training_code
+from fedwin.runtime.pool import Job, Pool, Worker, WorkerLost, load_training_code
 from fedwin.runtime.processes import ProcessWorker
 from fedwin.store.run_folder import RunFolder
 from fedwin.strategies.rounds import app as server_app
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
+
+
+class _PoolWithCode(Pool):
+    """Each job takes along the functions that were given as objects, so a restarted worker has them too."""
+
+    def __init__(self, workers: Sequence[Worker], code: dict[str, bytes]) -> None:
+        super().__init__(workers)
+        self._code = code
+
+    def submit(self, job: Job) -> None:
+        super().submit(replace(job, function=partial(plugins.call_holding, self._code, job.function)))
 
 
 def check_runtime(config: RunConfig) -> None:
@@ -36,6 +50,7 @@ def check_runtime(config: RunConfig) -> None:
         require_extra("ray", "runtime=ray", "ray")
         if target := _defined_in_script([config]):
             raise UserError(f"Workers cannot import {target}. Move it into a module, or use runtime=local.")
+        _held_code([config])
 
 
 def simulate(
@@ -55,7 +70,8 @@ def simulate(
         if config.runtime.name == "ray":
             from fedwin.runtime.ray import ray_pool
 
-            pool = stack.enter_context(ray_pool(config, training))
+            workers = stack.enter_context(ray_pool(config, training)).workers
+            pool: Pool = _PoolWithCode(workers, _held_code([config]))
             grid: SimulationGrid = CarryingGrid(setups, pool, sizes)
         elif len(devices := place(config.device, config.workers, config.threads, training)) > 1:
             pool = stack.enter_context(local_pool(devices, [config]))
@@ -88,7 +104,11 @@ def place(device: str, workers: int | str, threads: int, jobs: int) -> list[str]
 def local_pool(devices: list[str], configs: list[RunConfig]) -> Iterator[Pool]:
     """Give a pool with a ready process for each device, or with this process alone if no other can serve."""
     fork = _may_fork(configs)
-    obstacle = None
+    code, obstacle = {}, None
+    try:
+        code = _held_code(configs)
+    except UserError as error:
+        obstacle = str(error).rstrip(".")
     if multiprocessing.current_process().daemon:
         obstacle = "A daemonic process can start no workers"
     elif not fork and (target := _defined_in_script(configs)):
@@ -107,7 +127,7 @@ def local_pool(devices: list[str], configs: list[RunConfig]) -> Iterator[Pool]:
                 worker.result(loading)
         except WorkerLost as lost:
             raise UserError(f"A worker {lost} as it started. If memory ran out, lower workers=.") from lost
-        yield Pool(workers)
+        yield _PoolWithCode(workers, code)
 
 
 def _may_fork(configs: list[RunConfig]) -> bool:
@@ -142,6 +162,14 @@ def _defined_in_script(configs: list[RunConfig]) -> str | None:
             if target.startswith("__main__"):
                 return target
     return None
+
+
+def _held_code(configs: list[RunConfig]) -> dict[str, bytes]:
+    """Return the plug-ins that were given as objects, in the form in which workers get them."""
+    try:
+        return plugins.packed(target for config in configs for target in training_targets(config).values())
+    except Exception as error:  # an object may raise anything as it is pickled
+        raise UserError(f"The function given as model= cannot be sent to workers ({error}).") from error
 
 
 def _memory_advice(config: RunConfig, folder: RunFolder) -> str:

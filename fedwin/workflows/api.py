@@ -1,27 +1,35 @@
 """What `fedwin.run`, `fedwin.run_study` and `fedwin.network` do and return."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
+from fedwin import plugins
+from fedwin.clients.sources import latest
 from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.compose import GROUPS, read_arguments
 from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run, compose_study
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import hint_of
-from fedwin.errors import UserError
+from fedwin.data import open_federation, same_data
+from fedwin.data.cache import digest
+from fedwin.data.datasets import is_dataset, stored_datasets, stored_frame
+from fedwin.errors import UserError, raise_problems
 from fedwin.files import plain_cell
 from fedwin.methods import build_method, build_model
 from fedwin.reports.study_page import study_verdict
 from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.run import run_simulation
 from fedwin.workflows.study import run_study
+from fedwin.workflows.study.design import shared_config
 
 
 @dataclass(frozen=True)
@@ -75,16 +83,15 @@ class FinishedStudy:
 
 
 def run(arguments: Sequence[str], keys: dict[str, Any]) -> FinishedRun:
-    folder = run_simulation(compose_keys(arguments, keys))
+    config = compose_keys(arguments, _without_objects(arguments, keys))
+    if _is_data(keys.get("data")):
+        _require_same_data(config)
+    folder = run_simulation(config)
     return FinishedRun(folder.path, folder.summary())
 
 
 def study(arguments: Sequence[str], keys: dict[str, Any]) -> FinishedStudy:
-    values = read_arguments(StudyConfig, arguments)
-    for key, value in _plain(keys).items():  # a study knows a group's keys only one by one
-        whole = isinstance(value, dict) and key in (*GROUPS, "train", "sweep", "variants", "splits")
-        values |= {f"{key}.{name}": item for name, item in value.items()} if whole else {key: value}
-    outcome = run_study(compose_study(StudyConfig, _listed(StudyConfig, values)))
+    outcome = run_study(_study_config(arguments, _without_objects(arguments, keys, _shared_config)))
     outcome.require_whole()
     path = outcome.folder.path
     return FinishedStudy(
@@ -97,13 +104,99 @@ def study(arguments: Sequence[str], keys: dict[str, Any]) -> FinishedStudy:
 
 
 def network(arguments: Sequence[str], keys: dict[str, Any], outputs: int) -> nn.Module:
-    config = compose_keys(arguments, keys)
+    config = compose_keys(arguments, _without_objects(arguments, keys))
     plan = Plan.of(config, [str(number) for number in range(outputs)])
     return build_model(plan, build_method(config.method), start=config.model)
 
 
 def compose_keys(arguments: Sequence[str], keys: dict[str, Any]) -> RunConfig:
     return compose_run(RunConfig, _listed(RunConfig, read_arguments(RunConfig, arguments) | _plain(keys)))
+
+
+def _require_same_data(config: RunConfig) -> None:
+    """Refuse to give back a finished run for other data. An unfinished one compares its own."""
+    if not (config.resume and (folder := RunFolder(Path(config.resume).expanduser())).finished):
+        return
+    found = open_federation(
+        config.data, seed=config.seed, num_clients=config.num_clients, held_out=config.held_out
+    )
+    then = folder.roster().fingerprints
+    now = {name: site.fingerprint() for name, site in (found.train | found.unseen).items()}
+    changed = (name for name in sorted(then | now) if not same_data(then.get(name, ""), now.get(name, "")))
+    raise_problems(f"Cannot resume {folder.path}, as these sites' images or labels have changed", changed)
+
+
+def _study_config(arguments: Sequence[str], keys: dict[str, Any]) -> StudyConfig:
+    values = read_arguments(StudyConfig, arguments)
+    for key, value in _plain(keys).items():  # a study knows a group's keys only one by one
+        whole = isinstance(value, dict) and key in (*GROUPS, "train", "sweep", "variants", "splits")
+        values |= {f"{key}.{name}": item for name, item in value.items()} if whole else {key: value}
+    return compose_study(StudyConfig, _listed(StudyConfig, values))
+
+
+def _shared_config(arguments: Sequence[str], keys: dict[str, Any]) -> RunConfig:
+    return shared_config(_study_config(arguments, keys))
+
+
+def _without_objects(
+    arguments: Sequence[str], keys: dict[str, Any], compose: Callable[..., RunConfig] = compose_keys
+) -> dict[str, Any]:
+    """Return the keys with a `_target_` for a function `model`, and a manifest for `data` that are objects.
+
+    The other keys are composed first: they say how the objects are read, and a mistake shows at once.
+    """
+    data, model = keys.get("data"), keys.get("model")
+    objects = {}  # each with the key that will stand for it
+    if _is_data(data):
+        objects["data"] = "data.path"
+    if callable(model):
+        objects["model"] = "model._target_"
+    if not objects:
+        return keys
+    keys = {key: value for key, value in keys.items() if key not in objects}
+    named = {*keys, *(argument.partition("=")[0].lstrip("+") for argument in arguments)}
+    for group, key in objects.items():
+        if key in named:
+            raise UserError(f"{group}= and {key} both name the {group}. Give one.")
+    config = compose(arguments, keys | ({"data.path": os.devnull} if "data" in objects else {}))
+    if callable(model):
+        keys["model._target_"] = _model_target(model, config.model.args)
+    if isinstance(data, pd.DataFrame):
+        keys["data.path"] = stored_frame(data, config.data)
+        keys["data.image_root"] = config.data.image_root or Path.cwd()
+    elif "data" in objects:
+        keys["data.path"] = stored_datasets(data, config.data)
+    return keys
+
+
+def _is_data(data: Any) -> bool:
+    """Whether `data=` holds the data themselves, and not keys or a preset's name."""
+    parts = data.values() if isinstance(data, dict) else [data]
+    return isinstance(data, pd.DataFrame) or any(map(is_dataset, parts))
+
+
+def _model_target(function: Callable[..., nn.Module], args: dict[str, Any]) -> str:
+    """Return a module's function by its import path, and hold any other under a digest of its layers.
+
+    By that digest a resume, or a study's second call, tells one lambda from another.
+    """
+    if isinstance(function, nn.Module):
+        raise UserError(
+            "model= takes a function from the number of outputs to a network, not the network itself: "
+            "model=lambda outputs: network."
+        )
+    if (path := plugins.import_path(function)) and not path.startswith("__main__."):
+        return path
+    with torch.random.fork_rng(devices=[]):
+        found = plugins.call(
+            "model= is called with the number of outputs, then model.args", function, 2, **args
+        )
+    if not isinstance(found, nn.Module):
+        raise UserError(f"model= must return a torch.nn.Module, not {type(found).__name__}.")
+    layers = re.sub(r" at 0x\w+", "", repr(found))
+    shapes = [(name, *tensor.shape) for name, tensor in found.named_parameters()]
+    latest("learner", None, lambda: None)  # an earlier run's network may have these layers and other code
+    return plugins.hold_model(function, digest([layers, shapes])[:8])
 
 
 def _listed(schema: type, values: dict[str, Any]) -> dict[str, Any]:
