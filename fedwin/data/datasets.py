@@ -99,7 +99,7 @@ def stored_datasets(given: Any, data: DataConfig) -> Path:
     with os_errors(f"Cannot write the cache in {root}", "Choose another folder with data.cache."):
         make_folder(root)
         with tempfile.TemporaryDirectory(dir=root) as draft:
-            rows = []
+            rows: list[tuple[str, str, str, str]] = []
             for number, name in enumerate(sorted(sites)):
                 rows += _written(name, sites[name], data, Path(draft, f"site-{number}"), hashed.update)
             table = pd.DataFrame(rows, columns=["site", "path", "label", "patient"])

@@ -211,8 +211,8 @@ def deal_out(site: Site, clients: int) -> tuple[dict[str, Site], Site]:
     else:
         parts = _dirichlet(trains, strata, clients, data.alpha, derive_seed(data.partition_seed, "clients"))
     owners = np.where(is_test, -1, 0)
-    for number, rows in enumerate(parts):
-        owners[rows] = number
+    for number, part in enumerate(parts):
+        owners[part] = number
     rng = np.random.default_rng(derive_seed(data.partition_seed, "validation"))
     holders: dict[str, list[int]] = {}
     for group in trains:
@@ -254,11 +254,12 @@ def _dirichlet(
         for group, owner in zip(classes[name], owners, strict=True):
             parts[owner].append(group)
     held = np.array([sum(map(len, part)) for part in parts])
-    least = min(_FEWEST_DEALT, held.sum() // count)
-    while held[needy := held.argmin()] < least:
+    least = min(_FEWEST_DEALT, max(held.sum() // count // 2, 1))  # any more would undo the skew
+    while held[needy := int(held.argmin())] < least:
         rich = int(np.where([len(part) > 1 for part in parts], held, -1).argmax())
         if len(parts[rich]) < 2 or held[rich] - len(parts[rich][-1]) <= held[needy]:
             break
         parts[needy].append(group := parts[rich].pop())
-        held[[needy, rich]] += len(group), -len(group)
+        held[needy] += len(group)
+        held[rich] -= len(group)
     return [np.array([row for group in part for row in group], int) for part in parts]

@@ -90,6 +90,11 @@ def test_a_function_gets_the_models_args():
     assert built[0].out_channels == 6
 
 
+def test_the_default_method_takes_a_network_of_one_stage():
+    built = fedwin.network(model=net_of(4, lambda: nn.BatchNorm2d(4)))
+    assert not isinstance(built[1], nn.BatchNorm2d)
+
+
 def test_new_code_in_the_same_layers_is_used(images, from_files, tmp_path):
     class ReLU(nn.Module):
         def forward(self, values):
@@ -188,3 +193,10 @@ def test_new_interpreters_get_a_scripts_own_model(images, from_files, tmp_path):
     done = subprocess.run([sys.executable, script, images, *keys], capture_output=True, text=True)
     assert done.returncode == 0 and "does all the work" not in done.stderr, done.stderr
     assert identical(weights_of(fedwin.run(resume=tmp_path / "run")), weights_of(from_files))
+
+
+@pytest.mark.slow
+def test_rays_workers_get_a_lambda(images, from_files, tmp_path):
+    pytest.importorskip("ray")
+    run = fedwin.run(*SHORT, "runtime=ray", data=datasets(images), model=net_of(4), out=tmp_path, **KEYS)
+    assert identical(weights_of(run), weights_of(from_files))
