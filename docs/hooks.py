@@ -29,7 +29,12 @@ SCHEMAS = {
 def on_files(files, config):
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     files.append(File.generated(config, "index.md", content=readme.replace("](docs/", "](")))
-    beside = [*ROOT.glob("examples/*.*"), *ROOT.glob("docker/*"), *ROOT.glob("[CL]*")]
+    beside = [
+        *ROOT.glob("examples/*.*"),
+        *ROOT.glob("examples/flower_app/*.*"),
+        *ROOT.glob("docker/*"),
+        *ROOT.glob("[CL]*"),
+    ]
     for path in filter(Path.is_file, beside):
         text = path.read_bytes()
         content = text.decode().replace("](docs/", "](") if path.suffix == ".md" else text

@@ -9,7 +9,7 @@ Problems do not change the exit status unless strict=true.
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -18,6 +18,7 @@ from rich.table import Column, Table
 
 from fedwin.cli import console, run_command, show_progress
 from fedwin.configs.schema import DataKeys
+from fedwin.configs.typed import Count
 from fedwin.errors import MOST_PROBLEMS_SHOWN
 
 if TYPE_CHECKING:
@@ -30,12 +31,19 @@ _CLASSES_A_TABLE = 5
 class CheckConfig(DataKeys):
     held_out: list[str] = field(default_factory=list)
     """Sites that will take no part."""
+    num_clients: Count | None = None
+    """With `data.partition`, the number of sites to deal to."""
     format: Literal["text", "json"] = "text"
     """`json` prints the sites and the problems, and nothing else."""
     out: str | None = None
     """The contact sheet's file, which shows patients' images. Unset, it goes to the cache."""
     strict: bool = False
     """Exit with status 1 on any problem."""
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        if bool(self.data.partition) != bool(self.num_clients):
+            yield "data.partition and num_clients go together here: give both, or neither"
 
 
 def _shown(text: str) -> str:
@@ -95,7 +103,7 @@ def _check(config: CheckConfig) -> int:
     from fedwin.workflows.check import check_data
 
     with show_progress():
-        report = check_data(config.data, config.held_out, config.out)
+        report = check_data(config.data, config.held_out, config.out, config.num_clients)
     if config.format == "json":
         print(json.dumps(asdict(report), indent=2))
     else:

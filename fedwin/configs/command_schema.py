@@ -58,6 +58,10 @@ class StudyConfig(RunConfig):
                 yield f"sweep.{key}={values} must be a [list] of values"
         if math.prod(len(values) for values in sweep.values() if isinstance(values, list)) > 1000:
             yield "sweep must have at most 1,000 combinations"
+        if self.data.partition and (
+            self.protocol == "train_on_one" or self.splits or "deepall" in self.methods
+        ):
+            yield "data.partition holds out one test site, so leave out train_on_one, splits and deepall"
         if self.sources and self.protocol != "train_on_one":
             yield "sources needs protocol=train_on_one"
         if self.splits and self.protocol != "fixed":

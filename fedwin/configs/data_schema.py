@@ -88,6 +88,7 @@ OWN_LAYOUTS = ("auto", "folders")  # the others are public sets'
 BLENDS = ("mixup", "cutmix")  # the augmentations that mix the images of a batch
 _MOVING = ("rand_augment", "auto_augment", "aug_mix", "cutmix")  # those that cannot move a mask
 COLUMN_ROLES = ("path", "site", "label", "patient", "split", "mask")
+TEST_SITE = "test"  # the one that `data.partition` holds out
 MOST_SYNTHETIC_SITES = 100
 MOST_MASK_CLASSES = 127  # higher values are grey levels
 
@@ -340,6 +341,14 @@ class DataConfig(Keys):
     """`[centre,width]` for DICOM, CT and signed values. Unset, a file's own; `[0,2000]` for volumes."""
     bit_depth: BitDepth | None = None
     """The bits that deep images use. Unset, they stop the command, unless they fill 16 bits."""
+    partition: Literal["iid", "dirichlet"] | None = None
+    """Deal one site's data out to `num_clients` sites, alike or with skewed classes, and hold out `test`."""
+    alpha: Annotated[Number, Field(ge=0.001, le=1_000_000)] = 0.5
+    """Of `partition=dirichlet`. The lower it is, the fewer classes a site has."""
+    test_fraction: Annotated[Number, Field(ge=0.01, le=0.9)] = 0.2
+    """The share of each class that `partition` holds out, unless the data have a split of their own."""
+    partition_seed: Whole = 0
+    """Gives another deal, and another test site."""
     volumes: VolumesConfig = field(default_factory=VolumesConfig)
 
     REPEATED_IN: ClassVar[str] = "sites"  # whose entries take this class's own keys
@@ -412,6 +421,10 @@ class DataConfig(Keys):
             yield "data.reader and data._target_ both name a reader. Give one."
         for name, keys in self.site_keys.items():
             yield from self._site_conflicts(name, keys)
+        if self.partition and (self.path is None or self.site_keys):
+            yield "data.partition deals out the data at data.path. Give that, and no data.sites.NAME keys."
+        if self.alpha != DataConfig.alpha and not self.partition:
+            yield "data.alpha needs data.partition=dirichlet."
         if self.pattern:
             yield from _pattern_problems("data.pattern", self.pattern)
         if self.is_synthetic and (self.layout != "auto" or self.reader or self._target_):

@@ -484,6 +484,8 @@ class RunConfig(TrainingKeys):
         yield from super().conflicts()
         if self.privacy.secure_aggregation:
             yield from self.aggregation.conflicts_with_masks()
+        if self.data.partition and not self.num_clients:
+            yield "data.partition needs num_clients=, the number of sites to deal to"
         if self.sites_per_round and self.sites_per_round < (self.min_sites or 1):
             yield f"min_sites={self.min_sites} is more than sites_per_round={self.sites_per_round}"
         if self.runtime.name == "ray" and self.device.startswith("cuda:"):

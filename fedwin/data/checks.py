@@ -11,7 +11,7 @@ import numpy as np
 
 from fedwin.configs.data_schema import OWN_LAYOUTS
 from fedwin.data.duplicates import copies_among
-from fedwin.data.federation import Federation
+from fedwin.data.federation import DEALT, Federation
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.labels import (
     PERSON,
@@ -311,6 +311,7 @@ def warn_of_data(federation: Federation) -> list[str]:
     warnings = [*quick_problems(federation), *decoded_notes(real), *decoded_problems(real)]
     notes = [f"{site.name}: {left_out(site)}." for site in sites if site.skipped]
     notes += vanished_classes(federation)
+    notes += [note for note in federation.notes if note.startswith(DEALT)]
     notes += [f"Reading {note}" for note in federation.notes if note.startswith(f"passed over {NO_IMAGE}")]
     others = len(warnings) - len(notes)
     notes += held_out_patients(federation)

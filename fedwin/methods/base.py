@@ -231,10 +231,10 @@ class Method:
         return model
 
     def stages_kept(self, network: nn.Module, image_size: int) -> int:
-        """How many of the last stages `replace_norms` leaves alone. The default suits three stages too."""
+        """How many of the last stages `replace_norms` leaves alone. The default suits shallow nets too."""
         kept = self.settings.keep_last
-        if kept == LATE_STAGES == len(set(find_stages(network, image_size).values())):
-            return kept - 1
+        if kept == LATE_STAGES and 0 < (count := len(set(find_stages(network, image_size).values()))) <= kept:
+            return count - 1
         return kept
 
     @property

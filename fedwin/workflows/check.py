@@ -144,12 +144,14 @@ class CheckReport:
     contact_sheet: str | None
 
 
-def check_data(data: DataConfig, held_out: list[str], sheet: str | None = None) -> CheckReport:
+def check_data(
+    data: DataConfig, held_out: list[str], sheet: str | None = None, num_clients: int | None = None
+) -> CheckReport:
     """Decode every image, report what training would see, and draw the contact sheet at `sheet`."""
     if sheet and absolute(sheet).suffix.lower() != ".png":
         raise UserError(f"out={sheet} must name a .png file, for the contact sheet.")
     data = replace(data, strict=False)  # a doubt is listed with the rest
-    federation, problems = _open_leniently(data, held_out)
+    federation, problems = _open_leniently(data, held_out, num_clients)
     sites, preprocessing = {**federation.train, **federation.unseen}, Preprocessing.of(data)
     usable = [site for site in sites.values() if len(site)]
     problems += [problem for site in sites.values() for problem in site.problems]
@@ -198,10 +200,13 @@ def _unlabelled(data: DataConfig) -> list[Site]:
     return [site] if len(listing.table) and len(site) else []
 
 
-def _open_leniently(data: DataConfig, held_out: list[str]) -> tuple[Federation, list[str]]:
+def _open_leniently(
+    data: DataConfig, held_out: list[str], num_clients: int | None
+) -> tuple[Federation, list[str]]:
     """Open the sites as training does, but accept a single site's folder, and a site with no good row."""
-    if data.is_synthetic:
-        return open_federation(data, seed=0, num_clients=None, held_out=held_out), []
+    if data.is_synthetic or data.partition:
+        lenient = replace(data, skip_bad=True) if data.partition else data
+        return open_federation(lenient, seed=0, num_clients=num_clients, held_out=held_out), []
     try:
         catalogue = read_catalogue(data)
     except OneSiteError:

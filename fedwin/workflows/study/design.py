@@ -13,7 +13,7 @@ from typing import Any
 from fedwin.analysis.intervals import check_column
 from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.compose import compose_values, group_options, read_arguments
-from fedwin.configs.data_schema import place_of
+from fedwin.configs.data_schema import TEST_SITE, place_of
 from fedwin.configs.resume import UNSET, Change, binding_keys, changes
 from fedwin.configs.schema import RunConfig, is_local
 from fedwin.configs.typed import field_types, parse
@@ -221,7 +221,7 @@ class Planner:
         check_task(study, self.sites.values())
         check_column(study.group_by, (name for site in self.sites.values() for name in site.table.columns))
         self.design = Design(
-            protocol=study.protocol,
+            protocol="fixed" if study.data.partition else study.protocol,
             synthetic=study.data.is_synthetic,
             sites={name: _facts(site) for name, site in self.sites.items()},
             folds=_folds(study, list(self.sites)),
@@ -335,6 +335,8 @@ def _differences(old: Design, new: Design) -> Iterator[str]:
 
 def _open_sites(study: StudyConfig) -> dict[str, Site]:
     data, count, held_out = study.data, None, []
+    if data.partition:
+        count, held_out = study.num_clients, study.held_out
     if data.is_synthetic and not data.chosen_sites:  # `num_clients` hospitals train, as in a run
         count, held_out = study.num_clients, study.held_out if study.protocol == "fixed" else []
         if count and study.protocol == "leave_one_out":
@@ -353,6 +355,8 @@ def _folds(study: StudyConfig, names: list[str]) -> dict[str, list[str]]:
             raise UserError(f"{key} names {', '.join(unknown)}, but the sites are {', '.join(names)}.")
         return [name for name in names if name_key(name) in map(name_key, asked)]
 
+    if study.data.partition:
+        return {TEST_SITE: [TEST_SITE]}
     if study.protocol == "leave_one_out":
         return {name: [name] for name in matched("held_out", study.held_out) or names}
     if study.protocol == "train_on_one":
