@@ -30,6 +30,7 @@ nav:
       - data.md
       - segmentation.md
       - volumes.md
+      - bags.md
       - probes.md
       - models.md
       - study.md

@@ -16,6 +16,7 @@ AS_RELEASED: Tree = {
             "twice": False,
             "second_gamma": 0.3,  # idle without `twice`
         },
+        "bags": False,
         "classes": [],
         "volumes": {
             "enabled": False,  # and so the rest is idle

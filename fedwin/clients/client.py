@@ -13,13 +13,15 @@ from fedwin.clients.policy import Policy
 from fedwin.clients.setup import Setup
 from fedwin.clients.sources import Source, latest
 from fedwin.configs.plan import Plan
+from fedwin.data.bags import Bags
 from fedwin.errors import UserError
 from fedwin.federation.bank import SUM, Bank, is_summed, others_bank
 from fedwin.federation.protocol import Packet, ProtocolError, Request, Rule
 from fedwin.federation.tensors import Tensors
 from fedwin.methods import Batches
-from fedwin.models.running import batches_of, pick_device
+from fedwin.models.running import bag_batches, batches_of, pick_device
 from fedwin.seeding import derive_seed
+from fedwin.tasks.attention import Attention
 
 
 class Refusal(UserError):
@@ -109,6 +111,8 @@ class Client:
         return self.store.state(self.request.run, self.request.state_round or 0)
 
     def batches(self, source: Source, rows: np.ndarray) -> Batches:
+        if isinstance(bags := source.images, Bags):
+            return lambda: bag_batches(bags[rows], self.learner.device, Attention.of(self.plan).pooled)
         return lambda: batches_of(source.on(self.learner.device, source.images), rows, self.learner.device)
 
     def sample(self, source: Source) -> np.ndarray:

@@ -4,7 +4,7 @@ A node fetches nothing: the server hands it the frozen network's weights.
 """
 
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import numpy as np
@@ -16,6 +16,7 @@ from fedwin.clients.client import Client, Refusal
 from fedwin.clients.sources import Source, latest
 from fedwin.configs.hub import Published
 from fedwin.data import to_tensor
+from fedwin.data.bags import BagBatches, Bags
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Evaluation, Holding, Packet, ProtocolError, SiteEvaluation, Update
@@ -27,6 +28,7 @@ from fedwin.probes.features import Features
 from fedwin.probes.model import Readout, averaged, input_steps, layout_of, read_probes, resized
 from fedwin.probes.solving import Candidates, solve
 from fedwin.probes.sums import groups_of, outside_small_groups, sums_of
+from fedwin.tasks.attention import Attention
 from fedwin.tasks.classification import UNKNOWN
 
 BATCH = 64  # as `batches_of`, so that a method that adapts sees the batches that its bundle would
@@ -93,7 +95,19 @@ def features_of(client: Client, source: Source, rows: np.ndarray) -> Iterator[tu
         for part in np.array_split(rows, len(rows) // BATCH + 1):
             yield part, readout(torch.randn(len(part), sum(readout.offered.values())))
         return
-    for part, features in Features(source.site, client.plan, partial(_open_backbone, client)).chunks(rows):
+    cached = Features(source.site.pictures, client.plan, partial(_open_backbone, client))
+    if not isinstance(bags := source.images, Bags):
+        yield from _read_out(cached, readout, rows)
+        return
+    for start in range(0, len(rows), BATCH):
+        part = rows[start : start + BATCH]
+        next(cached.chunks(np.concatenate(bags[part].members)))  # workers share the computing of all these
+        each = ((x for _, x in _read_out(cached, readout, own)) for own in bags[part].members)
+        yield part, torch.cat([*map(readout.pooled, each)])
+
+
+def _read_out(cached: Features, readout: Readout, rows: np.ndarray) -> Iterator[tuple[np.ndarray, Tensor]]:
+    for part, features in cached.chunks(rows):
         if not (readout.private or features.isfinite().all()):  # a failure would tell of an image, unpaid
             raise UserError("The probes' frozen network gives features that are not finite.")
         yield part, readout(features).nan_to_num(0, 0, 0)
@@ -169,12 +183,17 @@ def _scored(
     return Episode(len(rows), left_out, [score or 0.0 for score in scores], losses, spread)
 
 
-def network_batches(client: Client, source: Source, rows: np.ndarray) -> Iterator[Tensor]:
-    """Yield the images as a bundle with probes shows them to its network: read large, and then shrunk."""
+def network_batches(client: Client, source: Source, rows: np.ndarray) -> Iterable[Tensor]:
+    """Give the images as a bundle with probes shows them to its network: read large, and then shrunk."""
     steps = input_steps(client.plan)
-    for part in np.array_split(rows, -(-len(rows) // BATCH)):
-        pixels = np.stack([source.site.read(row, steps) for row in part])
-        yield resized(to_tensor(pixels, client.learner.device), client.plan.data.image_shape)
+
+    def read(part: np.ndarray) -> Tensor:
+        pixels = np.stack([source.site.pictures.read(row, steps) for row in part])
+        return resized(to_tensor(pixels, client.learner.device), client.plan.data.image_shape)
+
+    if isinstance(bags := source.images, Bags):
+        return BagBatches(bags[rows].members, read, Attention.of(client.plan).pooled, BATCH)
+    return map(read, np.array_split(rows, -(-len(rows) // BATCH)))
 
 
 def with_probes(client: Client, source: Source, rows: np.ndarray, network: np.ndarray | None) -> np.ndarray:

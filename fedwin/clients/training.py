@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fedwin.clients.bags import rows_trained, telling_pictures
 from fedwin.clients.batches import draw_steps, rate_factors, round_batches
 from fedwin.clients.dp_sgd import poisson_sample, training_mode
 from fedwin.clients.folder import Account
@@ -31,6 +32,7 @@ class Draw(NamedTuple):
 
 def train_round(learner: Learner, sources: list[Source], banks: Tensors, number: int, seed: int) -> float:
     """Train the model in place on shuffled batches, and return the mean loss. `seed` decides every draw."""
+    sources = [telling_pictures(learner, domain, one, banks, seed) for domain, one in enumerate(sources)]
     torch.manual_seed(seed)
     seed_layers(learner.model, seed)
     start_training(learner.model, learner.plan.model)
@@ -90,7 +92,7 @@ def _loop(
 
 def round_steps(learner: Learner, sources: list[Source], seed: int) -> list[list[Part]]:
     """Draw each step's rows, so that every image is used once an epoch."""
-    rows, rng = [source.train for source in sources], np.random.default_rng(seed)
+    rows, rng = [rows_trained(source) for source in sources], np.random.default_rng(seed)
     return draw_steps(rows, _by_site(learner, sources), learner.plan.train, rng)
 
 

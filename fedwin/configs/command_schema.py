@@ -254,7 +254,7 @@ class InboxKeys:
     """The keys of `data` that find the images to predict, and their patients."""
 
     columns: dict[str, str] = field(default_factory=dict)
-    """The manifest's heading for `path`, `patient` or `site`. Unset, detected."""
+    """The manifest's heading for `path`, `patient`, `site` or `bag`. Unset, all but `bag` are detected."""
     image_root: str | None = None
     """Where a manifest's paths start. Unset, its own folder."""
     sheet: str | None = None

@@ -44,6 +44,7 @@ SHARED_KEYS = (
     "masks",
     "structures",
     "volumes",
+    "bags",
 )
 # Preprocessing that the federation may set, and in which a site's own value wins.
 OWN_STEPS = ("window", "bit_depth", "frame")
@@ -349,6 +350,8 @@ class DataConfig(Keys):
     """The share of each class that `partition` holds out, unless the data have a split of their own."""
     partition_seed: Whole = 0
     """Gives another deal, and another test site."""
+    bags: bool = False
+    """A label belongs to a bag of pictures, such as a slide. `data.columns.bag` switches it on."""
     volumes: VolumesConfig = field(default_factory=VolumesConfig)
 
     REPEATED_IN: ClassVar[str] = "sites"  # whose entries take this class's own keys
@@ -376,7 +379,7 @@ class DataConfig(Keys):
     @property
     def noun(self) -> str:
         """What a message calls one input."""
-        return "volume" if self.volumes.enabled else "image"
+        return "volume" if self.volumes.enabled else "bag" if self.bags else "image"
 
     @property
     def input_size(self) -> Any:
@@ -415,8 +418,10 @@ class DataConfig(Keys):
 
     def conflicts(self) -> Iterator[str]:
         for role in self.columns:
-            if role not in COLUMN_ROLES:
-                yield f"data.columns.{role} is not a column's role. The roles are {', '.join(COLUMN_ROLES)}."
+            if role not in (roles := (*COLUMN_ROLES, "bag")):
+                yield f"data.columns.{role} is not a column's role. The roles are {', '.join(roles)}."
+        if self.bags and (self.masks or self.volumes.enabled):
+            yield "data.bags gives one label to many 2D pictures, so it serves neither masks nor volumes."
         if self.reader and self._target_:
             yield "data.reader and data._target_ both name a reader. Give one."
         for name, keys in self.site_keys.items():

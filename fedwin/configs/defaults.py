@@ -148,12 +148,14 @@ def has_masks(keys: Tree) -> bool:
 
 
 def for_data(keys: Tree) -> Tree:
-    """Return the defaults that masks, differential privacy, probes and volumes change."""
+    """Return the defaults that masks, differential privacy, bags, probes and volumes change."""
     defaults: Tree = {}
     if has_masks(keys):
         defaults |= MASKS
     if keys.get("privacy.epsilon"):
         defaults |= PRIVATE
+    if any(re.fullmatch(r"data\.(sites\..+\.)?columns\.bag", key) and keys[key] for key in keys):
+        defaults["data.bags"] = True
     if keys.get("method.name") in PROBING_METHODS:
         defaults["probe.enabled"] = True
     return nested(defaults | for_volumes(keys, masks=has_masks(keys)))

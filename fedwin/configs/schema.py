@@ -390,6 +390,10 @@ class TrainingKeys(DataKeys):
             yield f"method={self.method.name} needs probe.enabled=true; method=fedwin has no probes"
         if self.probe.enabled and not self.data.suits_probes:
             yield "probes classify 2D images, and serve neither masks nor volumes; use method=fedwin"
+        if self.data.bags and self.privacy.epsilon is not None and self.has_network:
+            yield "DP-SGD cannot train a network on bags; under privacy.epsilon, use method=probe"
+        if self.data.bags and self.method.name in ("adabn", "tent"):
+            yield f"method={self.method.name} adapts to all of a site's images at once, and cannot serve bags"
         if self.model.tune == "head" and self.method.name in ("fedbn", "silobn"):
             yield f"method={self.method.name} trains each site's batch norm, which model.tune=head freezes"
         if self.method.name == "tent" and self.task == "multilabel":

@@ -153,7 +153,7 @@ def _drop_repeats(listing: Listing, findings: list[str]) -> int:
     repeated = table["path"].duplicated(keep=False).to_numpy()
     if not repeated.any():
         return 0
-    compared = ["label", *findings, "patient", "split", *(["mask"] if "mask" in table else [])]
+    compared = ["label", *findings, "patient", "split", *(key for key in ("bag", "mask") if key in table)]
     groups: dict[str, list[tuple]] = {}
     for row, path, *values in table.loc[repeated, ["path", *compared]].itertuples(name=None):
         groups.setdefault(path, []).append((row, *values))

@@ -11,6 +11,7 @@ import pandas as pd
 
 from fedwin import plugins
 from fedwin.configs.data_schema import MOST_SYNTHETIC_SITES, TEST_SITE, DataConfig
+from fedwin.data.bags import site_in_bags
 from fedwin.data.cleaning import cleaned, fields_of, read_names
 from fedwin.data.labels import in_order, keys_at, name_key, own_keys, site_key
 from fedwin.data.layouts.folders import read_folders, read_mask_folders, unlabelled_catalogue
@@ -273,7 +274,7 @@ def site_of(name: str, listing: Listing, data: DataConfig, **over: Any) -> Site:
     """Make a site of the listing, cleaned under the keys that hold at that site."""
     keys = replace(keys_at(data, name), **over)
     listing, bad = cleaned(name, listing, keys)
-    return Site(name, listing, keys, bad)
+    return site_in_bags(name, listing, keys, bad)
 
 
 def _opened(catalogue: Catalogue, names: list[str], data: DataConfig) -> dict[str, Site]:

@@ -59,6 +59,11 @@ class Site:
         """Another process maps the cache itself, and is not sent the pixels."""
         return {**self.__dict__, "_decoded": {}}
 
+    @property
+    def pictures(self) -> "Site":
+        """The site that has a row for each picture: this one, unless its rows are bags."""
+        return self
+
     @cached_property
     def _unreadable(self) -> dict[int, str]:
         if not (self.data.skip_bad or self.data.layout == "pacs"):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.data import to_tensor
+from fedwin.data.bags import BagBatches, Bags, Pool
 from fedwin.data.volumes.volume import VolumeBatches, Volumes
 from fedwin.devices import DeviceRows
 from fedwin.errors import UserError
@@ -62,6 +63,11 @@ def batches_of(
     return _image_batches(images, rows, device, size)
 
 
+def bag_batches(bags: Bags, device: torch.device, pool: Pool, size: int = 64) -> BagBatches:
+    """The unaugmented pictures of the `bags`, whose logits `pool` joins."""
+    return BagBatches(bags.members, lambda rows: to_tensor(bags.pictures[rows], device), pool, size)
+
+
 def _image_batches(
     images: np.ndarray | DeviceRows, rows: np.ndarray, device: torch.device, size: int
 ) -> Iterator[Tensor]:
@@ -77,8 +83,10 @@ def joined(logits: Iterable[Tensor]) -> np.ndarray:
 def predictions_of(
     predict: Callable[[Tensor], Sequence[Tensor]], batches: Iterable[Tensor]
 ) -> Iterator[Sequence[Tensor]]:
-    """`predict` of each batch of images, or of each whole volume."""
-    return batches.whole(predict) if isinstance(batches, VolumeBatches) else map(predict, batches)
+    """`predict` of each batch of images, or of each whole volume or bag."""
+    return (
+        batches.whole(predict) if isinstance(batches, VolumeBatches | BagBatches) else map(predict, batches)
+    )
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Which probes a run has, and the model of one image that they make, alone or beside a network."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
@@ -12,6 +13,7 @@ from fedwin.configs.plan import Plan
 from fedwin.data import Preprocessing
 from fedwin.errors import UserError
 from fedwin.probes.backbone import LAST, Backbone, widths_of
+from fedwin.probes.bags import STATISTICS, as_bags_of_one, bag_widths, statistics_of
 from fedwin.probes.solving import Probes
 from fedwin.probes.sums import SumsLayout
 
@@ -30,14 +32,20 @@ class Readout:
     offered: dict[str, int]
     features: Literal["all", "last"]
     private: bool
+    bags: bool = False
 
     @classmethod
     def of(cls, plan: Plan, offered: dict[str, int] | None = None) -> "Readout":
-        return cls(offered or widths_of(plan.probe), plan.probe.features, plan.privacy.epsilon is not None)
+        private = plan.privacy.epsilon is not None
+        return cls(offered or widths_of(plan.probe), plan.probe.features, private, plan.data.bags)
 
     @cached_property
     def widths(self) -> dict[str, int]:
         """Each probe's name and width."""
+        return bag_widths(self._of_picture) if self.bags and not self.private else self._of_picture
+
+    @cached_property
+    def _of_picture(self) -> dict[str, int]:
         if self.features == "last" or not self._centres:
             return {LAST: self.offered[LAST]}
         return {BLEND: max(self.offered[name] for name in self._centres)} if self.private else self.offered
@@ -47,16 +55,24 @@ class Readout:
         return [name for name in self.offered if name.endswith("centre mean")]
 
     def __call__(self, features: Tensor) -> Tensor:
-        """[N, the `widths` end to end]."""
+        """[N, the `widths` end to end]. With bags, each picture is taken for a bag of its own."""
         vectors = dict(zip(self.offered, features.split(list(self.offered.values()), 1), strict=True))
-        if BLEND in self.widths:
+        if BLEND in self._of_picture:
             padded = (
-                functional.pad(vectors[name], (0, self.widths[BLEND] - self.offered[name]))
+                functional.pad(vectors[name], (0, self._of_picture[BLEND] - self.offered[name]))
                 for name in self._centres
             )
             vectors[BLEND] = torch.stack([functional.normalize(vector) for vector in padded]).sum(0)
-        chosen = torch.cat([vectors[name] for name in self.widths], 1)
-        return functional.normalize(chosen) if self.private else chosen
+        chosen = torch.cat([vectors[name] for name in self._of_picture], 1)
+        if self.private:
+            return functional.normalize(chosen)
+        return as_bags_of_one(chosen) if self.bags else chosen
+
+    def pooled(self, chunks: Iterable[Tensor]) -> Tensor:
+        """One bag's features, [1, the `widths`], from what this has read of its pictures."""
+        if self.private:
+            return functional.normalize(statistics_of(chunks)[-1])
+        return torch.cat(statistics_of(chunk.chunk(len(STATISTICS), 1)[-1] for chunk in chunks), 1)
 
 
 def layout_of(plan: Plan) -> SumsLayout:

@@ -104,6 +104,7 @@ class PredictionPage:
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle, self.thresholds = bundle, bundle.thresholds
+        self.unit = "bag" if bundle.plan.data.bags else "image"
         self.findings, self.doubts = Counter[str](), Counter[str]()
         self._doubtful = {doubt: Pile(doubt, text) for doubt, text in _DOUBTS.items()}
         self._by_finding: dict[str, Pile] = {}
@@ -138,7 +139,7 @@ class PredictionPage:
             name for row in patients if row.prediction for name in self._named(row.prediction)
         )
         return [
-            *_sentence("The model found", self.findings, "image"),
+            *_sentence("The model found", self.findings, self.unit),
             *_sentence("By patient, it found", by_patient, "patient"),
         ]
 
@@ -148,7 +149,7 @@ class PredictionPage:
         notes = [*training.concerns] if training else []
         if training and training.synthetic:
             notes.append("The model was trained on synthetic images, so it says nothing about patients.")
-        headline = {"Images": sum(pile.count for pile in self._piles())}
+        headline = {f"{self.unit.title()}s": sum(pile.count for pile in self._piles())}
         headline |= {"Patients": len(patients)} if patients else {}
         Page(
             title="What the model found",
@@ -232,7 +233,7 @@ class PredictionPage:
                 "doubt",
             ]
             rest = _listing(headings, rows, pile.count - len(cards), open_rows=0 if cards else OPEN_ROWS)
-            text = pile.text + (f" See also {counted(pile.above, 'image')} above." if pile.above else "")
+            text = pile.text + (f" See also {counted(pile.above, self.unit)} above." if pile.above else "")
             parts.append(Part(f"{pile.title} ({pile.count:,})", text, cards, rest))
         if patients:
             parts.insert(sum(pile.title in _DOUBTS for pile in piles), self._patients(patients))
@@ -271,6 +272,11 @@ class PredictionPage:
         lines = [
             "The pictures are small copies, and not for diagnosis. Of a volume, one axial slice is shown."
         ]
+        if self.unit == "bag":
+            lines.append(
+                "Each card is one bag, and counts as one image on this page. It shows the pictures that "
+                "speak most for a finding, from the top left, even if none was found. The CSV file names them."
+            )
         if self._has_bars:
             lines.append(
                 "A bar is the model's probability, and a mark on it is the threshold at which the answer "

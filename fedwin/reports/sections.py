@@ -205,7 +205,7 @@ def model_of(keys: Mapping[str, Any]) -> str:
     start = "pretrained" if keys["model.pretrained"] else "from scratch"
     if keys.get("data.volumes.enabled") and (patch := keys.get("data.volumes.patch")):
         return f"{name}, {start}, {' x '.join(map(str, patch))} voxels"
-    return f"{name}, {start}, {keys['data.image_size']} px"
+    return f"{name}, {start}, {keys['data.image_size']} px{', in bags' if keys.get('data.bags') else ''}"
 
 
 def examples_section(sites: Mapping[str, list[Example]], synthetic: bool) -> Section:

@@ -152,6 +152,8 @@ def export_bundle(config: ExportConfig) -> float:
     out = output_path(config.out, bundle)
     if out.exists():
         raise UserError(f"out={config.out} exists, and nothing is overwritten. Name a new file.")
+    if bundle.plan.data.bags:
+        raise UserError("An ONNX graph would need a whole bag in memory at once. Use fedwin.predict.")
     if bundle.adapts:
         raise UserError(
             f"method={bundle.plan.method.name} adapts to each hospital's images, which a fixed ONNX graph "

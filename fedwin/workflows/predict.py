@@ -21,9 +21,11 @@ from fedwin.errors import UserError, os_errors
 from fedwin.files import csv_line, csv_text, make_folder, owner_only, write_atomically
 from fedwin.reports.mask_files import MaskFolder, PictureFolder
 from fedwin.reports.prediction_page import GENERATOR, PatientRow, PredictionPage
+from fedwin.store.bundle.bags import NO_MAPS
 from fedwin.store.bundle.explanation import check_explainable
 from fedwin.store.bundle.predictor import Bundle, Prediction
 from fedwin.tasks import Segmentation, Task
+from fedwin.tasks.base import SEPARATOR
 from fedwin.tasks.scores import patient_numbers
 from fedwin.workflows.receiving import open_bundle, output_path
 
@@ -95,12 +97,14 @@ def predict_files(config: PredictConfig) -> Tally:
     bundle = open_bundle(config)
     bundle.strict = config.strict
     if config.explain:
+        if bundle.plan.data.bags:
+            raise UserError(NO_MAPS)
         check_explainable(bundle.task)
         bundle.inputs.require_images("explain=true is for images, not for volumes.")
     out = output_path(config.out, bundle)
     if bundle.plan.data.masks and (out.is_dir() or not out.suffix):
         out /= PredictConfig.out
-    keys = DataConfig(**asdict(config.data), volumes=bundle.plan.data.volumes)
+    keys = DataConfig(**asdict(config.data), volumes=bundle.plan.data.volumes, bags=bundle.plan.data.bags)
     root, items = read_inbox(str(config.images), keys, config.site, EXPLANATIONS)
     masks, pictures = MaskFolder(out, root, len(bundle.classes)), PictureFolder(out, root, EXPLANATIONS)
     tally, page = Tally(Files.beside(out)), PredictionPage(bundle)
@@ -112,6 +116,7 @@ def predict_files(config: PredictConfig) -> Tally:
             *(["explanation"] if config.explain else []),
             "close_call",
             "patient",
+            *(["pictures", "counted_most"] if keys.bags else []),
         ]
         report = progress("Predicting", len(items))
         for done, (item, result) in enumerate(zip(items, _results(bundle, items, config), strict=True), 1):
@@ -135,13 +140,19 @@ def predict_files(config: PredictConfig) -> Tally:
             if patient:
                 of_patients.append((patient, found))
             row = prediction_row(
-                item.path, result, bundle.task, bundle.model_hash, instance_uid(item.path), mask
+                item.path,
+                result,
+                bundle.task,
+                bundle.model_hash,
+                None if keys.bags else instance_uid(item.path),
+                mask,
             )
             yield [
                 *row,
                 *([picture] if config.explain else []),
                 _flag(found.close_call if found else None),
                 patient,
+                *(_of_bag(item, found, root) if keys.bags else []),
             ]
             report(done)
 
@@ -153,7 +164,26 @@ def predict_files(config: PredictConfig) -> Tally:
     return replace(tally, patients=len(patients), found=page.sentences(patients))
 
 
+def _of_bag(bag: Item, found: Prediction | None, root: Path) -> list[object]:
+    """Return the cells `pictures` and `counted_most`."""
+    names = (_name_of(bag.pictures[place], root) for place in (found.counted_most if found else ()))
+    return [len(bag.pictures), SEPARATOR.join(names)]
+
+
+def _bag_result(bundle: Bundle, bag: Item, config: PredictConfig) -> Result:
+    """A bag gets no prediction if one picture cannot be read, since that one may show the finding."""
+    if bag.problem:
+        return UnreadableImage(bag.path, bag.problem)
+    try:
+        return bundle.predict_bag(bag.pictures, config.batch_size, bundle.preprocessing.with_own(config))
+    except UnreadableImage as error:
+        return UnreadableImage(bag.path, str(error))
+
+
 def _results(bundle: Bundle, items: list[Item], config: PredictConfig) -> Iterator[Result]:
+    if bundle.plan.data.bags:
+        yield from (_bag_result(bundle, item, config) for item in items)
+        return
     paths, steps = [item.path for item in items if not item.problem], bundle.preprocessing.with_own(config)
     results = bundle.predict_each(paths, config.batch_size, steps, explain=config.explain, previews=True)
     for item in items:

@@ -136,7 +136,7 @@ def find_columns(origin: str, header: list[str], data: DataConfig) -> Columns:
     taken |= {*roles.values()}
     for index, heading in enumerate(header):
         if index not in taken and not re.fullmatch(r"(unnamed\d+)?", keys[index]):
-            while heading in others or heading in COLUMN_ROLES:
+            while heading in others or heading in (*COLUMN_ROLES, *roles):
                 heading += "_"
             others[heading] = index
     return Columns(roles, others, classes)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedwin.configs.data_schema import DataConfig
+from fedwin.data.bags import BAG, NO_COLUMN
 from fedwin.data.cleaning import patient_of, read_names
 from fedwin.data.labels import name_key, patient_named, spellings
 from fedwin.data.listing import Listing, Passed, passed_over, some, text_table
@@ -38,6 +39,8 @@ class Item(NamedTuple):
     patient: str = ""
     site: str = ""  # only where a manifest has several, since each numbers its own patients
     problem: str = ""
+    bag: str | None = None  # where a manifest has that column
+    pictures: tuple[str, ...] = ()  # of a whole bag, whose `path` is its name or its folder
 
 
 def read_inbox(images: str, data: DataConfig, site: str | None, ignored: str) -> tuple[Path, list[Item]]:
@@ -54,7 +57,30 @@ def read_inbox(images: str, data: DataConfig, site: str | None, ignored: str) ->
         root, items = _root_of(given, data), _in_manifest(given, data, site)
     else:
         root, items = given.parent, [Item(str(given))]
-    return root, _with_patients(sorted(items, key=lambda item: item.path.replace("\\", "/")), data)
+    items = _with_patients(sorted(items, key=lambda item: item.path.replace("\\", "/")), data)
+    return root, _in_bags(given, items) if data.bags else items
+
+
+def _in_bags(given: Path, items: list[Item]) -> list[Item]:
+    """Join the pictures of each bag: as a manifest names it, or else of each folder."""
+    by_manifest = any(item.bag is not None for item in items)
+    if not by_manifest and suffix_of(given.name) in _TABLES:
+        raise UserError(f"The model predicts bags, and {given} {NO_COLUMN}")
+    if by_manifest and (loose := [item.path for item in items if not item.bag]):
+        raise UserError(f"The manifest at {given} gives no bag for {some(loose, 3)}.")
+    groups: dict[tuple[str, str], list[Item]] = {}
+    for item in items:
+        key = (item.site, item.bag.casefold()) if item.bag else ("", str(Path(item.path).parent))
+        groups.setdefault(key, []).append(item)
+    bags = []
+    for (site, folder), own in groups.items():
+        name = f"{own[0].bag} ({site})" if site else own[0].bag or folder
+        patients = [*{one.patient.casefold(): one.patient for one in own if one.patient}.values()]
+        if len(patients) > 1:
+            raise UserError(f"The bag {name!r} must have one patient, and has {some(map(repr, patients))}.")
+        problem = next((one.problem for one in own if one.problem), "")
+        bags.append(Item(name, "".join(patients), site, problem, pictures=tuple(one.path for one in own)))
+    return bags
 
 
 def _in_folder(folder: Path, data: DataConfig, ignored: str) -> list[Item]:
@@ -74,6 +100,8 @@ def _in_folder(folder: Path, data: DataConfig, ignored: str) -> list[Item]:
         try:
             known |= {item.path: item for item in _in_manifest(manifest, data, None) if not item.problem}
         except UserError as error:
+            if data.bags:  # the folders may not be the bags that it names
+                raise
             logger.warning(f"No patient is taken from {manifest}: {error}")
     return [known.get(str(absolute(path)), Item(path))._replace(path=path) for path in paths]
 
@@ -99,6 +127,7 @@ def _in_manifest(path: Path, data: DataConfig, site: str | None) -> list[Item]:
             continue
         row, own = f"row {cells.numbers[place]} of {path.name}", spelt[sites[place]]
         item = Item(text, patient_named(patients[place]), own if len(names) > 1 and not site else "")
+        item = item._replace(bag=cells.columns[BAG][place] if data.bags and BAG in cells.columns else None)
         try:
             if place in cells.faults or not text:
                 raise LookupError(" ".join(cells.faults.get(place, ["the path is blank"])))
@@ -110,6 +139,8 @@ def _in_manifest(path: Path, data: DataConfig, site: str | None) -> list[Item]:
         if earlier.patient.casefold() != item.patient.casefold():
             both = f"{earlier.patient!r} and {item.patient!r}"
             raise UserError(f"{path} lists {item.path} under the patients {both}. Mend {row}.")
+        if earlier.bag != item.bag:
+            raise UserError(f"{path} lists {item.path} in two bags. Mend {row}.")
     return [*items.values()]
 
 

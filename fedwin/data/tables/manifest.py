@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fedwin.configs.data_schema import DataConfig
+from fedwin.data.bags import BAG, NO_COLUMN
 from fedwin.data.cleaning import fields_of
 from fedwin.data.labels import LIST_MARKS, name_key, patient_named, spellings, split_named
 from fedwin.data.listing import SEPARATOR, Catalogue, Listing, OneSiteError, some, text_table
@@ -141,6 +142,8 @@ def _require_roles(origin: str, header: list[str], cells: Cells, data: DataConfi
         raise missing(
             "label", " For a column a class, give A+B+C; for a column a finding, data.findings=[A,B,C]."
         )
+    if data.bags and BAG not in cells.columns:
+        raise UserError(f"{origin} {NO_COLUMN} {listed(header)}")
     if "site" not in cells.headings and alone is None:
         raise OneSiteError(
             f"{origin} has no site column. Add one, name it with data.columns.site=HEADING, or give the file "

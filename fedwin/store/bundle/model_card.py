@@ -7,6 +7,7 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ModelConfig
 from fedwin.data import Preprocessing
 from fedwin.data.augmentation import MEAN, STD
+from fedwin.data.bags import BAGS_NOTE
 from fedwin.data.volumes.grid import VolumeSteps, sides
 from fedwin.recipe import Recipe
 from fedwin.store.bundle.metadata import (
@@ -35,6 +36,8 @@ def model_card(description: BundleMetadata, recipe: Recipe, has_bank: bool) -> s
     training = description.training
     if training and training.synthetic:
         parts.append("**It was trained on synthetic images, and says nothing about real ones.**")
+    if plan.data.bags:
+        parts.append(BAGS_NOTE)
     if training and training.concerns:
         parts += ["## Read this first", _bullets(map(_plain, training.concerns))]
     for record in reversed(description.adaptations):

@@ -14,10 +14,12 @@ from PIL import Image
 from scipy.special import logit
 from torch import Tensor, nn
 
-from fedwin.data import Preprocessing
+from fedwin.data import Preprocessing, to_tensor
+from fedwin.data.bags import Bags
 from fedwin.data.cache import usual_threads
 from fedwin.data.images.reader import UnreadableImage
 from fedwin.data.inputs import Sample, inputs_of
+from fedwin.data.labels import name_key
 from fedwin.data.listing import some
 from fedwin.data.remarks import MASK_LIKE, ODD_FILES, Flag, Remark
 from fedwin.data.volumes.volume import Volumes
@@ -25,11 +27,12 @@ from fedwin.devices import short_of_memory
 from fedwin.errors import UserError
 from fedwin.federation.tensors import mismatch, under
 from fedwin.files import write_atomically
-from fedwin.models.running import Collect, batches_of, joined, pick_device, predictions_of
+from fedwin.models.running import Collect, bag_batches, batches_of, joined, pick_device, predictions_of
 from fedwin.nn import set_domain
 from fedwin.probes.model import WithProbes, resized
 from fedwin.recipe import Recipe
 from fedwin.store.bundle.archive import unpacked
+from fedwin.store.bundle.bags import MOST_SHOWN, NO_MAPS, contact_sheet, judge_bag
 from fedwin.store.bundle.explanation import Explainer, thresholds_of
 from fedwin.store.bundle.files import (
     BACKBONE,
@@ -46,6 +49,7 @@ from fedwin.store.bundle.files import (
 from fedwin.store.bundle.metadata import Refit, read_description
 from fedwin.store.bundle.model import logits_and_distance, read_plan, restore_model, restore_probes
 from fedwin.tasks import Decision, Segmentation, build_task
+from fedwin.tasks.attention import Attention
 from fedwin.tasks.base import SEPARATOR
 from fedwin.trees import merged
 
@@ -79,6 +83,7 @@ class Prediction:
     explanation: Image.Image | None = field(default=None, repr=False, compare=False)  # if it was asked for
     margin: float | None = None  # the log odds between it and another answer, if it has probabilities
     preview: Callable[[], Preview] | None = field(default=None, repr=False, compare=False)
+    counted_most: Sequence[int] = ()  # of a bag: the places of those pictures, from the most telling
 
     @property
     def close_call(self) -> bool | None:
@@ -159,6 +164,10 @@ class Bundle:
     def name_positive(self, name: str) -> None:
         """Say which of two classes is the positive one, if the bundle does not. No prediction changes."""
         if self.plan.task == "classification" and len(self.classes) == 2 and self.task.positive is None:
+            if self.plan.data.bags and name_key(name) != name_key(self.classes[1]):
+                raise UserError(
+                    f"This model seeks {self.classes[1]} in a bag, so that is its positive class."
+                )
             self.plan.data.positive_class, cuts = name, self.decision.cuts(self.classes)
             self.task = build_task(self.plan)
             self.decision = replace(
@@ -185,9 +194,9 @@ class Bundle:
         return WithProbes(self.plan, network, self.probed) if self.probed else network
 
     def each_output(
-        self, images: np.ndarray | Volumes, batch_size: int = 64, rows: Sequence[int] | None = None
+        self, images: np.ndarray | Volumes | Bags, batch_size: int = 64, rows: Sequence[int] | None = None
     ) -> Iterator[tuple[Tensor, Tensor | None]]:
-        """Yield the logits and any distances of each batch of images, or of each volume.
+        """Yield the logits and any distances of each batch of images, or of each volume or bag.
 
         A method that adapts does so to all the `images`, even if only some `rows` are predicted.
         """
@@ -198,7 +207,15 @@ class Bundle:
             def predict(batch: Tensor) -> list[Tensor]:
                 return [part for part in logits_and_distance(model, batch) if part is not None]
 
-            yield from predictions_of(predict, batches_of(images, chosen, self.device, batch_size))
+            if not isinstance(images, Bags):
+                yield from predictions_of(predict, batches_of(images, chosen, self.device, batch_size))
+                return
+            attention = Attention.of(self.plan)
+            batches = bag_batches(images[chosen], self.device, attention.pooled, batch_size)
+            for members in batches.members:
+                yield [
+                    part for part in judge_bag(model, attention, batches.of(members))[:2] if part is not None
+                ]
 
         side = self.plan.data.image_size
         with short_of_memory(f"with batch_size={batch_size} and images of {side} pixels. Lower batch_size."):
@@ -206,10 +223,7 @@ class Bundle:
             if self.in_site_view and self.has_bank and not self.probed:  # only the unseen view measures them
                 from_bank = [distances for _, *distances in run(self._unseen_view(images))]
             for number, (logits, *own) in enumerate(run(self.view(images))):
-                if not logits.isfinite().all():
-                    raise UserError(
-                        f"The model in {self.source} gives outputs that are not finite. Do not use it."
-                    )
+                self._require_finite(logits)
                 distances = from_bank[number] if from_bank else own
                 yield logits, distances[0] if distances else None
 
@@ -317,8 +331,40 @@ class Bundle:
         """Predict a file, a PIL image or an array."""
         return self.predict_many([image])[0]
 
+    def predict_bag(
+        self, pictures: Sequence[Any], batch_size: int = 64, steps: Preprocessing | None = None
+    ) -> Prediction:
+        """Predict one bag from its files, PIL images or arrays. One that cannot be read raises its error."""
+        if not (self.plan.data.bags and len(pictures)):
+            raise UserError("predict_bag needs a model that was trained on bags, and a picture or more.")
+        own, threads = (
+            steps or self.preprocessing,
+            1 if isinstance(pictures[0], Image.Image) else usual_threads(),
+        )
+
+        def read(sources: Sequence[Any]) -> Iterator[tuple[list[Sample], Any]]:
+            for samples, pixels in self.inputs.groups(sources, own, batch_size, threads, self.strict):
+                if errors := [one for one in samples if isinstance(one, UnreadableImage)]:
+                    raise errors[0]
+                yield [one for one in samples if isinstance(one, Sample)], pixels
+
+        with short_of_memory(f"with batch_size={batch_size}. Lower it."):
+            batches = (to_tensor(pixels, self.device) for _, pixels in read(pictures))
+            logits, distance, counted = judge_bag(self.view(), Attention.of(self.plan), batches)
+        self._require_finite(logits)
+        places = counted.argsort(descending=True, stable=True)[:MOST_SHOWN].tolist()
+
+        def preview() -> Preview:
+            groups = read([pictures[place] for place in places])
+            return contact_sheet([one.preview(None)[0] for samples, _ in groups for one in samples]), []
+
+        (found,) = self.interpret(Outputs(joined([logits]), None if distance is None else joined([distance])))
+        return replace(found, preview=preview, counted_most=places)
+
     def explainer(self, images: np.ndarray | Volumes | None = None) -> Explainer:
         """Return what draws Grad-CAM pictures. A method that adapts needs the `images` that it predicts."""
+        if self.plan.data.bags:
+            raise UserError(NO_MAPS)
         self.inputs.require_images("Explanations are drawn for images, not for volumes.")
         return Explainer(self.view(images), self.task, self.decision, self.preprocessing, self.device)
 
@@ -333,6 +379,10 @@ class Bundle:
         write_atomically(folder / WEIGHTS, read_weights(self.folder, description))
         write_description(folder, description, Recipe(self.plan, self.task, self.method))
         return description.model_hash()
+
+    def _require_finite(self, logits: Tensor) -> None:
+        if not logits.isfinite().all():
+            raise UserError(f"The model in {self.source} gives outputs that are not finite. Do not use it.")
 
     def _decided(self, chances: np.ndarray) -> Prediction:
         """Predict from one row of probabilities. Without thresholds, the margin is over the runner-up."""
