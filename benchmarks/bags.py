@@ -1,6 +1,7 @@
 """Bags against pictures that each get their bag's label, and memory against a bag's size. All is synthetic.
 
-python -m benchmarks.bags FOLDER [KEY=VALUE ...]
+python -m benchmarks.bags compare FOLDER DEPTH [KEY=VALUE ...]
+    python -m benchmarks.bags memory BUNDLE PICTURES
 """
 
 import csv
@@ -19,16 +20,16 @@ SITES = ("a", "b", "c", "new")
 SIDE = 24
 
 
-def tile(rng: np.random.Generator, stain: np.ndarray, finding: bool) -> Image.Image:
-    """Draw noise in a slide's own stain, with a dark square if it has the `finding`."""
+def tile(rng: np.random.Generator, stain: np.ndarray, depth: int) -> Image.Image:
+    """Draw noise in a slide's own stain, with a square that is darker by `depth` levels."""
     pixels = rng.normal(150, 14, (SIDE, SIDE, 3)) + stain
-    if finding:
+    if depth:
         top, left = rng.integers(4, SIDE - 11, 2)
-        pixels[top : top + 7, left : left + 7] -= 70
+        pixels[top : top + 7, left : left + 7] -= depth
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 
-def draw_slides(root: Path, slides: int, tiles: int, sites: tuple[str, ...] = SITES) -> Path:
+def draw_slides(root: Path, slides: int, tiles: int, sites: tuple[str, ...] = SITES, depth: int = 70) -> Path:
     """Write SITE/CLASS/SLIDE/N.png and a manifest. One tile in ten of a tumour slide is named `lesion`."""
     rng, rows = np.random.default_rng(0), [["path", "site", "slide", "label"]]
     for site in sites:
@@ -39,7 +40,7 @@ def draw_slides(root: Path, slides: int, tiles: int, sites: tuple[str, ...] = SI
             for number, place in enumerate(rng.permutation(tiles)):
                 finding = label == "tumour" and place % 10 == 0
                 path = folder / f"{number:04}{'_lesion' * int(finding)}.png"
-                tile(rng, stain, finding).save(path)
+                tile(rng, stain, depth * finding).save(path)
                 rows.append([str(path.relative_to(root)), site, folder.name, label])
     with (root / "slides.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
@@ -51,27 +52,33 @@ def auc(chances: pd.Series, labels: pd.Series) -> float:
     return float(mannwhitneyu(tumour, normal).statistic / len(tumour) / len(normal))
 
 
-def compare(root: Path, keys: list[str]) -> None:
-    """Print the AUC over the held-out site's slides. The pictures' probabilities are pooled in two ways."""
-    manifest = root / "slides" / "slides.csv"
+def compare(root: Path, depth: int, keys: list[str]) -> None:
+    """Print the AUC over the held-out site's slides, without bags and with them."""
+    manifest = root / f"slides-{depth}" / "slides.csv"
     if not manifest.exists():
-        draw_slides(manifest.parent, 24, 20)
+        draw_slides(manifest.parent, 30, 20, depth=depth)
     common = f"data.path={manifest} data.columns.bag=slide held_out=[new] data.image_size={SIDE} workers=1"
-    common += " method=fedwin model.args.widths=[8,8,12] rounds=6 min_images=4"
-    for bags in ("true", "false"):
-        out = root / "_".join(["bags", bags, *keys])
-        fedwin.run(*common.split(), f"data.bags={bags}", *keys, out=out)
-        scores = pd.read_csv(next(out.glob("**/new/scores.csv")))
-        slides = scores.groupby("bag")
-        for how in ["mean"] if bags == "true" else ["mean", "max"]:
+    for bags in ("false", "true"):
+        out = root / "_".join([str(depth), bags, *keys])
+        fedwin.run(*common.split(), "min_images=4", f"data.bags={bags}", *keys, out=out)
+        slides = pd.read_csv(out / "sites" / "new" / "scores.csv").groupby("bag")
+        for how in ["first"] if bags == "true" else ["mean", "max"]:
             score = auc(slides["p_tumour"].agg(how), slides["label"].first())
             print(f"{'bags' if bags == 'true' else f'pictures, by their {how}'}: AUC {score:.3f}")
-    bundle, rng = fedwin.Bundle(root / "_".join(["bags", "true", *keys]) / "model"), np.random.default_rng(1)
-    files = sorted(manifest.parent.rglob("*.png"))
+
+
+def memory(bundle: Path, files: list[Path]) -> None:
+    """Print this process's peak memory after it has predicted bags of several sizes, in turn."""
+    model = fedwin.load(bundle)
     for size in (200, 5000):
-        bundle.predict_bag([files[row] for row in rng.integers(len(files), size=size)])
-        print(f"peak memory after a bag of {size}: {resource.getrusage(0).ru_maxrss / 1024:.0f} MB")
+        model.predict_bag([files[place % len(files)] for place in range(size)])
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        print(f"peak memory after a bag of {size}: {peak:.0f} MB")
 
 
 if __name__ == "__main__":
-    compare(Path(sys.argv[1]).absolute(), sys.argv[2:])
+    folder = Path(sys.argv[2]).absolute()
+    if sys.argv[1] == "memory":
+        memory(folder, sorted(Path(sys.argv[3]).rglob("*.png")))
+    else:
+        compare(folder, int(sys.argv[3]), sys.argv[4:])

@@ -111,6 +111,11 @@ class BagSite(Site):
     def images(self, preprocessing: Preprocessing) -> Bags:
         return Bags(self.pictures.images(preprocessing), self.members)
 
+    def described(self) -> list[tuple[str, str]]:
+        """Return the size and depth of each bag's first picture."""
+        paths = self.pictures.table["path"].iloc[[rows[0] for rows in self.members]]
+        return self.inputs.described(self.decoded, map(self.listing.store.fetch, paths))
+
     def named(self, rows: list[int], column: str = "path", most: int = 5) -> str:
         return some((f"the bag {name}" for name in self.listing.table[BAG].to_numpy()[rows]), most)
 

@@ -81,7 +81,7 @@ def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int
     bad = len(listing.problems) + _map_labels(result, mapping, has_classes)
     if not has_classes:  # labels served only to choose rows
         result.table = result.table.assign(label=pd.Series("", result.table.index, object))
-    bad += _drop_repeats(result, data.findings)
+    bad += _drop_repeats(result, data.findings + ["bag"] * (data.bags and "bag" in result.table))
     paths = result.table["path"].tolist()
     order = sorted(range(len(paths)), key=lambda row: paths[row].replace("\\", "/"))
     table = result.table.iloc[order].reset_index(drop=True)
@@ -153,7 +153,7 @@ def _drop_repeats(listing: Listing, findings: list[str]) -> int:
     repeated = table["path"].duplicated(keep=False).to_numpy()
     if not repeated.any():
         return 0
-    compared = ["label", *findings, "patient", "split", *(key for key in ("bag", "mask") if key in table)]
+    compared = ["label", *findings, "patient", "split", *(["mask"] if "mask" in table else [])]
     groups: dict[str, list[tuple]] = {}
     for row, path, *values in table.loc[repeated, ["path", *compared]].itertuples(name=None):
         groups.setdefault(path, []).append((row, *values))

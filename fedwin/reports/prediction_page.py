@@ -275,7 +275,7 @@ class PredictionPage:
         if self.unit == "bag":
             lines.append(
                 "Each card is one bag, and counts as one image on this page. It shows the pictures that "
-                "speak most for a finding, from the top left, even if none was found. The CSV file names them."
+                "speak most for a finding, from the top left, even if none was found. The CSV names them."
             )
         if self._has_bars:
             lines.append(

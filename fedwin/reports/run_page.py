@@ -10,6 +10,7 @@ import pandas as pd
 from fedwin.analysis.intervals import Estimate, Groups, estimates_of, patient_estimate
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
+from fedwin.data.bags import BAGS_NOTE
 from fedwin.reports import sections
 from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import MOST_PANELS, Panel, line_figure, roc_figure
@@ -91,7 +92,7 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         f"A run of {summary['method']}",
         _facts(config, keys, summary, task),
         content,
-        notes=[*summary.get("data_notes", []), *summary["notes"], *unscored],
+        notes=[*[BAGS_NOTE] * config.data.bags, *summary.get("data_notes", []), *summary["notes"], *unscored],
         concerns=summary.get("concerns", []),
         headline={label: mean for label, mean in means.items() if mean is not None},
         synthetic=summary["synthetic"],

@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedwin.analysis.intervals import Estimate
 from fedwin.analysis.study import Analysis
+from fedwin.data.bags import BAGS_NOTE
 from fedwin.reports import COLOURS, plotting, sections
 from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import GREY, INK, Panel, print_files, shortened
@@ -303,6 +304,7 @@ def _notes(folder: StudyFolder, analysis: Analysis) -> list[str]:
                 notes.append(f"A model of {run.job.method} predicts one class for every image at {site}.")
             if reason := run.summary["sites"][site]["reason"]:
                 notes.append(f"{site} has no score{' for deepall' if run.deepall else ''}: {reason}.")
+    notes += [BAGS_NOTE for run in analysis.runs[:1] if run.folder.config().data.bags]
     for key in ("data_notes", "notes"):
         notes += [note for run in analysis.runs for note in run.summary.get(key, [])]
     return list(dict.fromkeys(notes))

@@ -54,6 +54,10 @@ def _updates(config: AdaptConfig, bundle: Bundle) -> int:
     plan = bundle.plan
     if plan.task not in TASKS:
         raise UserError(f"A bundle of task={plan.task} cannot be adapted: only {', '.join(TASKS)} can.")
+    if plan.data.bags:
+        raise UserError(
+            "A model of bags cannot be adapted. fedwin.evaluate refit=true refits its thresholds."
+        )
     if bundle.probed:
         return config.updates if config.fine_tune and plan.has_network and not bundle.adapts else 0
     if not config.fine_tune:

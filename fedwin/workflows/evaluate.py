@@ -14,6 +14,7 @@ from fedwin.analysis.intervals import Estimate, check_column, estimates_of, pati
 from fedwin.configs.command_schema import AdaptConfig, EvaluateConfig
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
 from fedwin.data import Federation, Site, default_positive, match_classes, open_site
+from fedwin.data.bags import BAGS_NOTE
 from fedwin.data.checks import copies_by_kind, decoded_notes, decoded_problems
 from fedwin.data.layouts.public import GALLERY, QUERY, corrupted_folder, people_folder
 from fedwin.data.listing import some
@@ -178,6 +179,8 @@ def _notes(
 ) -> Iterator[str]:
     """Whatever makes the score say less than it seems to."""
     training, refit = bundle.description.training, bundle.description.refit
+    if site.data.bags:
+        yield BAGS_NOTE
     yield from site.listing.notes
     if site.skipped:
         yield f"data.skip_bad left out {counted(site.skipped, 'image')}. The first: {site.problems[0]}"

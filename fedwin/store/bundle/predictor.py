@@ -337,10 +337,8 @@ class Bundle:
         """Predict one bag from its files, PIL images or arrays. One that cannot be read raises its error."""
         if not (self.plan.data.bags and len(pictures)):
             raise UserError("predict_bag needs a model that was trained on bags, and a picture or more.")
-        own, threads = (
-            steps or self.preprocessing,
-            1 if isinstance(pictures[0], Image.Image) else usual_threads(),
-        )
+        own = steps or self.preprocessing
+        threads = 1 if any(isinstance(one, Image.Image) for one in pictures) else usual_threads()
 
         def read(sources: Sequence[Any]) -> Iterator[tuple[list[Sample], Any]]:
             for samples, pixels in self.inputs.groups(sources, own, batch_size, threads, self.strict):
