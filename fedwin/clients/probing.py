@@ -22,12 +22,11 @@ from fedwin.federation.protocol import Evaluation, Holding, Packet, ProtocolErro
 from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.models.running import pick_device
 from fedwin.probes.backbone import Backbone, identity
-from fedwin.probes.episodes import Episode, balanced_losses, log_spread
+from fedwin.probes.episodes import Episode, balanced_losses, log_spread, squared_losses
 from fedwin.probes.features import Features
 from fedwin.probes.model import Readout, averaged, input_steps, layout_of, read_probes, resized
 from fedwin.probes.solving import Candidates, solve
 from fedwin.probes.sums import groups_of, outside_small_groups, sums_of
-from fedwin.tasks.classification import UNKNOWN
 
 BATCH = 64  # as `batches_of`, so that a method that adapts sees the batches that its bundle would
 BACKBONES = "backbones"  # in the site's folder. It holds the latest alone, under its digest
@@ -97,9 +96,10 @@ def features_of(client: Client, source: Source, rows: np.ndarray) -> Iterator[tu
 
 def _sums(client: Client, source: Source) -> Tensor:
     """Return a site's exact sums, less its smallest classes."""
-    layout, rows, targets = layout_of(client.plan), source.train, source.targets(client.learner.task)
+    layout, rows, task = layout_of(client.plan), source.train, client.learner.task
+    targets = task.coded(source.targets(task))
     # Even a secure total shows a class that one site alone has, and each of two sites sees the other's sums.
-    groups = groups_of(targets[rows], layout.classes)
+    groups = layout.members(groups_of(targets[rows], layout.classes))
     rows = rows[outside_small_groups(groups, layout.findings, client.policy.min_class_images).numpy()]
     found = features_of(client, source, rows)
     return layout.flat(sums_of(((x, groups_of(targets[part], layout.classes)) for part, x in found), layout))
@@ -124,7 +124,7 @@ def episode(client: Client, added: Summer = _sums, noise: float | None = None) -
     for source in client.sources:
         others = layout.read(total - added(client, source) if source.name in client.request.summed else total)
         candidates = solve(others, layout, noise) if others.sites else None
-        left_out = candidates is not None and candidates.known.sum().item() >= (1 if layout.findings else 2)
+        left_out = candidates is not None and candidates.known.sum().item() >= layout.fewest_known
         if candidates is None or not left_out:
             candidates = solve(layout.read(total), layout, noise)
         scores_all = left_out and noise is None
@@ -151,18 +151,23 @@ def _scored(
             if (found := weighed.distances(features.double())) is not None:
                 distances.append(found)
     spread = log_spread(torch.cat(distances)) if distances else []
-    targets, known = source.targets(task)[rows], candidates.known.numpy()
-    findings = targets.ndim == 2
-    targets = np.where(known if findings else known[targets] & (targets >= 0), targets, UNKNOWN)
+    targets = task.among(source.targets(task)[rows], candidates.known.numpy())
     outputs, targets = task.scorable(torch.cat(logits).numpy(), targets, least)
     scores = (
         [task.score(each, targets).score for each in outputs.swapaxes(0, 1)] if len(targets) >= least else []
     )
     if not scores or None in scores:
         return Episode(len(rows), left_out, log_distance=spread)
-    groups = groups_of(targets, len(task.classes))
-    losses = [] if weighed is None else balanced_losses(torch.from_numpy(outputs[:, 0]), groups, findings)
+    losses = [] if weighed is None else _losses(client, torch.from_numpy(outputs[:, 0]), targets, candidates)
     return Episode(len(rows), left_out, [score or 0.0 for score in scores], losses, spread)
+
+
+def _losses(client: Client, logits: Tensor, targets: np.ndarray, candidates: Candidates) -> list[float]:
+    """The loss of the weighed probes at each factor that might calibrate them."""
+    layout, coded = layout_of(client.plan), client.learner.task.coded(targets)
+    if layout.labels == "numbers":
+        return squared_losses(logits[:, 0], torch.from_numpy(coded), candidates.common.bias)
+    return balanced_losses(logits, groups_of(coded, layout.classes), layout.findings)
 
 
 def network_batches(client: Client, source: Source, rows: np.ndarray) -> Iterator[Tensor]:
@@ -178,5 +183,5 @@ def with_probes(client: Client, source: Source, rows: np.ndarray, network: np.nd
     probes = read_probes(client.terms[protocol.PROBES], Readout.of(client.plan), client.plan)
     logits = torch.cat([probes.logits(features) for _, features in features_of(client, source, rows)])
     if network is not None:
-        logits = averaged(torch.from_numpy(network), logits, probes, client.plan.task == "multilabel")
+        logits = averaged(torch.from_numpy(network), logits, probes, client.learner.task)
     return logits.numpy()

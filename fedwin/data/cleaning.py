@@ -17,9 +17,11 @@ from fedwin.data.labels import (
     LIST_MARKS,
     are_measurements,
     in_order,
+    is_number,
     keys_at,
     merge_classes,
     name_key,
+    numbers_of,
     patient_named,
     spellings,
     tidy,
@@ -79,8 +81,13 @@ def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int
     """The listing with labels mapped, bad rows out and the rest in order of path; and how many were bad."""
     result = replace(listing, problems=[*listing.problems], notes=[*listing.notes], asked=[*listing.asked])
     mapping, has_classes = label_map_of(data, name), not (data.masks or data.findings)
+    has_classes = has_classes and data.label_kind != "numbers"
+    if data.label_kind == "grades":
+        _write_decimals_alike(result, mapping)
     bad = len(listing.problems) + _map_labels(result, mapping, has_classes)
-    if not has_classes:  # labels served only to choose rows
+    if data.label_kind == "numbers":
+        bad += _read_numbers(result)
+    elif not has_classes:  # labels served only to choose rows
         result.table = result.table.assign(label=pd.Series("", result.table.index, object))
     bad += _drop_repeats(result, data.findings)
     paths = result.table["path"].tolist()
@@ -139,6 +146,7 @@ def _map_labels(listing: Listing, mapping: dict[str, str | None], has_classes: b
                 f"{listing.where(row)}: {label!r} is more than one label. Keep one, make it a class with "
                 "data.label_map, or score each finding: "
                 f'task=multilabel "data.findings=[{",".join(findings[:30])}]".'
+                + (" If it is a number, set task=regression or task=ordinal." if is_number(label) else "")
             )
     mapped = {label: None if label in double else mapping.get(name_key(label), label) for label in counts}
     if dropped := in_order(label for label in counts.keys() - double if mapped[label] is None):
@@ -147,6 +155,32 @@ def _map_labels(listing: Listing, mapping: dict[str, str | None], has_classes: b
     labels = pd.Series([mapped[label] for label in table["label"]], index=table.index, dtype=object)
     listing.table = table.assign(label=labels)[labels.notna()]
     return sum(counts[label] for label in double)
+
+
+def _write_decimals_alike(listing: Listing, mapping: dict[str, str | None]) -> None:
+    """Make one grade of `0,5`, `0.5` and `0.50`, unless `data.label_map` names it as it is."""
+    labels = listing.table["label"]
+    decimals = numbers_of(label for label in set(labels) if {*",."} & {*label})
+    written = {label: str(number) for label, number in decimals.items() if name_key(label) not in mapping}
+    listing.table = listing.table.assign(label=labels.map(lambda label: written.get(label, label)))
+
+
+def _read_numbers(listing: Listing) -> int:
+    """Write each label as Python does. One that is no number is a problem; it returns how many are."""
+    table = listing.table
+    numbers = numbers_of(set(table["label"]))
+    is_read = table["label"].isin(numbers)
+    for row, label in table["label"][~is_read].items():
+        cause = "may have a decimal mark, or a mark of thousands" if is_number(label) else "is not a number"
+        listing.problems.append(
+            f"{listing.where(row)}: the label {label!r:.60} {cause}. Write it plainly, as in 1250 or 1.25, "
+            "or have data.label_map give it a number, or null to leave it out."
+        )
+    written = pd.Series(
+        [str(numbers[label]) for label in table["label"][is_read]], table.index[is_read], object
+    )
+    listing.table = table[is_read].assign(label=written)
+    return int((~is_read).sum())
 
 
 def _drop_repeats(listing: Listing, findings: list[str]) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.data_schema import LARGEST_LABEL, DataConfig
 
 LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
 JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
@@ -20,6 +20,13 @@ PERSON = r"(patient|pat|pt|subject|subj|sub|case|participant)[_ -]?\d+"
 
 _WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?")
+_NUMBERS = {  # by the decimal mark. The other mark, a space or an apostrophe may group the thousands
+    mark: re.compile(
+        rf"[+-]?((\d+|[1-9]\d?\d?([{other} ']\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)(e[+-]?\d+)?",
+        re.ASCII | re.I,
+    )
+    for mark, other in (".,", ",.")
+}
 _DIGITS = re.compile(r"[0-9]{1,18}")
 _TOKENS = re.compile(r"[^\W\d]+|\d+|[+<>]|^-|-$")  # ER+ is not ER-, nor is 1-11 the same as 11-1
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\u200e\u200f\u2060\ufeff]")
@@ -43,6 +50,7 @@ _NO_LABEL = re.compile(
 )
 _NOBODY = _UNKNOWN | {"none", "anon", "anonymous", "anonymized", "anonymised"}
 
+MOST_GRADES = 20
 _MERGED = ("columns", "label_map", "mask_values")
 
 
@@ -136,6 +144,45 @@ def id_in(path: str) -> str:
     """What in a path is evidently a person's id, such as `patient_007`, or ""."""
     found = re.search(rf"(?<![a-z]){PERSON}", path, re.IGNORECASE)
     return found[0] if found else ""
+
+
+def _readings(label: str) -> dict[str, float]:
+    """The number that a label is with each decimal mark, where it is one: `1,250` has two."""
+    text = " ".join(_INVISIBLE.sub("", label).split()).replace("\u2212", "-")
+    found = {
+        mark: float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(mark, "."))
+        for mark, pattern in _NUMBERS.items()
+        if pattern.fullmatch(text)
+    }
+    return {mark: number for mark, number in found.items() if abs(number) <= LARGEST_LABEL}
+
+
+def is_number(label: str) -> bool:
+    return bool(_readings(label))
+
+
+def numbers_of(labels: Iterable[str]) -> dict[str, float]:
+    """The value of each of one site's labels that is a number beyond doubt.
+
+    `1,250` is 1.25 where other labels show a decimal comma, and `1.250` is 1.25 unless they do.
+    """
+    readings = {label: _readings(label) for label in labels}
+    marks = {mark for found in readings.values() if len(found) == 1 for mark in found}
+    usual = "." if "," not in marks else "," if "." not in marks else None
+    numbers = {}
+    for label, found in readings.items():
+        if len(set(found.values())) == 1:
+            numbers[label] = next(iter(found.values()))
+        elif found and usual and usual in label:
+            numbers[label] = found[usual]
+    return numbers
+
+
+def are_grades(labels: list[str]) -> bool:
+    """Whether these labels are the few small numbers of a scale, and so neither measurements nor ids."""
+    numbers = numbers_of(labels)
+    small = (abs(number) <= MOST_GRADES and number % 0.5 == 0 for number in numbers.values())
+    return len(numbers) == len(labels) <= MOST_GRADES and all(small)
 
 
 def are_measurements(counts: Counter[str]) -> bool:

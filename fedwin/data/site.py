@@ -26,6 +26,7 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.words import counted
 
 SKIP_HINT = "data.skip_bad=true goes on without them"
+BANDS = ("lowest quarter", "second quarter", "third quarter", "highest quarter")
 _MOST_LOST = 0.1  # of the masks that show a class
 
 
@@ -85,11 +86,30 @@ class Site:
         """`path`, `label`, `patient` and `split` as text ("" for unknown), then any findings and extras."""
         return self.listing.table.drop(index=list(self._unreadable)).reset_index(drop=True)
 
+    @property
+    def has_numbers(self) -> bool:
+        """Whether its labels are measurements, of which none may be told as a class's name is."""
+        return self.data.label_kind == "numbers"
+
+    @property
+    def class_labels(self) -> list[str]:
+        """Each row's label, or none where labels are numbers."""
+        return [] if self.has_numbers else self.table["label"].tolist()
+
+    @cached_property
+    def strata(self) -> pd.Series:
+        """Each row's label or, where that is a number, which of `BANDS` it lies in at this site."""
+        labels = self.table["label"]
+        if not self.has_numbers:
+            return labels
+        ranks = pd.to_numeric(labels).rank(method="min").fillna(1)
+        return ranks.map(lambda rank: BANDS[int((rank - 1) * len(BANDS) / len(ranks))])
+
     @cached_property
     def classes(self) -> list[str]:
         """Its labels or, with masks, the numbers from 0 to the highest class in them or in a structure."""
         if not self.has_masks:
-            return in_order(set(self.table["label"]) - {""})
+            return in_order(set(self.class_labels) - {""})
         named = [number for classes in self.data.structures.values() for number in classes]
         highest = max(named or [1, *self.mask_counts])
         return [str(number) for number in range(max(highest, 1) + 1)]
@@ -246,7 +266,7 @@ class Site:
 def own_doubts(site: Site, decoded: Decoded) -> Iterator[str]:
     """Yield what the data leave open and only the site's own keys settle. Each text names the key."""
     mapped = {name_key(str(label)) for label in site_entries(site.data.label_map, site.name).values()}
-    counts = Counter(site.table["label"])
+    counts = Counter(site.class_labels)
     for label in in_order(label for label in placeholders(counts) if name_key(label) not in mapped):
         typed = label.replace(" ", "\\ ")
         yield (
@@ -256,7 +276,8 @@ def own_doubts(site: Site, decoded: Decoded) -> Iterator[str]:
     if are_measurements(counts) and not mapped >= {*map(name_key, counts)}:
         yield (
             f"the labels ({some(in_order(counts), 3)}) are decimal numbers, and a model learns classes. "
-            "Group them with data.label_map, or choose another column with data.columns.label."
+            "Set task=regression, group them with data.label_map, or choose another column with "
+            "data.columns.label."
         )
     if rows := decoded.remarks.get(Flag.TURNED):
         yield (

@@ -9,6 +9,8 @@ import torch
 from scipy.special import expit
 from torch import Tensor
 
+from fedwin.tasks.metrics import is_possible
+
 HALF_SAY = 100  # a site of n images counts n / (n + HALF_SAY)
 SOFTNESS = 0.03  # a probe that scores so much less gets 1/e of the weight
 SCALES = np.geomspace(1 / 16, 16, 33)  # candidates for the factor on the weighed logits
@@ -31,14 +33,14 @@ class Episode:
     losses: list[float] = field(default_factory=list)  # of the weighed probes, at each of `SCALES`
     log_distance: list[float] = field(default_factory=list)  # its mean and deviation
 
-    def problem(self, scores: int) -> str | None:
-        """Why a server that asked for so many scores cannot use it."""
+    def problem(self, scores: int, metric: str = "auc") -> str | None:
+        """Why a server that asked for so many scores of this metric cannot use it."""
         sizes = ((self.scores, scores), (self.losses, len(SCALES)), (self.log_distance, 2))
         if any(len(values) not in (0, size) for values, size in sizes):
             return "its episode is not of the probes that were asked for"
         possible = (
             0 <= self.images <= 10**9
-            and all(0 <= score <= 1 for score in self.scores)
+            and all(is_possible(metric, score) for score in self.scores)
             and all(0 <= loss < 1e30 for loss in self.losses)
             and all(abs(value) <= LARGEST_LOG_DISTANCE for value in self.log_distance)
             and min(self.log_distance[1:], default=0) >= 0
@@ -52,6 +54,11 @@ def balanced_losses(logits: Tensor, groups: Tensor, findings: bool) -> list[floa
     if findings:
         logits = torch.stack([torch.zeros_like(logits), logits], 2)
     return [-((scale * logits).log_softmax(-1).flatten(1) * shares).sum().item() for scale in SCALES]
+
+
+def squared_losses(outputs: Tensor, numbers: Tensor, mean: Tensor) -> list[float]:
+    """The mean squared error at each of `SCALES`, which stretch the `outputs` about the labels' `mean`."""
+    return [(mean + scale * (outputs - mean) - numbers).square().mean().item() for scale in SCALES]
 
 
 def log_spread(distances: Tensor) -> list[float]:

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from fedwin.errors import UserError
 from fedwin.probes import sums as private
-from fedwin.probes.sums import Sums, SumsLayout
+from fedwin.probes.sums import REACH, Sums, SumsLayout
 
 RIDGE = 1.0  # times the scatter's own diagonal
 DISTANCE_RIDGE = 0.3  # likewise
@@ -70,29 +70,28 @@ class Candidates:
 
 
 def solve(total: Sums, layout: SumsLayout, noise: float | None = None) -> Candidates:
-    """Linear discriminant analysis with equal priors, for each probe. `noise` is that of a private run."""
+    """Each probe, by ridge regression for numbers, and else by discriminant analysis with equal priors.
+
+    `noise` is that of a private run.
+    """
+    if layout.labels == "numbers":
+        return _regressions(total, layout, noise)
     counts, has_images = total.counts[1:], total.counts[1:] >= 0.5
     known = has_images.view(-1, 2).all(1) if layout.findings else has_images
-    means = (total.first[1:] / counts.clamp(min=1)[:, None]).split(layout.widths, 1)
+    means = total.first[1:] / counts.clamp(min=1)[:, None]
+    mean_noise = torch.zeros_like(counts) if noise is None else private.group_variance(total, layout, noise)
+    if layout.labels == "grades" and known.sum() > 1:
+        means, mean_noise = _on_a_line(means, mean_noise, counts * known)
+        known = torch.ones_like(known)
     always = has_images[1::2] if layout.findings else torch.zeros_like(known)
-    common = Probes(counts[:0], torch.where(known, 0.0, torch.where(always, NEVER, -NEVER)).double())
-    if noise is None:
-        scatters = _scatters(total, layout, means)
-        ridges = [RIDGE * _diagonal(scatter) for scatter in scatters]
-        mean_noise = torch.zeros_like(counts)
-        typical, whitening = _familiarity(total, layout)
-        common = replace(common, typical=typical, whitening=whitening)
-    else:
-        covariance, bound = private.denoised(total, noise)
-        floor = (1 - covariance.trace()).clamp(min=0.1) / len(covariance)  # what noise hides, spread evenly
-        scatters = [covariance + floor * torch.eye(len(covariance))]
-        ridges = [torch.full_like(covariance[0], PRIVATE_RIDGE * bound)]
-        mean_noise = private.group_variance(total, layout, noise)
-        common = replace(common, centre=private.centre_of(total))
+    common = _common(total, layout, noise, torch.where(known, 0.0, torch.where(always, NEVER, -NEVER)))
+    # Findings, each known for other images, share the scatter of all images.
+    about = (_mean(total), total.counts[:1]) if layout.findings else (means, counts)
+    scatters = _scatters(total, layout, noise, *about)
     discriminate = _findings if layout.findings else _classes
     solved = [
-        discriminate(mean, scatter, _factor(scatter + ridge.diag()), known, mean_noise)
-        for mean, scatter, ridge in zip(means, scatters, ridges, strict=True)
+        discriminate(mean, scatter, factor, known, mean_noise)
+        for mean, (scatter, factor) in zip(means.split(layout.widths, 1), scatters, strict=True)
     ]
     weights = [torch.where(known[:, None], weight, 0) for weight, _ in solved]
     return Candidates(
@@ -100,13 +99,68 @@ def solve(total: Sums, layout: SumsLayout, noise: float | None = None) -> Candid
     )
 
 
-def _scatters(total: Sums, layout: SumsLayout, means: tuple[Tensor, ...]) -> list[Tensor]:
-    """Within classes. Findings, each known for other images, share the scatter of all images."""
-    images, counts = total.counts[0].clamp(min=1), total.counts[1:]
-    if layout.findings:
-        counts, means = total.counts[:1], (total.first[:1] / images).split(layout.widths, 1)
-    pairs = zip(total.second, means, strict=True)
-    return [(second - (mean.T * counts) @ mean) / images for second, mean in pairs]
+def _regressions(total: Sums, layout: SumsLayout, noise: float | None) -> Candidates:
+    """Each probe gives a label's distance from the labels' mean, which is the common bias."""
+    images = total.counts[0].clamp(min=1)
+    label = REACH * total.counts[1:] / images
+    mean = _mean(total)
+    if noise is not None:  # each site has taken its own centre from its features
+        mean, label = torch.zeros_like(mean), label.clamp(-REACH, REACH)
+    covariances = (REACH * total.first[1:] / images - label * mean).split(layout.widths, 1)
+    scatters = _scatters(total, layout, noise, mean, total.counts[:1])
+    weights = [
+        torch.cholesky_solve(covariance.T, factor).T
+        for covariance, (_, factor) in zip(covariances, scatters, strict=True)
+    ]
+    biases = [-weight @ own for weight, own in zip(weights, mean[0].split(layout.widths), strict=True)]
+    return Candidates(
+        weights, torch.stack(biases), total.counts[:1] >= 0.5, _common(total, layout, noise, label)
+    )
+
+
+def _on_a_line(means: Tensor, mean_noise: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """The grades' means as evenly spaced points, by least squares over the images; and their noise.
+
+    All grades then inform one direction, that of ridge regression, and a grade without images has a place.
+    """
+    grades, shares = torch.arange(len(counts)).to(counts), counts / counts.sum()
+    offsets = grades - shares @ grades
+    to_slope = shares * offsets / (shares @ offsets.square())
+    fitted = shares @ means + offsets[:, None] * (to_slope @ means)
+    noise = (to_slope.square() @ mean_noise) * (grades - grades.mean()).square()
+    return fitted, noise / (
+        1 - 2 / max(len(counts), 3)
+    )  # as `_noise_in_lengths` takes the means for unrelated
+
+
+def _common(total: Sums, layout: SumsLayout, noise: float | None, bias: Tensor) -> Probes:
+    common = Probes(total.counts[:0], bias.double())
+    if noise is not None:
+        return replace(common, centre=private.centre_of(total))
+    typical, whitening = _familiarity(total, layout)
+    return replace(common, typical=typical, whitening=whitening)
+
+
+def _mean(total: Sums) -> Tensor:
+    """[1, all widths]: of all images."""
+    return total.first[:1] / total.counts[0].clamp(min=1)
+
+
+def _scatters(
+    total: Sums, layout: SumsLayout, noise: float | None, means: Tensor, counts: Tensor
+) -> list[tuple[Tensor, Tensor]]:
+    """Each probe's scatter about the `means` of so many images, and its factor with the ridge.
+
+    A private run has only the scatter about the sites' centres.
+    """
+    if noise is not None:
+        covariance, bound = private.denoised(total, noise)
+        floor = (1 - covariance.trace()).clamp(min=0.1) / len(covariance)  # what noise hides, spread evenly
+        scatter = covariance + floor * torch.eye(len(covariance))
+        return [(scatter, _factor(scatter + torch.full_like(scatter[0], PRIVATE_RIDGE * bound).diag()))]
+    pairs = zip(total.second, means.split(layout.widths, 1), strict=True)
+    scatters = [(second - (mean.T * counts) @ mean) / total.counts[0].clamp(min=1) for second, mean in pairs]
+    return [(scatter, _factor(scatter + (RIDGE * _diagonal(scatter)).diag())) for scatter in scatters]
 
 
 def _classes(

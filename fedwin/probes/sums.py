@@ -8,6 +8,7 @@ by group and the second moment. With shares of 1 / noise^2 that add up to one, t
 mechanism of that noise does (Gaussian differential privacy: Dong, Roth and Su, 2022).
 
 The weights of a patient's images add up to one, so the patient moves no sum further than one image could.
+A label that is a number counts as no further out than the ends of `data.label_range`.
 """
 
 import math
@@ -19,17 +20,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedwin.configs.data_schema import LabelKind
+
 Chunks = Iterable[tuple[Tensor, Tensor]]  # some images' features [N, D], and their `groups_of` [N, groups]
 
 COUNTS, CENTRE, GROUPS, SECOND = 0.02, 0.15, 0.6, 0.23  # shares of the budget
+REACH = 2.0  # deviations of a label that is a number, from the middle of `data.label_range` to an end
 
 Normal = Callable[[tuple[int, ...]], Tensor]  # secret draws from N(0, 1)
 WeighedChunks = Iterable[tuple[Tensor, Tensor, Tensor]]  # as `Chunks`, with each image's weight [N]
 
 
 def groups_of(targets: np.ndarray, classes: int) -> Tensor:
-    """Which groups each image is in, as 0 or 1: its class, or "absent" and "present" for each finding."""
+    """Which groups each image is in, as 0 or 1: its class, or "absent" and "present" for each finding.
+
+    Numbers, as `Task.coded` gives them, have one group, and an image is in it by its number over `REACH`.
+    """
     labels = torch.from_numpy(targets)[..., None]
+    if labels.is_floating_point():
+        return labels.double() / REACH
     return (labels == torch.arange(classes if targets.ndim == 1 else 2)).flatten(1).double()
 
 
@@ -60,6 +69,16 @@ class SumsLayout:
     widths: list[int]  # of the probes
     classes: int
     findings: bool
+    labels: LabelKind = "classes"
+
+    @property
+    def fewest_known(self) -> int:
+        """How many of the outputs the sums must teach, for probes to be of use."""
+        return 1 if self.findings or self.labels == "numbers" else 2
+
+    def members(self, groups: Tensor) -> Tensor:
+        """What counts as a number of images: `groups` or their sums, or for numbers nothing."""
+        return groups[..., :0] if self.labels == "numbers" else groups
 
     @property
     def groups(self) -> int:
@@ -115,7 +134,7 @@ def noisy_sums(chunks: Callable[[], WeighedChunks], layout: SumsLayout, noise: f
         sums = layout.read(torch.zeros(layout.size, dtype=torch.float64))
         for features, groups, weights in chunks():
             x = functional.normalize(features.double() - centre)
-            rows = functional.pad(groups, (1, 0), value=1) * weights[:, None]
+            rows = functional.pad(groups.clamp(-1, 1), (1, 0), value=1) * weights[:, None]
             sums.counts.add_(rows.sum(0))
             sums.first.addmm_(rows.T, x)
             sums.second[0].addmm_(x.T * weights, x)

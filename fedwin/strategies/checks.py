@@ -16,7 +16,7 @@ from fedwin.federation.rounds import ServerRound
 from fedwin.federation.secure.messages import Breach
 from fedwin.federation.tensors import Tensors, mismatch
 from fedwin.store.checkpoint import Measurement
-from fedwin.tasks.metrics import LABELS, largest
+from fedwin.tasks.metrics import LABELS, is_possible
 
 LARGEST_STATISTIC = 1e30  # sums of such values still fit in float32
 LARGEST_COUNT = 10**9
@@ -64,16 +64,19 @@ def moments_problem(total: Tensor, sites: list[str]) -> str | None:
     return None if possible else "the sum of the summaries is impossible"
 
 
-def evaluation_problem(evaluation: Evaluation, sites: list[str], layers: Collection[str] = ()) -> str | None:
+def evaluation_problem(
+    evaluation: Evaluation, sites: list[str], layers: Collection[str] = (), metric: str = "auc"
+) -> str | None:
+    """What is wrong with a client's scores of these `sites`, whose headline is `metric`."""
     if sorted(evaluation.sites) != sorted(sites):
         return "it sent scores for a site that is not its own"
     for site in evaluation.sites.values():
         if any(layer not in layers or not 0 <= value <= 1.001 for layer, value in site.own_weight.items()):
             return "it sent a DCN weight outside 0 to 1, or for an unknown layer"
         for scores in filter(None, (site.site, site.unseen)):
-            values = [("", scores.score), ("", scores.patient_score), *scores.metrics.items()]
-            if not all(0 <= (value or 0) <= min(largest(name), LARGEST_COUNT) for name, value in values):
-                return "it sent a score outside 0 to 1"
+            values = [(metric, scores.score), (metric, scores.patient_score), *scores.metrics.items()]
+            if not all(is_possible(name, value or 0) for name, value in values):
+                return "it sent a score outside its metric's range"
             counted = 0 <= (scores.patients or 0) <= scores.images <= LARGEST_COUNT
             if not counted or abs(scores.loss or 0) > LARGEST_STATISTIC:
                 return "it sent an impossible count or loss"

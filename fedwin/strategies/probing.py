@@ -31,6 +31,7 @@ from fedwin.strategies.checks import LARGEST_STATISTIC
 from fedwin.strategies.collector import Collector, Work
 from fedwin.strategies.exchange import Exchange
 from fedwin.strategies.secure import Repeated
+from fedwin.tasks import build_task
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
@@ -83,10 +84,10 @@ class Probing:
         else:
             total, summed = self._total(self.server)
         candidates = solve(layout.read(total), layout, self.noise) if summed else None
-        if candidates is None or candidates.known.sum().item() < (1 if layout.findings else 2):
+        if candidates is None or candidates.known.sum().item() < layout.fewest_known:
             raise NoProbes(
-                "the sites' sums do not hold two classes. A site sends none under min_images training images "
-                "or with summaries: false in its policy"
+                f"the sites' sums do not hold {'an image' if layout.labels == 'numbers' else 'two classes'}. "
+                "A site sends none under min_images training images or with summaries: false in its policy"
             )
         if silent := sorted(self.images.keys() - set(summed)):
             note(f"The probes are solved without {', '.join(silent)}, whose sums were not sent.")
@@ -175,7 +176,8 @@ class Probing:
 
     def _is_possible(self, sums: Tensor, sites: list[str]) -> bool:
         """Whether these sites can have these sums. Counts that carry noise can be anything."""
-        counts, images = sums[1 : 2 + self.layout.groups], sum(self.images[site] for site in sites)
+        counts = torch.cat([sums[1:2], self.layout.members(sums[2 : 2 + self.layout.groups])])
+        images = sum(self.images[site] for site in sites)
         counted_right = self.noise is not None or 0 <= counts.min() <= counts.max() <= images
         return bool(sums[0] == len(sites) and counted_right and sums.abs().max() < LARGEST_STATISTIC)
 
@@ -183,12 +185,13 @@ class Probing:
         self, total: Tensor, summed: list[str], shares: list[float], scores: int
     ) -> dict[str, Episode]:
         """Each training site's episode, with so many `scores`."""
+        metric = build_task(self.plan).metric
 
         def check(client: str, reply: Packet[Evaluation]) -> str | None:
             episodes = {name: site.episode for name, site in reply.header.sites.items() if site.episode}
             if sorted(episodes) != sorted(self.collector.roster.clients[client]):
                 return "it sent no episode for its own site"
-            return next(filter(None, (episode.problem(scores) for episode in episodes.values())), None)
+            return next(filter(None, (each.problem(scores, metric) for each in episodes.values())), None)
 
         contents = {"statistics": {protocol.TOTAL: total}, "summed": summed, "shares": shares}
         asked = dict.fromkeys(self.clients, contents)

@@ -1,12 +1,14 @@
 """Tasks. Each is one file, with its loss, its table of per-image scores and its metrics."""
 
-from fedwin.configs.plan import Plan
+from fedwin.configs.plan import LabelScale, Plan
 from fedwin.data import Preprocessing
 from fedwin.errors import UserError
 from fedwin.tasks.base import Criterion, Task
 from fedwin.tasks.classification import Classification
 from fedwin.tasks.decision import Decision, Tuning, decide
 from fedwin.tasks.multilabel import Multilabel
+from fedwin.tasks.ordinal import Ordinal
+from fedwin.tasks.regression import Regression
 from fedwin.tasks.scores import Scores
 from fedwin.tasks.segmentation import Segmentation, VolumeSegmentation
 
@@ -15,6 +17,8 @@ __all__ = [
     "Criterion",
     "Decision",
     "Multilabel",
+    "Ordinal",
+    "Regression",
     "Scores",
     "Segmentation",
     "Task",
@@ -32,4 +36,8 @@ def build_task(plan: Plan) -> Task:
     if plan.task == "segmentation":
         kind = VolumeSegmentation if plan.data.volumes.enabled else Segmentation
         return kind(plan.classes, plan.data.structures, Preprocessing.of(plan.data))
+    if plan.task == "ordinal":
+        return Ordinal(plan.classes)
+    if plan.task == "regression":  # a report, or a trial of the model, needs no scale
+        return Regression(plan.classes, plan.label_scale or LabelScale())
     return Classification(plan.classes, plan.data.positive_class)

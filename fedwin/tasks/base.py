@@ -15,6 +15,7 @@ from fedwin.tasks.decision import Decision, Tuning
 from fedwin.tasks.scores import Columns, Scores, ScoreTable, score
 
 SEPARATOR = "|"  # between the findings or structures of a prediction
+TINY = 1e-30  # keeps a logarithm finite
 
 Loss = Callable[[Tensor, Tensor], Tensor]  # of logits and targets
 
@@ -38,6 +39,7 @@ class Task(ABC):
     name: str  # as in `task=`
     metric: str  # the headline, which chooses the round
     unit = "image"  # what a row of a site is
+    output = "probabilities"  # the name of what `activated` gives, in an exported graph
     positive: int | None = None  # the index of the positive class, where there are two and it is known
 
     def __init__(self, classes: list[str]) -> None:
@@ -47,6 +49,11 @@ class Task(ABC):
     def positive_class(self) -> str | None:
         return None if self.positive is None else self.classes[self.positive]
 
+    @property
+    def outcomes(self) -> list[str]:
+        """What a prediction gives a probability for."""
+        return self.classes
+
     @abstractmethod
     def targets(self, site: Site) -> np.ndarray:
         """The target of each of the site's images."""
@@ -54,6 +61,14 @@ class Task(ABC):
     @abstractmethod
     def known(self, targets: np.ndarray) -> np.ndarray:
         """Which images have a target that the model can be scored against."""
+
+    def coded(self, values: np.ndarray) -> np.ndarray:
+        """Targets or `probabilities` without any unit of the label's, as the network learns them."""
+        return values
+
+    def among(self, targets: np.ndarray, learnt: np.ndarray) -> np.ndarray:
+        """`targets`, with those unknown that a model of only the `learnt` classes says nothing about."""
+        return targets
 
     def reportable(self, targets: np.ndarray, min_images: int) -> np.ndarray:
         """`targets`, without any part that is known for fewer than `min_images` images."""
@@ -82,6 +97,14 @@ class Task(ABC):
     def consistency(self, logits: Tensor, other: Tensor) -> Tensor:
         """How far two views of the same images disagree."""
         return symmetric_kl(logits.float(), other.float())
+
+    def activated(self, logits: Tensor) -> Tensor:
+        """`probabilities` of calibrated logits, for a graph."""
+        return logits.softmax(1)
+
+    def mixed(self, first: Tensor, second: Tensor, share: Tensor) -> Tensor:
+        """The logits of the mean of two models' predictions, in which the `first` has that `share`."""
+        return (share * self.activated(first) + (1 - share) * self.activated(second) + TINY).log()
 
     @abstractmethod
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray: ...

@@ -153,6 +153,9 @@ class Classification(Labelling):
     def known(self, targets: np.ndarray) -> np.ndarray:
         return targets != UNKNOWN
 
+    def among(self, targets: np.ndarray, learnt: np.ndarray) -> np.ndarray:
+        return np.where(learnt[targets] & self.known(targets), targets, UNKNOWN)
+
     def prior(self, targets: np.ndarray, balance: bool) -> Tensor:
         """The site's log class prior. It explains its mix of classes, so the shared weights need not."""
         counts = torch.bincount(torch.from_numpy(targets), minlength=len(self.classes)) + 0.5

@@ -13,6 +13,10 @@ import numpy as np
 CALIBRATION_BINS = 10
 
 LABELS = {
+    "kappa": "quadratic weighted kappa",
+    "r2": "R²",
+    "mae": "mean absolute error",
+    "bias": "bias",
     "auc": "AUC",
     "accuracy": "accuracy",
     "balanced_accuracy": "balanced accuracy",
@@ -26,6 +30,12 @@ LABELS = {
 }
 IN_MM = "hd95_mm"
 BY_PATIENT = "by_patient"  # the headline metric, with each patient counted once
+_RANGES = {  # of the metrics that do not run from 0 to 1
+    "kappa": (-1.0, 1.0),
+    "r2": (-math.inf, 1.0),
+    "bias": (-math.inf, math.inf),
+    **dict.fromkeys(("mae", "hd95", IN_MM), (0.0, math.inf)),
+}
 
 
 def label_of(name: str, positive: str | None) -> str:
@@ -50,8 +60,18 @@ def headings_of(names: Collection[str], metric: str, positive: str | None) -> di
 
 
 def largest(name: str) -> float:
-    """The upper bound of `<metric>` or `<metric>/<part>`. The lower one is 0."""
-    return math.inf if name.partition("/")[0] in ("hd95", IN_MM) else 1.0
+    """The upper bound of `<metric>` or `<metric>/<part>`."""
+    return _RANGES.get(name.partition("/")[0], (0.0, 1.0))[1]
+
+
+def smallest(name: str) -> float:
+    """The lower bound of `<metric>` or `<metric>/<part>`."""
+    return _RANGES.get(name.partition("/")[0], (0.0, 1.0))[0]
+
+
+def is_possible(name: str, value: float) -> bool:
+    """Whether the metric can have this value, and sums of such values stay finite."""
+    return max(smallest(name), -1e100) <= value <= min(largest(name), 1e100)
 
 
 @dataclass(frozen=True)
@@ -118,6 +138,26 @@ def calibration_error(targets: np.ndarray, probabilities: np.ndarray, weights: W
     bins = np.minimum((confidence * CALIBRATION_BINS).astype(int), CALIBRATION_BINS - 1)
     gaps = weights.sums(bins, CALIBRATION_BINS, (probabilities.argmax(axis=1) == targets) - confidence)
     return _ratio(np.abs(gaps).sum(axis=0), weights.total(np.ones(len(targets))))
+
+
+def quadratic_kappa(targets: np.ndarray, predicted: np.ndarray, weights: Weights) -> np.ndarray:
+    """Cohen's kappa with quadratic weights: 1 less the squared error over that of shuffled predictions."""
+    spread, shift = _variance(targets, weights), weights.mean(predicted - targets)
+    by_chance = np.where(spread > 0, spread + _variance(predicted, weights) + shift**2, 0)
+    return np.maximum(1 - _ratio(weights.mean(np.square(predicted - targets)), by_chance), -1)
+
+
+def r_squared(targets: np.ndarray, predicted: np.ndarray, weights: Weights) -> np.ndarray:
+    """1 less the squared error over that of the targets' own mean. It is below 0 where that does better."""
+    return 1 - _ratio(weights.mean(np.square(predicted - targets)), _variance(targets, weights))
+
+
+def _variance(values: np.ndarray, weights: Weights) -> np.ndarray:
+    """Exactly 0 for a resample whose values are all the same."""
+    values = values - values[:1].sum()  # about one of them, so that a large mean costs no digits
+    squares = weights.mean(np.square(values))
+    variance = squares - weights.mean(values) ** 2
+    return np.where(variance > 1e-12 * squares, variance, 0)
 
 
 def mean_defined(values: Iterable[np.ndarray]) -> np.ndarray:

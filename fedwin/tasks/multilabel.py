@@ -80,6 +80,9 @@ class Multilabel(Labelling):
     def reportable(targets: np.ndarray, min_images: int) -> np.ndarray:
         return np.where((targets != UNKNOWN).sum(axis=0) >= min_images, targets, UNKNOWN)
 
+    def among(self, targets: np.ndarray, learnt: np.ndarray) -> np.ndarray:
+        return np.where(learnt, targets, UNKNOWN)
+
     def prior(self, targets: np.ndarray, balance: bool) -> Tensor:
         """The site's log odds. They explain how common a finding is there, so the shared weights need not."""
         odds = torch.from_numpy(((targets == 1).sum(0) + 0.5) / ((targets == 0).sum(0) + 0.5)).float()
@@ -104,6 +107,12 @@ class Multilabel(Labelling):
 
     def losses(self, logits: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return np.logaddexp(0, np.where(targets == 1, -1.0, 1.0) * logits)
+
+    def activated(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def mixed(self, first: Tensor, second: Tensor, share: Tensor) -> Tensor:
+        return super().mixed(first, second, share) - super().mixed(-first, -second, share)
 
     def probabilities(self, logits: np.ndarray, decision: Decision) -> np.ndarray:
         return expit(decision.calibrated(logits, self.classes))

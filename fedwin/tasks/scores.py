@@ -11,7 +11,7 @@ import pandas as pd
 from fedwin.tasks.metrics import Weights, mean_defined
 
 # Why a score is undefined. The set is closed, so that no free text leaves a hospital.
-Reason = Literal["one class only", "too few images"]
+Reason = Literal["one class only", "one value only", "too few images"]
 
 # With fewer, a curve of thresholds would show where one image's score lies.
 FEWEST_OF_A_CLASS = 3

@@ -22,6 +22,7 @@ from fedwin.probes.episodes import (
 from fedwin.probes.model import averaged, resized
 from fedwin.probes.solving import Probes, solve
 from fedwin.probes.sums import SumsLayout, groups_of, outside_small_groups, sums_of
+from fedwin.tasks import Classification, Multilabel
 
 
 def total(features, targets, layout):
@@ -141,11 +142,11 @@ def test_the_average_is_one_of_calibrated_probabilities():
     probes = Probes(None, None, network_temperature=torch.tensor(2.0), network_share=torch.tensor(0.25))
     network, own = 2 * torch.tensor([[0.9, 0.1]]).log(), torch.tensor([[0.3, 0.7]])
     np.testing.assert_allclose(
-        averaged(network, own.log(), probes, False).softmax(1), [[0.45, 0.55]], rtol=1e-5
+        averaged(network, own.log(), probes, Classification(["a", "b"])).softmax(1), [[0.45, 0.55]], rtol=1e-5
     )
     network = 2 * torch.tensor([[0.9, 0.1]]).logit()
     np.testing.assert_allclose(
-        averaged(network, own.logit(), probes, True).sigmoid(), [[0.45, 0.55]], rtol=1e-5
+        averaged(network, own.logit(), probes, Multilabel(["a", "b"])).sigmoid(), [[0.45, 0.55]], rtol=1e-5
     )
 
 

@@ -137,7 +137,8 @@ def _require_roles(origin: str, header: list[str], cells: Cells, data: DataConfi
     for role in ("path", "mask") if data.masks else ("path",):
         if role not in cells.headings:
             raise missing(role)
-    if not (data.findings or "mask" in cells.headings or _has_labels(cells, data)):
+    masks_will_do = "mask" in cells.headings and data.label_kind == "classes"
+    if not (data.findings or masks_will_do or _has_labels(cells, data)):
         raise missing(
             "label", " For a column a class, give A+B+C; for a column a finding, data.findings=[A,B,C]."
         )
