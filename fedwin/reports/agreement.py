@@ -44,7 +44,7 @@ def _figure(pairs: Mapping[str, np.ndarray]) -> str:
     across = min(len(pairs), 2 if len(pairs) == 4 else 3)
     down = math.ceil(len(pairs) / across)
     figure = Figure(figsize=(max(3.5 * across, 5), 3.1 * down), layout="constrained")
-    shades = LinearSegmentedColormap.from_list("", [to_rgba(COLOURS[0], 0.1), COLOURS[0]])
+    shades = LinearSegmentedColormap.from_list("", [to_rgba(COLOURS[0], alpha) for alpha in (0.1, 1)])
     for index, (name, pair) in enumerate(pairs.items()):
         axes, errors = figure.add_subplot(down, across, index + 1), pair[:, 1] - pair[:, 0]
         axes.hexbin(pair.mean(1), errors, gridsize=CELLS, mincnt=1, vmin=0, cmap=shades, linewidths=0)

@@ -233,3 +233,12 @@ def test_check_gives_the_range_and_finds_a_code_and_another_unit(manifest, tmp_p
     assert report["sites"]["a"]["classes"] == {} and report["sites"]["a"]["values"]["highest"] == 999
     far, unit = (text for text in report["problems"] if "Duplicate" not in text)
     assert "a0.png" in far and "at b are over" in unit
+
+
+def test_grades_can_be_refitted_and_numbers_cannot(runs, manifest, tmp_path, capsys):
+    def refit(task):
+        data = f"data.path={manifest}", f"data.columns.label={COLUMNS[task]}", "site=new"
+        return evaluate.main([f"bundle={runs[task]}/model", *data, "refit=true", f"out={tmp_path}/{task}"])
+
+    assert refit("ordinal") == 0 and summary_of(tmp_path / "ordinal")["refit"]["metrics"]["kappa"] > 0.7
+    assert refit("regression") != 0 and "task=regression does not have" in capsys.readouterr().err
