@@ -28,6 +28,7 @@ nav:
   - tutorial.md
   - How to:
       - data.md
+      - tasks.md
       - segmentation.md
       - volumes.md
       - probes.md

@@ -84,6 +84,9 @@ def _print(report: "CheckReport", detail: str) -> None:
             [name, *(str(site.classes.get(label, "-")) for label in some)] for name, site in sites.items()
         ]
         console.print(_table(["site", *map(_shown, some)], rows, len(some)))
+    if values := {name: site.values for name, site in sites.items() if site.values}:
+        rows = [[name, *(f"{value:g}" for value in own.values())] for name, own in values.items()]
+        console.print(_table(["site", "lowest label", "median", "highest"], rows, 3))
     for heading, lines in (("Notes", report.notes), ("Problems", report.problems)):
         if lines:
             console.print(f"{heading} ({len(lines)}):", style="bold")

@@ -17,6 +17,8 @@ AS_RELEASED: Tree = {
             "second_gamma": 0.3,  # idle without `twice`
         },
         "classes": [],
+        "label_kind": "classes",
+        "label_range": None,
         "volumes": {
             "enabled": False,  # and so the rest is idle
             "channels": ["mr"],
@@ -71,10 +73,12 @@ def canonical_plan(values: Tree) -> Tree:
 
     A feature that is off adds no key, so settings that an earlier release could express keep their digest.
     """
-    plan = {key: value for key, value in values.items() if key not in ("shares", "probe")}
+    plan = {key: value for key, value in values.items() if key not in ("shares", "probe", "label_scale")}
     plan = without(plan, AS_RELEASED)
     if values["shares"] != {"equal": False, "most": None}:
         plan["shares"] = values["shares"]
+    if values.get("label_scale"):
+        plan["label_scale"] = values["label_scale"]
     if values["probe"]["enabled"]:
         plan["probe"] = values["probe"]
     return plan

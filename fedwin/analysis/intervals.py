@@ -13,7 +13,7 @@ from scipy.special import stdtrit
 from fedwin.data.labels import in_order, spellings
 from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
-from fedwin.tasks.metrics import BY_PATIENT, Weights, largest
+from fedwin.tasks.metrics import BY_PATIENT, Weights, largest, smallest
 from fedwin.tasks.scores import ScoreTable
 
 RESAMPLES = 2000
@@ -79,23 +79,28 @@ def estimates_of(
 ) -> dict[str, Estimate]:
     """Every metric with its interval, by the names in `Scores.metrics`."""
     metrics = resampled_metrics(table, site, resamples, seed)
-    return {name: estimate({0: values}, bounded=True, most=largest(name)) for name, values in metrics.items()}
+    return {
+        name: estimate({0: values}, bounded=True, least=smallest(name), most=largest(name))
+        for name, values in metrics.items()
+    }
 
 
 def patient_estimate(
     table: ScoreTable, metric: str, site: str, resamples: int = RESAMPLES, seed: int = 0
 ) -> dict[str, Estimate]:
     draws = patient_draws(table, metric, site, resamples, seed)
-    return {name: estimate({0: values}, bounded=True) for name, values in draws.items()}
+    return {
+        name: estimate({0: values}, bounded=True, least=smallest(metric)) for name, values in draws.items()
+    }
 
 
-def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0) -> Estimate:
+def estimate(draws: Draws, *, bounded: bool = False, least: float = 0.0, most: float = 1.0) -> Estimate:
     """The mean over seeds, and the percentile interval of its resamples plus the seeds' Student-t error.
 
     With one seed that is the plain percentile bootstrap; where resampling changes nothing, it is the
-    t interval over seeds. `bounded` is for a score: its interval stays within 0 and `most`, and is withheld
-    if it has no width, as when every image is right, because that would claim certainty. Any other
-    interval, such as that of two scores' difference, stays within `most` either side of 0.
+    t interval over seeds. `bounded` is for a score: its interval stays within `least` and `most`, and is
+    withheld if it has no width, as when every image is right, because that would claim certainty. Any
+    other interval, such as that of two scores' difference, stays within their distance either side of 0.
     """
     rows = np.array([values for values in draws.values() if np.isfinite(values[0])])
     if not len(rows):
@@ -108,7 +113,7 @@ def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0) -> Estim
     if len(defined) <= 0.975 * len(replicates):  # the undefined ones could fill a tail
         return Estimate(value, sd=sd, seeds=len(rows))
     ends = np.quantile(defined, [0.025, 0.975], method="hazen")
-    low, high = ends.clip(0 if bounded else -most, most).tolist()
+    low, high = ends.clip(*((least, most) if bounded else (least - most, most - least))).tolist()
     if bounded and high - low < 1e-12:
         return Estimate(value, sd=sd, seeds=len(rows))
     return Estimate(value, low, high, sd, len(rows))

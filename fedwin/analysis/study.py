@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ from fedwin.store.study_folder import (
 )
 from fedwin.store.summary import absences, saw_held_out_images
 from fedwin.tasks import build_task
-from fedwin.tasks.metrics import BY_PATIENT, largest
+from fedwin.tasks.metrics import BY_PATIENT, largest, smallest
 from fedwin.tasks.scores import ScoreTable
 from fedwin.words import counted
 
@@ -105,7 +106,7 @@ class Analysis:
 
     def score(self, method: str, metric: str | None = None, places: list[Place] | None = None) -> Estimate:
         metric = metric or self.metric
-        return estimate(self.draws(method, metric, places), bounded=True, most=largest(metric))
+        return estimate(self.draws(method, metric, places), bounded=True, **self._range(metric))
 
     def gain(self, method: str, metric: str | None = None, places: list[Place] | None = None) -> Estimate:
         """The paired difference from the reference. DeepAll has none: it is scored on other images."""
@@ -119,7 +120,7 @@ class Analysis:
         """The paired difference of two methods. It is never clear if either is not ranked."""
         metric = metric or self.metric
         own, other = (self.draws(name, metric, places) for name in (method, rival))
-        found = estimate(difference(own, other), most=largest(metric))
+        found = estimate(difference(own, other), **self._range(metric))
         return replace(found, ranks=not self.unranked.keys() & {method, rival})
 
     def ranked(self, methods: Iterable[str]) -> list[str]:
@@ -142,6 +143,11 @@ class Analysis:
 
         ratio = estimate(mean_of([over(part) for part in self._parts("auc", None)]), most=math.inf)
         return ratio if ratio.low is None else replace(ratio, low=max(ratio.low, 0.0))
+
+    def _range(self, metric: str) -> dict[str, Any]:
+        """The bounds of a metric. That by patient or by group is the headline."""
+        name = self.metric if metric.partition("/")[0] in (BY_PATIENT, "group") else metric
+        return {"least": smallest(name), "most": largest(name)}
 
     def _at(self, method: str, metric: str, place: Place) -> Draws:
         return self._draws.get(metric, {}).get((method, place), {})

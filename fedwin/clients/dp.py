@@ -344,7 +344,8 @@ class DifferentialPrivacy(Privacy):
 
     def _noisy_sums(self, client: Client, source: Source) -> Tensor:
         """Sum a site's features with noise. A patient's images are weighed to count as one together."""
-        layout, targets = layout_of(self.plan), source.targets(client.learner.task)
+        layout, task = layout_of(self.plan), client.learner.task
+        targets = task.coded(source.targets(task))
         weights, noise = torch.zeros(len(targets), dtype=torch.float64), accounting.probe_noise(self.plan)
         assert noise is not None
         for rows in source.train_units(self.account.units[source.name]):

@@ -18,9 +18,10 @@ from fedwin.clients.client import Client, Refusal
 from fedwin.clients.folder import SiteState
 from fedwin.clients.training import round_steps, train_round
 from fedwin.data import merge_classes
+from fedwin.data.labels import are_grades
 from fedwin.federation import protocol
 from fedwin.federation.bank import joined_summary
-from fedwin.federation.classes import classes_at, disagreement, seems_renamed
+from fedwin.federation.classes import classes_at, disagreement, scale_at, seems_renamed
 from fedwin.federation.protocol import DataReport, Evaluation, Packet, Update
 from fedwin.federation.rounds import SiteRound
 from fedwin.federation.secure.cohort import AUTHORITY, certified_key, sign, verify
@@ -40,12 +41,14 @@ def describe(client: Client) -> Packet[DataReport]:
     for source in client.sources:
         source.site.require_learnable()
     instead = _in_place_of_names(client)
+    tells_scale = client.policy.summaries and not client.plan.data.label_range
     sites = {
         source.name: protocol.SiteFacts(
             classes=[] if instead else classes_at(source.site),
             train_images=len(source.train),
             validation_images=len(source.validation),
             synthetic=source.site.synthetic,
+            label_scale=scale_at(source.site, source.train, client.setup.min_images) if tells_scale else None,
         )
         for source in client.sources
     }
@@ -56,10 +59,12 @@ def _in_place_of_names(client: Client) -> dict[str, Any]:
     """Return the fields of the report that stand in for the site's class names, or none if these may leave.
 
     Folders may be named after patients. Their names leave only if the server has named them all, or proves
-    that another site has each. Masks have only numbers.
+    that another site has each. Masks have only numbers, and most grades are a few small ones.
     """
     site, naming, store, run = client.sources[0].site, client.request.naming, client.store, client.request.run
     if client.plan.classes or client.setup.simulated or site.synthetic or site.has_masks:
+        return {}
+    if client.plan.data.label_kind == "grades" and are_grades(site.classes):
         return {}
 
     def statement(key: str) -> bytes:

@@ -40,6 +40,8 @@ SHARED_KEYS = (
     "val_fraction",
     "classes",
     "positive_class",
+    "label_kind",
+    "label_range",
     "findings",
     "masks",
     "structures",
@@ -59,6 +61,13 @@ Window = Annotated[
     Field(min_length=2, max_length=2),
     AfterValidator(lambda pair: [pair[0], TypeAdapter(Positive).validate_python(pair[1])]),
     must_be("[centre,width], with a width above 0"),
+]
+LabelKind = Literal["classes", "grades", "numbers"]
+LARGEST_LABEL = 1e12
+LabelRange = Annotated[
+    list[Annotated[Number, Field(ge=-LARGEST_LABEL, le=LARGEST_LABEL)]],
+    Field(min_length=2, max_length=2),
+    must_be("[lowest,highest]"),
 ]
 _Side = Annotated[Whole, Field(ge=8, le=2048)]
 ImageSize = Annotated[
@@ -315,9 +324,13 @@ class DataConfig(Keys):
     val_fraction: Annotated[Number, Field(ge=0, le=0.9)] = 0.2
     """The share of each class that a training site sets aside for validation."""
     classes: list[str] = field(default_factory=list)
-    """In the outputs' order. Unset, the training sites' labels, of which each must be at two sites."""
+    """In the outputs' order, or grades from the lowest. Unset, the labels that two training sites have."""
     positive_class: str | None = None
     """Of two classes, the one that sensitivity is of. Unset, only where the names leave no doubt."""
+    label_kind: LabelKind = "classes"
+    """What a label is. `task` sets this."""
+    label_range: LabelRange | None = None
+    """With `task=regression`, the labels' usual `[lowest,highest]`. Unset, the sites' labels give a scale."""
     findings: list[str] = field(default_factory=list)
     """With `task=multilabel`, the manifest's column for each finding."""
     masks: bool = False
@@ -425,6 +438,8 @@ class DataConfig(Keys):
             yield "data.partition deals out the data at data.path. Give that, and no data.sites.NAME keys."
         if self.alpha != DataConfig.alpha and not self.partition:
             yield "data.alpha needs data.partition=dirichlet."
+        if self.label_range and not self.label_range[1] - self.label_range[0] >= 1 / LARGEST_LABEL:
+            yield f"data.label_range={self.label_range} must have the lower number first."
         if self.pattern:
             yield from _pattern_problems("data.pattern", self.pattern)
         if self.is_synthetic and (self.layout != "auto" or self.reader or self._target_):

@@ -5,11 +5,13 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
-from fedwin.configs.data_schema import OWN_STEPS, SHARED_KEYS, DataConfig, TransformConfig
+from pydantic import Field
+
+from fedwin.configs.data_schema import LARGEST_LABEL, OWN_STEPS, SHARED_KEYS, DataConfig, TransformConfig
 from fedwin.configs.schema import RunConfig, TrainingKeys
-from fedwin.configs.typed import Share, field_types, parse
+from fedwin.configs.typed import Number, Share, field_types, parse
 from fedwin.errors import UserError, raise_problems
 from fedwin.migrations import canonical_plan, upgrade_settings
 from fedwin.trees import flatten
@@ -17,6 +19,7 @@ from fedwin.trees import flatten
 PLUG_IN_KINDS = ("model", "method")
 # A site checks its data by its own `strict`. The one that is sent decides the model's preprocessing.
 SENT_KEYS = (*SHARED_KEYS, *OWN_STEPS, "strict")
+VALUE = "value"  # stands for the classes, where a label is a number
 
 
 @dataclass
@@ -28,19 +31,29 @@ class Shares:
 
 
 @dataclass
+class LabelScale:
+    """Where labels that are numbers lie. The model learns a label less `mean`, over `deviation`."""
+
+    mean: Annotated[Number, Field(ge=-LARGEST_LABEL, le=LARGEST_LABEL)] = 0.0
+    deviation: Annotated[Number, Field(ge=1e-30, le=2 * LARGEST_LABEL)] = 1.0
+
+
+@dataclass
 class Plan(TrainingKeys):
     """The training keys and the agreed classes. As JSON it has no path or `_target_`."""
 
     classes: list[str] = field(default_factory=list)
     shares: Shares = field(default_factory=Shares)
+    label_scale: LabelScale | None = None  # as the classes, it comes from the training sites
 
     @classmethod
     def of(cls, config: TrainingKeys, classes: list[str] | None = None) -> "Plan":
         keys = {key.name: getattr(config, key.name) for key in dataclasses.fields(TrainingKeys)}
         if isinstance(config, Plan):
-            keys["shares"] = config.shares
+            keys |= {"shares": config.shares, "label_scale": config.label_scale}
         elif isinstance(config, RunConfig) and config.privacy.secure_aggregation:
             keys["shares"] = Shares(config.weighting == "equal", config.aggregation.max_share)
+        classes = [VALUE] if config.task == "regression" else classes
         return cls(**keys, classes=config.data.findings or config.data.classes or classes or [])
 
     @property
@@ -62,8 +75,9 @@ class Plan(TrainingKeys):
         return json.dumps(self.to_dict(), sort_keys=True)
 
     def digest(self) -> str:
-        """What a site approves: the SHA-256 of every setting, less the classes that the sites bring."""
-        return hashlib.sha256(dataclasses.replace(self, classes=[]).to_json().encode()).hexdigest()
+        """What a site approves: the SHA-256 of every setting, less the classes or scale that sites bring."""
+        settings = dataclasses.replace(self, classes=[], label_scale=None)
+        return hashlib.sha256(settings.to_json().encode()).hexdigest()
 
     @classmethod
     def from_dict(cls, values: Any, source: str, targets: dict[str, str] | None = None) -> "Plan":

@@ -3,13 +3,14 @@
 import functools
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.data_schema import DataConfig, LabelKind
 from fedwin.configs.typed import (
     Amount,
     Count,
@@ -36,6 +37,7 @@ HUB = "hf-hub:"
 MOST_LAYERS = 200
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 PROBING_METHODS = ("probe", "fedwin_plus")
+LABEL_KINDS: dict[str, LabelKind] = {"ordinal": "grades", "regression": "numbers"}  # by task
 
 Means = Annotated[list[Number], Field(min_length=3, max_length=3), must_be("three numbers")]
 Deviations = Annotated[list[Positive], Field(min_length=3, max_length=3), must_be("three numbers above 0")]
@@ -357,13 +359,19 @@ class TrainConfig:
 class DataKeys(Keys):
     """The images, and what is to be learnt from them, which decides how they are read."""
 
-    task: Literal["classification", "multilabel", "segmentation"] = "classification"
-    """One class an image, several findings an image, or a mask."""
+    task: Literal["classification", "multilabel", "segmentation", "ordinal", "regression"] = "classification"
+    """For each image one class, several findings, a mask, a grade or a number."""
     data: DataConfig = field(default_factory=DataConfig)
 
     def __post_init__(self) -> None:
-        if self.task == "segmentation" and isinstance(self.data, DataConfig):
+        if not isinstance(self.data, DataConfig):
+            return
+        if self.task == "segmentation":
             self.data.masks = True
+        self.data.label_kind = LABEL_KINDS.get(self.task, "classes")
+        if self.task == "ordinal":
+            with suppress(ValueError):  # words keep the order that they were given
+                self.data.classes = sorted(self.data.classes, key=float)
 
 
 @dataclass
@@ -392,7 +400,7 @@ class TrainingKeys(DataKeys):
             yield "probes classify 2D images, and serve neither masks nor volumes; use method=fedwin"
         if self.model.tune == "head" and self.method.name in ("fedbn", "silobn"):
             yield f"method={self.method.name} trains each site's batch norm, which model.tune=head freezes"
-        if self.method.name == "tent" and self.task == "multilabel":
+        if self.method.name == "tent" and self.task in ("multilabel", "regression"):
             yield f"method=tent lowers the entropy of one class an image, so it cannot serve task={self.task}"
         if self.task == "segmentation":  # which turned `data.masks` on after the data's own check
             yield from self.data.conflicts()
@@ -402,6 +410,15 @@ class TrainingKeys(DataKeys):
             yield f"data.masks and data.structures need task=segmentation, not task={self.task}"
         if self.task == "multilabel" and not self.data.findings:
             yield "task=multilabel needs data.findings=[...], the manifest's column for each finding"
+        if self.task in LABEL_KINDS and self.data.positive_class is not None:
+            yield f"data.positive_class is for two classes, and task={self.task} has no positive one"
+        if self.task != "regression" and self.data.label_range:
+            yield f"data.label_range needs task=regression, not task={self.task}"
+        if self.task == "regression" and self.privacy.epsilon is not None and not self.data.label_range:
+            yield (
+                "task=regression takes its scale from the sites' labels, which privacy.epsilon does not pay "
+                "for; give their usual range yourself, as in data.label_range=[20,90]"
+            )
 
 
 @dataclass

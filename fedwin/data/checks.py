@@ -33,6 +33,8 @@ from fedwin.errors import raise_problems
 from fedwin.words import counted
 
 FEW_IMAGES = 10
+FAR_OUT = 5  # times the range of the middle 80% of a site's labels
+OTHER_UNIT = 8  # times another site's median label
 SHARED_PATIENTS = "A training site has patient ids of the held-out"  # how such a note starts
 
 _ID = re.compile(rf"{PERSON}|(p|id)[_ -]?\d+|[a-z]{{0,6}}[_ -]?\d{{3,}}", re.IGNORECASE)
@@ -76,7 +78,7 @@ def table_problems(federation: Federation, ids: Ids = some) -> list[str]:
     found = [*federation.doubts, *vanished_classes(federation), *_similar_sites([*sites])]
     for name, site in sites.items():
         found += [f"{name}: {text}" for text in (*site.listing.doubts, *_within(site), *_patients(site, ids))]
-    found += _patients_as_classes(sites, ids)
+    found += [*_patients_as_classes(sites, ids), *_units_disagree(sites)]
     if not any(site.has_masks for site in sites.values()):
         found += _classes(federation)
     return [*found, *_shared(sites, "patient", ids), *_shared(sites, "path", ids)]
@@ -85,11 +87,11 @@ def table_problems(federation: Federation, ids: Ids = some) -> list[str]:
 def vanished_classes(federation: Federation) -> Iterator[str]:
     for name, site in {**federation.train, **federation.unseen}.items():
         listed = {*site.listing.lost_classes, *site.listing.table["label"]}
-        if lost := sorted(listed - {"", *site.table["label"]}):
+        if not site.has_numbers and (lost := sorted(listed - {"", *site.table["label"]})):
             yield f"{name}: the class {some(lost)} vanishes here, as none of its images can be used."
     training = [site.table for site in federation.train.values()]
     trained = {name_key(label) for t in training for label in {*t["label"][t["split"].isin(["", "train"])]}}
-    classes = merge_classes([*{*table["label"]} - {""}] for table in training)
+    classes = merge_classes([*{*site.class_labels} - {""}] for site in federation.train.values())
     if untrained := [label for label in classes if name_key(label) not in trained]:
         yield f"The class {some(untrained)} is only in val and test rows, so it is never trained on."
 
@@ -124,16 +126,46 @@ def _within(site: Site) -> Iterator[str]:
     if len(site) < FEW_IMAGES:
         yield f"it has fewer than {FEW_IMAGES} images ({len(site)})."
     if len(site.classes) == 1:
-        yield f"every image is {site.classes[0]}, so its AUC is undefined."
+        metric = "kappa" if site.data.label_kind == "grades" else "AUC"
+        yield f"every image is {site.classes[0]}, so its {metric} is undefined."
+    if site.has_numbers:
+        yield from _odd_numbers(site)
     if unseen := [finding for finding in site.findings if not {0, 1} <= set(table[finding])]:
         yield f"{some(unseen)} is never present or never absent, so its AUC is undefined."
+
+
+def _odd_numbers(site: Site) -> Iterator[str]:
+    """Labels that never vary, or that lie far from the rest, as a code for "unknown" or a slip does."""
+    values = site.table["label"].to_numpy(float)
+    if len(values) < FEW_IMAGES:
+        return
+    if np.ptp(values) == 0:
+        yield "every image has the same label, so its R² is undefined."
+    low, high = np.quantile(values, [0.1, 0.9])
+    if high > low and (far := np.abs(values - (low + high) / 2) > FAR_OUT * (high - low)).any():
+        yield (
+            f"labels that lie far from the rest, and would rule its R²: {some(site.table['path'][far], 3)}. "
+            "If one is a code for a missing value, leave it out, as in data.label_map={999:null}."
+        )
+
+
+def _units_disagree(sites: dict[str, Site]) -> Iterator[str]:
+    """Sites whose labels differ in size as years and months do, or percentages and fractions."""
+    sizes = {
+        name: size
+        for name, site in sites.items()
+        if site.has_numbers and len(site) and (size := median(np.abs(site.table["label"].to_numpy(float))))
+    }
+    if sizes and max(sizes.values()) > OTHER_UNIT * min(sizes.values()):
+        small, large = min(sizes, key=sizes.__getitem__), max(sizes, key=sizes.__getitem__)
+        yield f"The labels at {large} are over {OTHER_UNIT} times those at {small}. Are their units the same?"
 
 
 def _patients_as_classes(sites: dict[str, Site], ids: Ids) -> Iterator[str]:
     """By their names, or because they are many and tiny. Four will do where no other site has them."""
     holders = Counter(name_key(label) for site in sites.values() for label in set(site.table["label"]))
     for name, site in sites.items():
-        counts = Counter(site.table["label"])
+        counts = Counter(site.class_labels)
         if site.data.layout in _NUMBERED_CLASSES or len(counts) < 2 or are_measurements(counts):
             continue
         many = len(counts) >= (8 if any(holders[name_key(label)] > 1 for label in counts) else 4)
@@ -273,7 +305,7 @@ def copies_by_kind(federation: Federation) -> dict[str, list[list[str]]]:
         if (unseen := [name for name in holders if name in federation.unseen]) and len(unseen) < len(holders):
             kind.append(f"{OF_HELD_OUT} {some(unseen)}")
         if len(different := merge_classes([labels])) > 1:
-            kind.append(f"under different labels ({some(different)})")
+            kind.append("under different labels" + ("" if sites[0].has_numbers else f" ({some(different)})"))
         readings = {name: {tables[which][name][row] for which, row in group} for name in sites[0].findings}
         if different := [name for name, values in readings.items() if values >= {0, 1}]:
             kind.append(f"with different findings ({some(different)})")

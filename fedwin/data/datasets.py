@@ -9,6 +9,7 @@ import operator
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -23,7 +24,7 @@ from fedwin.data.cache import Decoded, cache_folder, digest
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import open_image, read_image
 from fedwin.data.inputs import inputs_of
-from fedwin.data.labels import name_key
+from fedwin.data.labels import is_number, name_key
 from fedwin.data.listing import Listing, text_table
 from fedwin.data.site import Site
 from fedwin.data.walk import absolute
@@ -178,7 +179,8 @@ def _items(
             if not isinstance(item, tuple | list) or len(item) not in (2, 3):
                 raise UserError("It must be (image, label), or (image, label, patient).")
             patient = str(np.asarray(item[2]).item()) if len(item) == 3 and item[2] is not None else ""
-            yield read(_picture(item[0])), _label(item[1], classes), patient
+            label = _number(item[1]) if data.label_kind == "numbers" else _label(item[1], classes)
+            yield read(_picture(item[0])), label, patient
         except UserError as error:
             raise UserError(f"Item {index} of the dataset{whose}: {error}") from error
     if index < 0:
@@ -197,6 +199,13 @@ def _picture(image: Any) -> Any:
             raise UserError("Its image is not within 0 to 1. Leave Normalize out: fedwin normalises.")
         image = image.byte()
     return (image.movedim(0, -1).squeeze(-1) if image.dim() == 3 else image).cpu().numpy()
+
+
+def _number(label: Any) -> str:
+    with suppress(TypeError, ValueError, RuntimeError):
+        if is_number(text := str(float(label))):
+            return text
+    raise UserError("With task=regression, its label must be one finite number.")
 
 
 def _label(label: Any, classes: Sequence[str] | None) -> str:

@@ -41,7 +41,7 @@ def _evident_patients(site: Site) -> Iterable[str]:
     if table["patient"].any() or "patient" in site.data.columns:
         return table["patient"]
     ids = table["path"].str[len(site.folder) :].map(id_in)
-    return ids if ids.groupby(table["label"]).nunique().min() > 2 else table["patient"]
+    return ids if ids.groupby(site.strata).nunique().min() > 2 else table["patient"]
 
 
 def _copies(site: Site) -> list[list[int]]:
@@ -61,7 +61,7 @@ def _shuffled(rows: Iterable[int], kin: np.ndarray, seed: int) -> list[list[int]
 def _strata(site: Site) -> list[str]:
     """A row's class or, with findings, the rarest one that it shows."""
     if not site.findings:
-        return [name_key(label) for label in site.table["label"]]
+        return [name_key(label) for label in site.strata]
     positive = site.table[site.findings].to_numpy() == 1
     rarity = np.where(positive, positive.sum(axis=0), len(site) + 1)
     return np.where(positive.any(axis=1), rarity.argmin(axis=1), -1).astype(str).tolist()

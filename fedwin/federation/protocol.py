@@ -24,6 +24,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedwin import __version__
+from fedwin.configs.plan import LabelScale
 from fedwin.federation.accounting import Spent, Unit
 from fedwin.federation.aggregators import Terms
 from fedwin.federation.secure.messages import Hex, Key, Masking, Offer
@@ -173,6 +174,7 @@ class SiteFacts(Payload):
     validation_images: Count
     synthetic: bool
     unit: Unit | None = None  # what a private run protects. `train_images` is a noisy count of those
+    label_scale: LabelScale | None = None  # where labels are numbers, and the settings give no range
 
 
 class DataReport(Header):

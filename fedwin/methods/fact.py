@@ -61,9 +61,9 @@ class Fact(Method):
 
     def check(self, config: RunConfig, sites: int) -> None:
         super().check(config, sites)
-        if config.task == "multilabel":
+        if config.task in ("multilabel", "regression"):
             raise UserError(
-                "method=fact distils a softmax over the classes, so it cannot serve task=multilabel. "
+                f"method=fact distils a softmax over the classes, so it cannot serve task={config.task}. "
                 "The nearest that can is method=harmofl."
             )
 

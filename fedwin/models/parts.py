@@ -51,8 +51,9 @@ def find_classifier(network: nn.Module, method: str) -> tuple[str, nn.Linear]:
 
 
 def require_one_class(config: RunConfig, cause: str, nearest: str) -> None:
-    """Refuse findings, masks and mixed labels. `cause` completes "It ..."."""
-    unfit = config.data.augment.used(*BLENDS) if config.task == "classification" else [f"task={config.task}"]
+    """Refuse findings, masks, numbers and mixed labels. `cause` completes "It ..."."""
+    has_classes = config.task in ("classification", "ordinal")
+    unfit = config.data.augment.used(*BLENDS) if has_classes else [f"task={config.task}"]
     if unfit:
         raise UserError(
             f"method={config.method.name} {cause}, so it cannot serve {unfit[0]}. "

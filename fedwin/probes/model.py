@@ -14,10 +14,9 @@ from fedwin.errors import UserError
 from fedwin.probes.backbone import LAST, Backbone, widths_of
 from fedwin.probes.solving import Probes
 from fedwin.probes.sums import SumsLayout
+from fedwin.tasks import Task, build_task
 
 BLEND = "blocks together, centre mean"
-
-TINY = 1e-30  # keeps a logarithm finite
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,8 @@ class Readout:
 
 
 def layout_of(plan: Plan) -> SumsLayout:
-    return SumsLayout(list(Readout.of(plan).widths.values()), len(plan.classes), plan.task == "multilabel")
+    widths = list(Readout.of(plan).widths.values())
+    return SumsLayout(widths, len(plan.classes), plan.task == "multilabel", plan.data.label_kind)
 
 
 def input_steps(plan: Plan) -> Preprocessing:
@@ -106,18 +106,10 @@ def read_probes(tensors: dict[str, Tensor], readout: Readout, plan: Plan) -> Pro
     return Probes(**tensors)
 
 
-def averaged(network: Tensor, logits: Tensor, probes: Probes, findings: bool) -> Tensor:
-    """The logits of the weighted mean of the `network`'s calibrated probabilities and the probes'."""
+def averaged(network: Tensor, logits: Tensor, probes: Probes, task: Task) -> Tensor:
+    """The logits of the weighted mean of the `network`'s calibrated prediction and the probes'."""
     assert probes.network_temperature is not None and probes.network_share is not None
-    network, share = network / probes.network_temperature, probes.network_share
-
-    def log_mean(first: Tensor, second: Tensor) -> Tensor:
-        return (share * first + (1 - share) * second + TINY).log()
-
-    if findings:
-        present = log_mean(network.sigmoid(), logits.sigmoid())
-        return present - log_mean((-network).sigmoid(), (-logits).sigmoid())
-    return log_mean(network.softmax(1), logits.softmax(1))
+    return task.mixed(network / probes.network_temperature, logits, probes.network_share)
 
 
 class Resized(nn.Module):
@@ -157,7 +149,7 @@ class WithProbes(nn.Module):
     def __init__(self, plan: Plan, network: nn.Module, probed: Probed) -> None:
         super().__init__()
         self.network = Resized(network, plan.data.image_shape) if plan.has_network else None
-        self.probed, self.findings = probed, plan.task == "multilabel"
+        self.probed, self.task = probed, build_task(plan)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.logits_and_distance(images)[0]
@@ -166,5 +158,5 @@ class WithProbes(nn.Module):
         probes, features = self.probed.probes, self.probed.features(images)
         logits = probes.logits(features)
         if self.network is not None:
-            logits = averaged(self.network(images).float(), logits, probes, self.findings)
+            logits = averaged(self.network(images).float(), logits, probes, self.task)
         return logits, probes.distances(features)

@@ -11,6 +11,7 @@ from fedwin.analysis.intervals import Estimate, Groups, estimates_of, patient_es
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.reports import sections
+from fedwin.reports.agreement import agreement_section
 from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import MOST_PANELS, Panel, line_figure, roc_figure
 from fedwin.reports.table import Table
@@ -155,7 +156,7 @@ def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], tas
             facts["shares of a prediction"] = f"network {share:.2f}, probes {1 - share:.2f}"
     if isinstance(task, Segmentation):
         facts["structures"] = ", ".join(task.structures)
-    else:
+    elif task.outcomes:
         facts["classes"] = ", ".join(task.classes)
     if task.positive_class is not None:
         facts["threshold"] = (
@@ -250,6 +251,7 @@ def _errors(scores: Mapping[str, ScoreTable], task: Task) -> list[Section]:
         panels = {name: sections.roc_by_class(scores[name]) for name in sites}
         note = "Each class or finding is set against the rest."
     return [
+        agreement_section(sites),
         Section("ROC curves", picture=roc_figure(panels, task.positive_class), note=note),
         Section(
             "Confusion matrices", matrices=sections.confusions(sites), note=f"{sections.CONFUSION_NOTE}."

@@ -29,6 +29,7 @@ from fedwin.store.checkpoint import load_checkpoint
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Segmentation, metrics
 from fedwin.tasks.classification import ImageScores
+from fedwin.tasks.regression import ValueScores
 from fedwin.tasks.scores import ScoreTable
 from fedwin.tasks.segmentation import MaskScores
 
@@ -248,6 +249,8 @@ def site_examples(
     scores = scores.only(np.array([path in rows for path in scores.columns["path"]], bool))
     if isinstance(scores, ImageScores):
         return worst_errors(scores, lambda path: images[rows[path]], count)
+    if isinstance(scores, ValueScores):
+        return _furthest_values(scores, lambda path: images[rows[path]], count)
     assert bundle is not None and isinstance(bundle.task, Segmentation) and isinstance(scores, MaskScores)
     worst = _worst_masks(scores, count)
     chosen = [rows[path] for path, _ in worst]
@@ -301,6 +304,14 @@ def worst_errors(scores: ImageScores, pixels: Pixels, count: int) -> list[Exampl
         )
         for i in np.argsort(-error, kind="stable")[:count]
         if error[i] >= 0
+    ]
+
+
+def _furthest_values(scores: ValueScores, pixels: Pixels, count: int) -> list[Example]:
+    paths, targets, said = scores.columns["path"], scores.targets, scores.predicted
+    return [
+        Example(_thumbnail(pixels(paths[i])), paths[i], f"{targets[i]:.4g}", f"predicted {said[i]:.4g}")
+        for i in np.argsort(-np.abs(said - targets), kind="stable")[:count]
     ]
 
 

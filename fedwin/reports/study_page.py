@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 from fedwin.analysis.intervals import Estimate
 from fedwin.analysis.study import Analysis
 from fedwin.reports import COLOURS, plotting, sections
+from fedwin.reports.agreement import agreement_section
 from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import GREY, INK, Panel, print_files, shortened
 from fedwin.reports.study_tables import method_sections, printed_names
@@ -232,6 +233,7 @@ def _curves(
             picture=plotting.line_figure(panels, [*featured.values()], print_files(figures / "curves")),
             note=f"Means over sites, folds and seeds. Methods differ in their losses. {selection}",
         ),
+        agreement_section(images[next(iter(featured))], f" of {next(iter(featured.values()))}"),
         Section(
             "ROC curves at unseen sites",
             picture=plotting.roc_figure(rocs, analysis.positive_class, print_files(figures / "roc")),

@@ -46,6 +46,7 @@ class ServerState:
     retained: dict[str, list[int]] = field(default_factory=dict)  # states that the previous checkpoint needs
     history: list[Measurement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    label_scale: dict[str, float] | None = None  # the fields of a `LabelScale`, fixed at the start
 
     def needs(self, client: str) -> list[int]:
         """The rounds of a client's state that this checkpoint refers to."""

@@ -14,7 +14,13 @@ from fedwin.words import counted, duration_text
 
 logger = logging.getLogger(__name__)
 
-AIMS = {"classification": "tell apart", "multilabel": "detect", "segmentation": "outline"}
+AIMS = {
+    "classification": "tell apart",
+    "multilabel": "detect",
+    "segmentation": "outline",
+    "ordinal": "give the grades",
+    "regression": "estimate each label's",
+}
 MOST_NAMED = 8
 LONG_ROUND = 30.0  # seconds: after a first round as long as this, an estimate should not wait for a second
 
@@ -46,7 +52,7 @@ def of_training(config: RunConfig, state: ServerState, model: nn.Module, data: l
     lines = [f'Training the network "{name}" ({weights}, {start}) {_aim(config, state)}.', *data]
     lines.append(f"{method} runs for {rounds}. {each}")
     if config.probe.enabled:
-        lines.append(f"Its probabilities are then averaged with those of probes on {_frozen(config)}.")
+        lines.append(f"Its predictions are then averaged with those of probes on {_frozen(config)}.")
     return lines
 
 

@@ -12,13 +12,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from fedwin.configs.plan import LabelScale
 from fedwin.configs.schema import ModelConfig, RunConfig
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.accounting import spent_record
 from fedwin.federation.aggregators import Combination
 from fedwin.federation.bank import layer_widths, moments_shape, summary_shape
-from fedwin.federation.classes import run_classes
+from fedwin.federation.classes import run_classes, run_scale
 from fedwin.federation.protocol import Evaluation, SiteEvaluation, SiteFacts, Update, pack, pack_terms
 from fedwin.federation.rounds import ServerRound
 from fedwin.federation.secure.messages import Breach
@@ -64,7 +65,9 @@ def first_state(
     classes = run_classes(config.data, {name: facts.classes for name, facts in sites.items()})
     recipe = Recipe.of(config, classes)
     first = Snapshot(round=0, weights=shared_weights(recipe.model(start=start), recipe.method))
-    return ServerState(classes, {name: facts.model_dump() for name, facts in sites.items()}, first, first)
+    scale = run_scale(config.data, [(facts.train_images, facts.label_scale) for facts in sites.values()])
+    described = {name: facts.model_dump() for name, facts in sites.items()}
+    return ServerState(classes, described, first, first, label_scale=asdict(scale) if scale else None)
 
 
 class Server(Strategy):
@@ -85,6 +88,7 @@ class Server(Strategy):
         self.exchange, self.attendance = exchange, attendance
         recipe = Recipe.of(config, state.classes)
         self.plan, self.method, self.metric = recipe.plan, recipe.method, recipe.task.metric
+        self.plan.label_scale = LabelScale(**state.label_scale) if state.label_scale else None
         self.model = recipe.model()
         self.roles = self.method.roles(self.model)
         self.collector = collector_of(config)(exchange, roster)
@@ -414,7 +418,9 @@ class Server(Strategy):
         found = self.exchange.sort(
             replies,
             Evaluation,
-            lambda client, reply: checks.evaluation_problem(reply.header, self._sites_of(client), layers),
+            lambda client, reply: checks.evaluation_problem(
+                reply.header, self._sites_of(client), layers, self.metric
+            ),
         )
         if quorum:
             found.require_quorum(when, server)

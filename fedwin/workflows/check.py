@@ -25,7 +25,7 @@ from fedwin.data.federation import (
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.labels import match_classes, merge_classes
 from fedwin.data.listing import Listing, OneSiteError, Passed, some, text_table
-from fedwin.data.site import Site
+from fedwin.data.site import BANDS, Site
 from fedwin.data.walk import absolute, walk
 from fedwin.errors import UserError
 from fedwin.federation.classes import check_own_sites
@@ -43,7 +43,7 @@ def _rows_of(site: Site, blocks: list[str]) -> list[np.ndarray]:
     if site.findings:
         shown = site.table[site.findings].to_numpy() == 1
         return [np.flatnonzero(column) for column in (*shown.T, ~shown.any(axis=1))][: len(blocks)]
-    places = match_classes(site.table["label"], blocks)
+    places = match_classes(site.strata, blocks)
     return [np.flatnonzero(places == place) for place in range(len(blocks))]
 
 
@@ -82,6 +82,8 @@ def contact_sheet(sites: Sequence[Site], preprocessing: Preprocessing) -> Image.
     classes = merge_classes(site.classes for site in sites) or [""]
     if sites[0].findings:
         classes = [*sites[0].findings, "none of these"]
+    elif sites[0].has_numbers:
+        classes = [*BANDS]
     blocks, shown = [""] if has_masks else classes[:_MOST_CLASSES], sites[:_MOST_SITES]
     examples, pitch = max(1, _COLUMNS // len(blocks)), _TILE + _GAP
     block_width = examples * pitch + _BLOCK_GAP
@@ -134,6 +136,7 @@ class SiteReport:
     sizes: dict[str, int]  # "width x height", the commonest first
     depths: dict[str, int]  # of volumes: their voxels' sizes and their axes
     skipped: int
+    values: dict[str, float] | None = None  # of labels that are numbers: the lowest, median and highest
 
 
 @dataclass
@@ -196,7 +199,7 @@ def _unlabelled(data: DataConfig) -> list[Site]:
     if data.masks or not data.path or not root.is_dir():
         return []
     listing = Listing(text_table({"path": list(walk(root, Passed(), channels=data.volume_channels))}))
-    site = Site(root.name, listing, replace(data, skip_bad=True, findings=[]))
+    site = Site(root.name, listing, replace(data, skip_bad=True, findings=[], label_kind="classes"))
     return [site] if len(listing.table) and len(site) else []
 
 
@@ -246,7 +249,13 @@ def _site_report(site: Site, classes: list[str]) -> SiteReport:
         sizes=dict(sizes.most_common()),
         depths=dict(depths.most_common()),
         skipped=site.skipped,
+        values=_values(site) if site.has_numbers and len(site) else None,
     )
+
+
+def _values(site: Site) -> dict[str, float]:
+    quantiles = np.quantile(site.table["label"].to_numpy(float), [0, 0.5, 1])
+    return dict(zip(("lowest", "median", "highest"), quantiles.tolist(), strict=True))
 
 
 def _flat_images(sites: list[Site], preprocessing: Preprocessing) -> Iterator[str]:

@@ -20,14 +20,14 @@ from fedwin.clients.folder import BUDGET, LEDGER, ContextFolder, SiteFolder
 from fedwin.clients.policy import POLICY
 from fedwin.clients.setup import Setup
 from fedwin.configs.command_schema import NodeConfig, ServeConfig
-from fedwin.configs.plan import Plan
+from fedwin.configs.plan import LabelScale, Plan
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig, TrainingKeys
 from fedwin.data import merge_classes, open_site
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.bank import moments, summary_shape
-from fedwin.federation.classes import classes_at
+from fedwin.federation.classes import classes_at, outside
 from fedwin.federation.protocol import (
     DataReport,
     Delivery,
@@ -86,8 +86,15 @@ def dry_run(config: NodeConfig) -> DryRun:
     site = open_site(plan.site_data(config.data), kit.name) if needs_data(policy) else None
     own, synthetic = (classes_at(site), site.synthetic) if site else ([], False)
     classes = plan.data.classes or merge_classes([own, [*filter(None, [plan.data.positive_class])]])
-    classes = classes + ["another class", "a third class"][: max(2 - len(classes), 0)]
-    facts = SiteFacts(classes=classes, train_images=PEER_IMAGES, validation_images=0, synthetic=synthetic)
+    further = ["0", "1"] if plan.data.label_kind == "grades" else ["another class", "a third class"]
+    classes = classes + outside(further, classes)[: max(2 - len(classes), 0)]
+    facts = SiteFacts(
+        classes=classes,
+        train_images=PEER_IMAGES,
+        validation_images=0,
+        synthetic=synthetic,
+        label_scale=LabelScale(),
+    )
     # The peers are enough for any sum without the site, so the run goes on whatever the site refuses.
     federation = _Federation(kit.name, context, max(policy.min_summed_sites, SAFE_SITES), facts)
     # The site signs with a stand-in key too, as no certificate for its own is at hand.

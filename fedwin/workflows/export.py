@@ -19,7 +19,7 @@ from fedwin.models.tuning import merged_adapters
 from fedwin.nn import use_reference
 from fedwin.store.bundle.model import logits_and_distance
 from fedwin.store.bundle.predictor import Bundle
-from fedwin.tasks import Multilabel, Segmentation
+from fedwin.tasks import Segmentation
 from fedwin.workflows.receiving import open_bundle, output_path
 
 OPSET = 18
@@ -43,7 +43,7 @@ class _Whole(nn.Module):
         has_adapters = any(type(layer).__module__.startswith("peft.") for layer in model.modules())
         self.model = merged_adapters(model) if has_adapters else model
         self.temperature = decision.temperature
-        self.exclusive = not isinstance(bundle.task, Multilabel)
+        self.activated = bundle.task.activated
         for layer in self.model.modules():  # the exporter makes up a bias of the wrong shape for these
             if isinstance(layer, nn.Conv3d) and layer.bias is None:
                 layer.bias = nn.Parameter(layer.weight.new_zeros(layer.out_channels))
@@ -57,7 +57,7 @@ class _Whole(nn.Module):
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, distance = logits_and_distance(self.model, (images - self.pixel_mean) / self.pixel_deviation)
         logits = logits / self.temperature + self.offsets
-        probabilities = logits.softmax(1) if self.exclusive else logits.sigmoid()
+        probabilities = self.activated(logits)
         return (probabilities,) if distance is None else (probabilities, distance)
 
 
@@ -81,7 +81,7 @@ def to_onnx(bundle: Bundle) -> bytes:
                 _Whole(bundle).eval(),
                 (torch.zeros(3, *_input_shape(bundle)),),
                 input_names=[INPUT],
-                output_names=["probabilities", "distance"] if has_distance else ["probabilities"],
+                output_names=[bundle.task.output, *(["distance"] if has_distance else [])],
                 dynamic_shapes=({0: torch.export.Dim("batch")},),
                 opset_version=OPSET,
                 dynamo=True,
@@ -125,8 +125,10 @@ def largest_difference(content: bytes, bundle: Bundle) -> float:
         coarse = (torch.rand(1, channels, *[grain] * len(shape), generator=generator) for grain in grains)
         inputs = torch.cat([functional.interpolate(one, shape, mode=mode) for one in coarse])
         logits, distances = logits_and_distance(bundle.view(), (inputs - mean) / deviation)
-        expected = bundle.task.probabilities(logits.numpy(), bundle.decision), np.asarray(distances)
+        task = bundle.task
+        expected = task.coded(task.probabilities(logits.numpy(), bundle.decision)), np.asarray(distances)
         found = session.run(None, {INPUT: inputs.numpy()})
+        found[0] = task.coded(found[0])
         differences += [np.abs(a - b).max() for a, b in zip(found, expected, strict=False)]
     return float(np.max(differences))
 

@@ -3,13 +3,16 @@
 import logging
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import NoReturn
 
 from fedwin.clients.policy import POLICY, Policy, read_policy
 from fedwin.clients.setup import Setup
 from fedwin.configs.command_schema import NodeConfig
 from fedwin.configs.data_schema import SHARED_KEYS, DataConfig
-from fedwin.data import Federation, Preprocessing, open_site, warn_of_data
+from fedwin.data import Federation, Preprocessing, Site, open_site, warn_of_data
+from fedwin.data.labels import MOST_GRADES
 from fedwin.errors import UserError, os_errors
 from fedwin.files import read_file
 from fedwin.models.running import pick_device
@@ -45,7 +48,7 @@ def needs_data(policy: Policy) -> bool:
 
 def check_data(data: DataConfig, name: str) -> str:
     """Decode every image, and say how many there are."""
-    site = open_site(data, name)
+    site = _with_numbers(data, name) or open_site(data, name)
     site.awaits_keys = True
     site.images(Preprocessing.of(data))
     if site.synthetic:
@@ -55,6 +58,16 @@ def check_data(data: DataConfig, name: str) -> str:
         logger.info(f"In a run, the server's settings replace data.{', data.'.join(keys)}.")
     counts = "".join(f"; {label}: {n}" for label, n in site.counts().items())
     return f"{name} has {len(site)} {'synthetic images' if site.synthetic else 'images'}{counts}"
+
+
+def _with_numbers(data: DataConfig, name: str) -> Site | None:
+    """The site as `task=regression` reads it, if its labels call for that. The run will say the task."""
+    with suppress(UserError):
+        site = open_site(replace(data, label_kind="numbers", skip_bad=False), name)
+        labels = set(site.table["label"])
+        if not site.synthetic and (len(labels) > MOST_GRADES or any("." in label for label in labels)):
+            return site
+    return None
 
 
 def preflight(config: NodeConfig) -> list[Finding]:

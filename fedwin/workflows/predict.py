@@ -189,7 +189,7 @@ def prediction_row(
 def _answers(task: Task) -> list[str]:
     if isinstance(task, Segmentation):
         return [f"area_{name}" for name in task.structures]
-    return [f"p_{name}" for name in task.classes]
+    return [f"p_{name}" for name in task.outcomes]
 
 
 def _said(found: Prediction) -> dict[str, object]:

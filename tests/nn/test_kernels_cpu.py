@@ -156,14 +156,14 @@ def test_a_fresh_process_imports_little_reads_the_cache_and_starts_no_thread():
     script = """
 import os, sys, torch, fedwin.nn
 assert not {"flwr", "timm", "torchvision", "numba", "triton"} & set(sys.modules)
-from fedwin.nn.kernels.cpu import per_image
+from fedwin.nn.kernels import cpu_sweeps
 import scipy.linalg  # Numba loads it, and its BLAS starts idle threads
 count = lambda: len(os.listdir("/proc/self/task")) if sys.platform == "linux" else 0
 torch.set_num_threads(1)
 before = count()
 fedwin.nn.WindowNorm2d(16)(torch.randn(8, 16, 128, 128))
 assert count() == before
-assert per_image.normalise_each.stats.cache_hits and not per_image.normalise_each.stats.cache_misses
+assert cpu_sweeps.normalise_each.stats.cache_hits and not cpu_sweeps.normalise_each.stats.cache_misses
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=120)
     assert result.returncode == 0, result.stderr

@@ -22,6 +22,11 @@ from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
 
 GLAUCOMA_FROM = 0.6  # vertical cup-to-disc ratio
+_LABELS = {  # from that ratio, by `data.label_kind`
+    "classes": lambda ratio: "glaucoma" if ratio >= GLAUCOMA_FROM else "normal",
+    "grades": lambda ratio: str(np.digitize(ratio, [0.4, GLAUCOMA_FROM, 0.75])),
+    "numbers": lambda ratio: f"{ratio:.4f}",
+}
 
 _RETINA = np.array([0.74, 0.33, 0.16], np.float32)
 _RIM = np.array([0.92, 0.56, 0.30], np.float32)
@@ -198,7 +203,7 @@ class SyntheticSite(Site):
                 patients.append(patient)
         columns = {
             "path": list(eyes),
-            "label": ["glaucoma" if eye.ratio >= GLAUCOMA_FROM else "normal" for eye in eyes.values()],
+            "label": [_LABELS[data.label_kind](eye.ratio) for eye in eyes.values()],
             "patient": patients,
             "cup_to_disc": [f"{eye.ratio:.4f}" for eye in eyes.values()],
         }

@@ -192,7 +192,8 @@ def _input_gradients_only(model: nn.Module) -> Iterator[None]:
 def check_explainable(task: Task) -> None:
     """Refuse a task that has no maps, and say how to install Captum if it is absent."""
     if not isinstance(task, Classification | Multilabel):
-        raise UserError("explain=true shows where a class was seen, and this model's masks say that already.")
+        cause = "this model's masks say that already" if task.outcomes else "this model has no classes"
+        raise UserError(f"explain=true shows where a class was seen, and {cause}.")
     require_extra("explain", "explain=true", "captum")
 
 

@@ -209,7 +209,8 @@ def _facts(description: BundleMetadata, recipe: Recipe, has_bank: bool) -> Itera
     plan, task, single_image = recipe.plan, recipe.task, recipe.method.single_image
     yield "Model hash", _literal(description.model_hash())
     yield "Task", plan.task
-    yield "Findings" if plan.data.findings else "Classes", ", ".join(map(_literal, description.classes))
+    if task.outcomes:
+        yield "Findings" if plan.data.findings else "Classes", ", ".join(map(_literal, task.outcomes))
     if isinstance(task, Segmentation):
         parts = (f"{_literal(name)} ({' + '.join(map(str, own))})" for name, own in task.structures.items())
         yield "Structures, and their classes", ", ".join(parts)
@@ -350,6 +351,9 @@ def _decision(description: BundleMetadata, plan: Plan) -> Iterator[str]:
     thresholds = ", ".join(f"{_literal(name)} {cut:.3g}" for name, cut in cuts)
     if plan.data.masks:
         lines = ["Probabilities are enlarged to the image's size, and a pixel gets its most probable class."]
+    elif scale := plan.label_scale:
+        whose = "A mean of the network's and the probes' outputs" if len(lines) > 1 else "The output"
+        lines = [f"{whose} is multiplied by {scale.deviation:.4g}, and {scale.mean:.4g} is added."]
     elif plan.data.findings:
         lines.append(f"A finding is predicted from its threshold upwards: {thresholds}.")
     elif description.positive_class is not None:
@@ -373,7 +377,7 @@ def _decision(description: BundleMetadata, plan: Plan) -> Iterator[str]:
     yield _bullets(lines)
     if description.refit is None and description.adapted_to:
         yield "Adapting reset the thresholds of what it moved, and did not calibrate the probabilities again."
-    elif description.refit is None:
+    elif description.refit is None and not plan.label_scale:
         rest = " The episodes calibrated the probes, and gave any cut-off." if description.has_probes else ""
         chosen = "Thresholds and temperatures were chosen on the training hospitals' validation images"
         yield f"{chosen}, where they had enough.{rest}"

@@ -254,11 +254,12 @@ class Bundle:
             yield replace(found, affine=sample.affine) if sample else found
 
     def mean_of(self, predictions: Sequence[Prediction]) -> Prediction:
-        """Predict for one patient, from the mean of their images' probabilities or areas."""
+        """Predict for one patient, from the mean of their images' probabilities, numbers or areas."""
         if names := predictions[0].areas:
             areas = {name: float(np.mean([one.areas[name] for one in predictions])) for name in names}
             return Prediction(SEPARATOR.join(name for name in areas if areas[name]), {}, areas=areas)
-        return self._decided(np.mean([[*one.probabilities.values()] for one in predictions], axis=0))
+        rows = [[*one.probabilities.values()] or [float(one.prediction)] for one in predictions]
+        return self._decided(np.mean(rows, axis=0))
 
     def predict_each(
         self,
@@ -336,6 +337,9 @@ class Bundle:
 
     def _decided(self, chances: np.ndarray) -> Prediction:
         """Predict from one row of probabilities. Without thresholds, the margin is over the runner-up."""
+        said = self.task.predictions(chances[None], self.decision)[0]
+        if not self.task.outcomes:  # a number has no probabilities
+            return Prediction(said, {})
         by_class, cuts = dict(zip(self.classes, chances.tolist(), strict=True)), self.thresholds
         if cuts:
             own, cut = logit(np.clip([[by_class[name] for name in cuts], [*cuts.values()]], 1e-12, 1 - 1e-12))
@@ -343,9 +347,7 @@ class Bundle:
         else:
             logs = np.log(np.maximum([chances, self.decision.cuts(self.classes)], 1e-12))
             margin = np.ptp(np.sort(logs[0] - logs[1])[-2:])
-        return Prediction(
-            self.task.predictions(chances[None], self.decision)[0], by_class, margin=float(margin)
-        )
+        return Prediction(said, by_class, margin=float(margin))
 
     def _preview(self, sample: Sample, mask: np.ndarray | None) -> Preview:
         picture, shown = sample.preview(mask)
