@@ -48,7 +48,7 @@ def _with_probes(model: WithProbes, attention: Attention, batches: Iterable[Tens
     logits, counted = probes.logits(features), _standing(attention, torch.cat(of_probes))
     if probes.network_share is not None:
         network = torch.cat(of_network)
-        logits = averaged(attention.pooled(network), logits, probes, model.findings)
+        logits = averaged(attention.pooled(network), logits, probes, model.task)
         counted = counted.lerp(_standing(attention, network), probes.network_share)
     return Verdict(logits, probes.distances(features), counted)
 
