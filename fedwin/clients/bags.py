@@ -8,10 +8,11 @@ from fedwin.clients.sources import Source
 from fedwin.data.bags import Bags
 from fedwin.federation.tensors import Tensors
 from fedwin.models.running import bag_batches
-from fedwin.tasks.attention import Attention
+from fedwin.tasks.attention import Attention, standing
 from fedwin.tasks.classification import UNKNOWN
 
-DRAWS = 8  # pictures of each bag in a round
+DRAWS = 16  # pictures of each bag in a round
+SHARPNESS = 1.5  # the log of how much likelier a picture is drawn, for each deviation of its standing
 
 
 def rows_trained(source: Source) -> np.ndarray:
@@ -21,10 +22,11 @@ def rows_trained(source: Source) -> np.ndarray:
 
 @torch.no_grad()
 def telling_pictures(learner: Learner, domain: int, source: Source, banks: Tensors, seed: int) -> Source:
-    """Return a source of pictures, drawn from each training bag by their attention; or, without bags, itself.
+    """Return a source of pictures, drawn from each training bag by their standing; or, without bags, itself.
 
-    At first all are as likely. As the model learns, a bag with a finding gives the pictures that show it,
-    and a normal bag those that are most easily mistaken.
+    As the model learns, a bag with a finding gives the pictures that show it, and a normal bag those that are
+    most easily mistaken. Drawn by the attention itself, they would stay even while the model is unsure, and a
+    faint finding would not be learnt.
     """
     if not isinstance(bags := source.images, Bags):
         return source
@@ -34,7 +36,8 @@ def telling_pictures(learner: Learner, domain: int, source: Source, banks: Tenso
     drawn, findings, rng = [], [], np.random.default_rng([seed, domain])
     for rows, target in zip(batches.members, source.targets(learner.task)[source.train], strict=True):
         logits = torch.cat([model(batch).float() for batch in batches.of(rows)]).cpu()
-        weights = attention.weights(logits.nan_to_num(0, 0, 0).double()).numpy()
+        evidence = attention.evidence(logits.nan_to_num(0, 0, 0).double())
+        weights = (SHARPNESS * standing(evidence)).softmax(0).numpy()
         present = np.flatnonzero(target == 1) if target.ndim else []
         for column in rng.choice(present if len(present) else weights.shape[1], DRAWS):
             drawn.append(rng.choice(rows, p=weights[:, column]))

@@ -50,3 +50,8 @@ class Attention:
     def pooled(self, logits: Tensor) -> Tensor:
         """Return the bag's logits, [1, classes]: the mean of its pictures', under their `weights`."""
         return (self.weights(logits) * logits).sum(0, keepdim=True)
+
+
+def standing(evidence: Tensor) -> Tensor:
+    """Return each picture's evidence in deviations from the mean of its bag."""
+    return (evidence - evidence.mean(0)) / evidence.std(0, correction=0).clamp(min=1e-6)

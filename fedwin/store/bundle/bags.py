@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fedwin.probes.model import WithProbes, averaged
 from fedwin.store.bundle.model import logits_and_distance
-from fedwin.tasks.attention import Attention
+from fedwin.tasks.attention import Attention, standing
 
 MOST_SHOWN = 4  # of the pictures that counted most
 SIDE, GAP = 158, 4  # pixels
@@ -54,9 +54,9 @@ def _with_probes(model: WithProbes, attention: Attention, batches: Iterable[Tens
 
 
 def _standing(attention: Attention, logits: Tensor) -> Tensor:
-    """Return each picture's evidence, in deviations from the bag's mean. For a number, it is the number."""
+    """Return each picture's `standing`. For a number, the highest stands first."""
     evidence = logits[:, 0] if attention.task == "regression" else attention.evidence(logits).amax(1)
-    return (evidence - evidence.mean()) / evidence.std(correction=0).clamp(min=1e-6)
+    return standing(evidence)
 
 
 def contact_sheet(pictures: Sequence[Image.Image]) -> Image.Image:
