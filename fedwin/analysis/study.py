@@ -1,5 +1,6 @@
 """From a study's runs to estimates: by site, over sites, and against another method."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fedwin.analysis.evidence import SentGroups, sent_draws
 from fedwin.analysis.intervals import (
     Draws,
     Estimate,
@@ -19,7 +21,7 @@ from fedwin.analysis.intervals import (
     resampled_metrics,
 )
 from fedwin.configs.plan import Plan
-from fedwin.store.image_scores import read_image_scores, scores_path
+from fedwin.store.image_scores import read_evidence, read_image_scores, scores_path
 from fedwin.store.study_folder import (
     DEEPALL,
     MANY_IMAGES,
@@ -32,9 +34,12 @@ from fedwin.store.study_folder import (
 )
 from fedwin.store.summary import absences, saw_held_out_images
 from fedwin.tasks import build_task
-from fedwin.tasks.metrics import BY_PATIENT, largest
+from fedwin.tasks.evidence import Countable, Evidence
+from fedwin.tasks.metrics import largest
 from fedwin.tasks.scores import ScoreTable
 from fedwin.words import counted
+
+logger = logging.getLogger(__name__)
 
 Place = tuple[str, str]  # a fold, and one of its held-out sites
 _KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
@@ -42,11 +47,17 @@ _KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
 
 @dataclass(frozen=True)
 class Scored:
-    """One run at one held-out site. `images` is None where its per-image scores are gone."""
+    """One run at one held-out site. A simulated site has `images`, and a real one has `sent` evidence."""
 
     run: Run
     site: str
     images: ScoreTable | None
+    sent: Evidence | None = None
+
+    @property
+    def counted(self) -> Countable | None:
+        """What its curves and its confusion matrix are drawn from."""
+        return self.sent.counts if self.sent else self.images
 
 
 class Analysis:
@@ -77,11 +88,9 @@ class Analysis:
                 if run.summary["sites"][site]["metrics"]:  # it had enough images to be scored
                     path, least = scores_path(run.folder, site), design.shared["min_images"]
                     images = read_image_scores(path, task, least) if path.is_file() else None
-                    self.scored.append(Scored(run, site, images))
+                    self.scored.append(Scored(run, site, images, read_evidence(run.folder, site)))
         self.positive_class = " or ".join(sorted(filter(None, positives))) or None
-        self.groups = (
-            Groups(group_by, [one.images for one in self.scored if one.images]) if group_by else None
-        )
+        self.groups = self._groups(group_by) if group_by else None
         self._draws: dict[str, dict[tuple[str, Place], Draws]] = defaultdict(lambda: defaultdict(dict))
         self._resample()
 
@@ -143,6 +152,14 @@ class Analysis:
         ratio = estimate(mean_of([over(part) for part in self._parts("auc", None)]), most=math.inf)
         return ratio if ratio.low is None else replace(ratio, low=max(ratio.low, 0.0))
 
+    def _groups(self, column: str) -> Groups | SentGroups | None:
+        if tables := [one.images for one in self.scored if one.images]:
+            return Groups(column, tables)
+        groups = SentGroups(column, [one.sent for one in self.scored if one.sent])
+        if not groups.names:
+            logger.warning(f"There is no table by {column}: no site sent such groups when it was scored.")
+        return groups if groups.names else None
+
     def _at(self, method: str, metric: str, place: Place) -> Draws:
         return self._draws.get(metric, {}).get((method, place), {})
 
@@ -160,15 +177,14 @@ class Analysis:
                 self._keep(one, resampled_metrics(one.images, one.site, self.resamples))
                 self._keep(one, patient_draws(one.images, self.metric, one.site, self.resamples))
             else:
-                entry, blank = one.run.summary["sites"][one.site], np.full(self.resamples, np.nan)
-                stated = entry["metrics"] | {BY_PATIENT: entry.get("patient_score")}
-                self._keep(
-                    one, {name: np.r_[value, blank] for name, value in stated.items() if value is not None}
-                )
+                self._keep(one, sent_draws(one.run.summary["sites"][one.site], one.sent, self.resamples))
+            if one.sent and isinstance(self.groups, SentGroups):
+                for name, group in self.groups.divide(one.sent).items():
+                    self._keep(one, {f"group/{name}": group.score.values(self.resamples)})
         parts = [
             (one, name, part)
             for one in ordered
-            if self.groups and one.images and not one.run.deepall
+            if isinstance(self.groups, Groups) and one.images and not one.run.deepall
             for name, part in self.groups.divide(one.images).items()
             if len(part) >= least
         ]

@@ -6,7 +6,7 @@ A request is admitted or refused before any model is built.
 import functools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from typing import Any
@@ -16,14 +16,22 @@ from fedwin.clients.handlers import HANDLERS, Handler, other_classes
 from fedwin.clients.policy import Policy
 from fedwin.clients.sources import latest
 from fedwin.configs.data_schema import OWN_STEPS
-from fedwin.configs.plan import Plan
+from fedwin.configs.plan import Plan, digest_of
 from fedwin.configs.schema import OWN_MODELS, ModelConfig
 from fedwin.data import same_data
 from fedwin.data.augmentation import check_transforms
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.classes import classes_at, outside
-from fedwin.federation.protocol import Evaluation, Packet, ProtocolError, Rule, SiteEvaluation, Update
+from fedwin.federation.protocol import (
+    Evaluation,
+    Packet,
+    PlannedRun,
+    ProtocolError,
+    Rule,
+    SiteEvaluation,
+    Update,
+)
 from fedwin.methods import build_method, built_in
 from fedwin.models import count_parameters, from_timm
 from fedwin.probes.episodes import Episode
@@ -34,6 +42,8 @@ from fedwin.words import counted
 UNSEEN_KINDS = (protocol.BACKBONE, protocol.SCORE)  # all that an unseen site answers
 PIXEL_KEYS = (*OWN_STEPS, "mask_values", "snap_masks", "mask_orientation")
 LONGEST_MODEL_KEYS = 4000  # characters: a long list could describe any number of layers
+STUDIES = "studies"  # in the site's folder: the hashes of each approved study's settings
+Runs = list[tuple[Plan, PlannedRun]]
 _from_timm = functools.lru_cache(maxsize=8)(from_timm)  # it is asked for every message
 
 
@@ -46,14 +56,13 @@ class Disclosure:
     def admit(self) -> None:
         client, policy = self.client, self.policy
         kind, plan, request = client.kind, client.plan, client.request
-        if policy.expires and datetime.now(UTC).date() > date.fromisoformat(policy.expires):
-            raise Refusal("expires", f"the policy expired on {policy.expires}.")
+        _check_date(policy)
         _check_role(client)
         if kind in protocol.PROBE_KINDS and not plan.probe.enabled:
             raise Refusal("settings", f"the request is {kind}, and the settings have no probes.")
         if kind == protocol.TRAIN and not plan.has_network:
             raise Refusal("settings", f"the request is {kind}, and the settings have no network.")
-        check_settings(plan, policy, trains=not request.unseen)
+        check_settings(plan, policy, trains=not request.unseen, study=_approved_study(client))
         if request.round > plan.rounds:
             raise Refusal("settings", f"round {request.round} is past the run's {plan.rounds}.")
         if not request.unseen:
@@ -91,6 +100,8 @@ class Disclosure:
             elif not self.policy.summaries:  # the distances are statistics of features, as a summary is
                 episode = replace(episode, log_distance=[])
             return SiteEvaluation(episode=episode)
+        if not self.policy.report_counts:
+            site = site.model_copy(update={"evidence": None})
         part = "images" if self.client.request.unseen else "validation"
         if site == SiteEvaluation() or self._has_enough(part, name):
             return site
@@ -105,6 +116,56 @@ class Disclosure:
         return sum(len(getattr(source, part)) for source in sources) >= self.policy.min_images
 
 
+def admit_overview(client: Client) -> tuple[list[Plan], Runs]:
+    """Refuse an overview, or a study of which the policy would refuse a part. Return its plans and runs."""
+    policy, study = client.policy, client.request.study
+    _check_date(policy)
+    if not client.plan.privacy.secure_aggregation:
+        raise Refusal("settings", "class names are compared for an overview only under signed keys.")
+    _check_sizes(client.plan, replace(policy, max_parameters=None), trains=False)
+    if not {"train", "evaluate"} & set(policy.roles):
+        raise Refusal("roles", f"an overview needs the role train or evaluate, outside {policy.roles}.")
+    if study is None:
+        return [], []
+    try:
+        plans = [Plan.from_dict(json.loads(text), "the server") for text in study.plans]
+        runs = [(plans[run.plan], run) for run in study.runs]
+    except (ValueError, IndexError, UserError) as error:
+        raise Refusal("settings", f"the study cannot be read: {error}") from error
+    digests = [plan.digest() for plan in plans]
+    if policy.approved_config not in (None, digest_of(digests), *(digests if len(plans) == 1 else ())):
+        raise Refusal("approved_config", f"the study has the hash {digest_of(digests)}.")
+    if more := [column for column in study.group_by if column not in policy.group_by]:
+        raise Refusal("group_by", f"the study groups by {more[0]!r:.80}, outside {policy.group_by}.")
+    for place, unseen in sorted({(run.plan, run.unseen) for run in study.runs}):
+        if (role := "evaluate" if unseen else "train") not in policy.roles:
+            raise Refusal("roles", f"the study needs the role {role}, outside {policy.roles}.")
+        check_settings(plans[place], policy, trains=not unseen, study=digests)
+        if not unseen:
+            _check_terms(plans[place], policy)
+    training = [(plan, run) for plan, run in runs if not run.unseen]
+    _check_updates(client, sum(run.rounds for plan, run in training if plan.has_network))
+    if few := [run.summed for _, run in training if 0 < run.summed < policy.min_summed_sites]:
+        raise Refusal(
+            "min_summed_sites", f"a fold sums {few[0]} sites, and the policy needs {policy.min_summed_sites}."
+        )
+    if policy.approved_config:
+        client.store.write(f"{STUDIES}/{policy.approved_config}", "\n".join(digests).encode())
+    return plans, runs
+
+
+def _approved_study(client: Client) -> list[str]:
+    """Return the hashes that a server showed for the policy's `approved_config`, if that is a study's."""
+    approved = client.policy.approved_config
+    stored = client.store.read(f"{STUDIES}/{approved}") if approved else None
+    return (stored or b"").decode(errors="replace").split()
+
+
+def _check_date(policy: Policy) -> None:
+    if policy.expires and datetime.now(UTC).date() > date.fromisoformat(policy.expires):
+        raise Refusal("expires", f"the policy expired on {policy.expires}.")
+
+
 def _check_role(client: Client) -> None:
     """Refuse a role without consent, or a new one within a run. `unseen` opens all images to scoring."""
     request, role, roles = client.request, client.role, client.policy.roles
@@ -117,9 +178,10 @@ def _check_role(client: Client) -> None:
         raise Refusal("roles", f"the site's role in run {request.run} is {before}, and cannot change.")
 
 
-def check_settings(plan: Plan, policy: Policy, *, trains: bool) -> None:
-    """Raise a `Refusal` unless the policy allows a run with these settings."""
-    if policy.approved_config and plan.digest() != policy.approved_config:
+def check_settings(plan: Plan, policy: Policy, *, trains: bool, study: Collection[str] = ()) -> None:
+    """Raise a `Refusal` unless the policy allows a run with these settings, alone or as one of a `study`."""
+    approved = policy.approved_config
+    if approved and plan.digest() not in (study if digest_of(study) == approved else [approved]):
         raise Refusal("approved_config", f"the settings have the hash {plan.digest()}.")
     _check_names(plan, policy)
     _check_sizes(plan, policy, trains)
@@ -205,12 +267,23 @@ def _check_patches(plan: Plan, policy: Policy, trains: bool) -> None:
 
 
 def _check_training(client: Client) -> None:
-    kind, plan, policy, ledger = client.kind, client.plan, client.policy, client.ledger
+    kind, plan, policy = client.kind, client.plan, client.policy
     if kind == protocol.DESCRIBE:
         needed = plan.rounds if plan.has_network else 0
     else:
         masks_update = kind == protocol.KEYS and client.request.round > 0 and not client.masks_probes
         needed = int(kind == protocol.TRAIN or masks_update)
+    _check_updates(client, needed)
+    _check_terms(plan, policy)
+    if kind == protocol.DESCRIBE:
+        check_transforms(plan.data.augment, plan.data.image_shape, plan.data.masks)
+    if client.setup.name in client.request.summed and not policy.summaries:
+        raise Refusal("summaries", "the episode would rest on the site's sums, which the policy withholds.")
+    check_train_images(client.train_images, policy)
+
+
+def _check_updates(client: Client, needed: int) -> None:
+    policy, ledger = client.policy, client.ledger
     if needed and policy.max_rounds is not None and ledger.updates_sent + needed > policy.max_rounds:
         raise Refusal(
             "max_rounds",
@@ -218,12 +291,12 @@ def _check_training(client: Client) -> None:
             f"{counted(needed, 'more is', 'more are')} asked for, "
             f"and the policy allows {policy.max_rounds}.",
         )
+
+
+def _check_terms(plan: Plan, policy: Policy) -> None:
+    """Refuse a transform, or anything that a method shares, to which the site has not consented."""
     if (transform := plan.transform.name) and transform not in policy.plug_ins:
         raise Refusal("plug_ins", f"the transform {transform!r:.80} is not allowed.")
-    if kind == protocol.DESCRIBE:
-        check_transforms(plan.data.augment, plan.data.image_shape, plan.data.masks)
-    if client.setup.name in client.request.summed and not policy.summaries:
-        raise Refusal("summaries", "the episode would rest on the site's sums, which the policy withholds.")
     disclosures = build_method(plan.method).disclosures()
     if "per_site_bank" in disclosures and policy.summaries and not policy.per_site_bank:
         raise Refusal("per_site_bank", "bank=per_site needs this site's consent.")
@@ -231,7 +304,10 @@ def _check_training(client: Client) -> None:
         raise Refusal(
             "consents", f"method={plan.method.name} shares {more}. To agree, list that in consents."
         )
-    if (images := client.train_images) < policy.min_train_images:
+
+
+def check_train_images(images: int, policy: Policy) -> None:
+    if images < policy.min_train_images:
         raise Refusal(
             "min_train_images",
             f"the site would train on {counted(images, 'image')}, under {policy.min_train_images}.",

@@ -25,7 +25,7 @@ from torch import Tensor
 from fedwin.clients import handlers, probing
 from fedwin.clients.audit import AUDIT, endings
 from fedwin.clients.client import Client, Refusal
-from fedwin.clients.disclosure import Disclosure
+from fedwin.clients.disclosure import Disclosure, Runs
 from fedwin.clients.dp_sgd import normal, trainable
 from fedwin.clients.folder import BUDGET, FORMAT, Account, Budget, Split
 from fedwin.clients.old_formats import payments_in_old_log
@@ -58,6 +58,54 @@ def privacy_of(client: Client, inner: Disclosure) -> "Privacy":
     """Choose the protection for a request. An unseen site's scores carry no noise in any run."""
     noisy = client.plan.privacy.epsilon is not None and not client.request.unseen
     return DifferentialPrivacy(client, inner) if noisy else Privacy(client, inner)
+
+
+def allows_exact_counts(client: Client, plans: list[Plan]) -> bool:
+    """Tell whether the site has never trained with noise, demands none, and gets none from these plans."""
+    private = client.policy.max_epsilon is not None or any(plan.privacy.epsilon is not None for plan in plans)
+    witnessed = Privacy(client, Disclosure(client)).witness()
+    return not (private or witnessed or client.store.load(Budget).runs)
+
+
+def admit_study(client: Client, runs: Runs) -> None:
+    """Refuse a study that would expose images which train with noise, or whose runs overdraw the budget."""
+    policy, accounts = client.policy, client.store.load(Budget).runs
+    private = [(plan, run) for plan, run in runs if plan.privacy.epsilon is not None and not run.unseen]
+    protected = private or any(account.trained for account in accounts.values())
+    if protected and len(private) < len(runs) and CONSENT not in policy.consents:
+        raise Refusal(
+            "private_images",
+            "the study would read, without noise, images that train with differential privacy. Hold other "
+            f"sites out, or give up that protection: list {CONSENT} in the policy's consents.",
+        )
+    if policy.max_epsilon is None or not private:
+        return
+    releases = _releases_beside(accounts, {run.run for _, run in private})
+    for plan, run in private:
+        releases += _whole_run(plan, accounts.get(run.run))
+    if (total := accounting.tight_epsilon(releases, policy.max_delta)) > policy.max_epsilon + 1e-9:
+        raise Refusal(
+            "max_epsilon",
+            f"the study's {counted(len(private), 'run')} would bring what the site has spent to "
+            f"{total:.4g}, and the policy allows {policy.max_epsilon:g}.",
+        )
+
+
+def _releases_beside(accounts: dict[str, Account], runs: set[str]) -> list[Any]:
+    """Return what all other runs than these have released."""
+    return [
+        release
+        for run, other in accounts.items()
+        if run not in runs
+        for release in other.mechanism.releases(other.rounds, other.probes, other.own_count)
+    ]
+
+
+def _whole_run(plan: Plan, account: Account | None) -> list[Any]:
+    """Return what a run releases in all. Without an account, its steps follow from a count yet to come."""
+    if account:
+        return account.mechanism.releases(plan.rounds, count=account.own_count)
+    return [accounting.Gaussians(accounting.gaussian_noise(plan.privacy.epsilon or 0, plan.privacy.delta))]
 
 
 def open_with_split(opener: Opener, client: Client) -> list[Source]:
@@ -121,7 +169,11 @@ class Privacy:
         return self.client.train_images
 
     def answer(self) -> Packet[Any]:
-        return self.inner.answer()
+        """An unseen site in a private run sends its scores, and no evidence: nothing would pay for it."""
+        reply = self.inner.answer()
+        if self.plan.privacy.epsilon is None or not isinstance(reply.header, Evaluation):
+            return reply
+        return Packet(_with_each_site(reply.header, evidence=None))
 
     def witness(self) -> int:
         """Return the number of payments, for the ledger and the audit log."""
@@ -201,19 +253,11 @@ class DifferentialPrivacy(Privacy):
 
     def _require_room(self) -> None:
         """Refuse unless the whole run fits beside the others, whichever images those used."""
-        most, delta, keys = self.client.policy.max_epsilon, self.client.policy.max_delta, self.plan.privacy
-        others = [
-            release
-            for run, other in self.budget.runs.items()
-            if run != self.run
-            for release in other.mechanism.releases(other.rounds, other.probes, other.own_count)
-        ]
+        most, delta = self.client.policy.max_epsilon, self.client.policy.max_delta
+        others = _releases_beside(self.budget.runs, {self.run})
         if most is None or not others:
             return
-        if account := self.budget.runs.get(self.run) or self._account_with_earlier_count():
-            own = account.mechanism.releases(self.plan.rounds, count=account.own_count)
-        else:  # its steps follow from a count that is yet to be paid for
-            own = [accounting.Gaussians(accounting.gaussian_noise(keys.epsilon or 0, keys.delta))]
+        own = _whole_run(self.plan, self.budget.runs.get(self.run) or self._account_with_earlier_count())
         if (total := accounting.tight_epsilon(others + own, delta)) > most + 1e-9:
             raise Refusal(
                 "max_epsilon",
@@ -285,9 +329,7 @@ class DifferentialPrivacy(Privacy):
         header = self.inner.answer(self._episode if kind == protocol.EPISODE else None).header
         if not isinstance(header, Evaluation):
             return Packet(bare)
-        spent = {"spent": self.account.spent()}
-        sites = {name: site.model_copy(update=spent) for name, site in header.sites.items()}
-        return Packet(header.model_copy(update={"sites": sites}))
+        return Packet(_with_each_site(header, spent=self.account.spent(), evidence=None))
 
     def witness(self) -> int:
         """Also leave the mark, which outlasts a restore of the whole folder. A home may be read-only."""
@@ -393,6 +435,11 @@ class DifferentialPrivacy(Privacy):
         """Hash the settings and the frozen weights. `train.graph` may change when a run resumes."""
         plan = replace(self.plan, train=replace(self.plan.train, graph="auto"))
         return _hash(plan.to_json().encode() + safetensors.torch.save(frozen))
+
+
+def _with_each_site(evaluation: Evaluation, **fields: Any) -> Evaluation:
+    sites = {name: site.model_copy(update=fields) for name, site in evaluation.sites.items()}
+    return evaluation.model_copy(update={"sites": sites})
 
 
 def _fixed_settings(plan: Plan) -> dict[str, int | float]:

@@ -4,12 +4,16 @@ A training hospital scores its validation images in both views. An unseen one sc
 in the unseen view, as the bundle would.
 """
 
+import hashlib
+import hmac
+import secrets
 from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 import torch
 
+from fedwin.analysis.evidence import evidence_of
 from fedwin.clients.client import Client
 from fedwin.clients.probing import network_batches, with_probes
 from fedwin.clients.sources import Source
@@ -21,6 +25,9 @@ from fedwin.nn import record_conditioning
 from fedwin.store.bundle.files import SITE_MODEL, dump_site_model, run_of
 from fedwin.store.image_scores import image_scores_text, scores_name, site_columns
 from fedwin.tasks import Decision, scores
+from fedwin.tasks.evidence import Evidence
+
+SECRET = "resampling.key"  # in the site's folder
 
 
 def validate(ins: Client) -> Packet[Evaluation]:
@@ -51,21 +58,50 @@ def score(ins: Client) -> Packet[Evaluation]:
     task, decision, own_weights = learner.task, request.decision or Decision(), _own_weights(ins)
     own_view = "unseen" if request.unseen else "site"
     for source, rows, views in _outputs(ins, thorough=True):
-        targets, columns, found = source.targets(task)[rows], site_columns(source.site, rows), {}
+        targets, columns = source.targets(task)[rows], site_columns(source.site, rows)
         text = image_scores_text(columns, task.file_columns(views[own_view], decision))
         ins.store.write(scores_name(ins.setup.name, source.name), text.encode(errors="surrogateescape"))
-        for view, outputs in views.items():
-            table = task.table(outputs, targets, decision, columns if view == own_view else {})
-            found[view] = scores.score(table, task.metric, ins.setup.min_images)
+        tables = {
+            view: task.table(outputs, targets, decision, columns if view == own_view else {})
+            for view, outputs in views.items()
+        }
+        found = {view: scores.score(tables[view], task.metric, ins.setup.min_images) for view in tables}
         sites[source.name] = SiteEvaluation(
             site=found.get("site"),
             unseen=found["unseen"],
             unknown_images=int((~task.known(targets)).sum()),
             own_weight=own_weights.get(source.name, {}),
+            evidence=_evidence(ins, source, tables[own_view]) if request.evidence else None,
         )
     if learner.roles.local and not request.unseen:
         _keep_site_model(ins)
     return _reply(ins, sites)
+
+
+def _evidence(ins: Client, source: Source, table: scores.ScoreTable) -> Evidence:
+    return evidence_of(
+        table,
+        ins.learner.task.metric,
+        least=ins.setup.min_images,
+        secret=_secret(ins).hex(),
+        pairing=pairing_of(ins, source.fingerprint),
+        columns=[column for column in ins.request.group_by if column in ins.policy.group_by],
+    )
+
+
+def _secret(ins: Client) -> bytes:
+    """Return what draws the site's resamples. It never changes, so asking again tells nothing new."""
+    if (secret := ins.store.read(SECRET)) is None:
+        secret = secrets.token_bytes(32)
+        ins.store.write(SECRET, secret)
+    if len(secret) != 32:
+        raise UserError(f"The site's {SECRET} is damaged. Put back a copy, or delete it between studies.")
+    return secret
+
+
+def pairing_of(ins: Client, fingerprint: str) -> str:
+    """Return a mark of the site's data and secret, against which nobody else can try a guess."""
+    return hmac.new(_secret(ins), fingerprint.encode(), hashlib.sha256).hexdigest()[:32]
 
 
 def _keep_site_model(ins: Client) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 from flwr.app import Context, Error, Message, RecordDict
 
-from fedwin.clients import audit, dp
+from fedwin.clients import audit, dp, overview
 from fedwin.clients.client import Client, Refusal
 from fedwin.clients.disclosure import Disclosure, check_data
 from fedwin.clients.folder import Ledger, open_folder
@@ -66,6 +66,8 @@ def _reply(client: Client, context: Context) -> RecordDict:
     """Return what leaves, once it is admitted, paid for, masked and logged."""
     disclosure = Disclosure(client)
     privacy = dp.privacy_of(client, disclosure)
+    if client.kind == protocol.OVERVIEW:  # it belongs to no run, and is neither paid for nor masked
+        return _logged(client, overview.answer(client), dp.Privacy(client, disclosure).witness())
     protections: list[Protection] = [disclosure, privacy]
     plan = client.plan
     if plan.privacy.secure_aggregation:
@@ -90,7 +92,8 @@ def _logged(client: Client, reply: Packet[Any], paid: int) -> RecordDict:
     weights, terms = protocol.pack(reply.weights), protocol.pack_terms(reply.terms)
     content = protocol.encode(reply.header, weights, reply.statistics, terms)
     before, updates = client.ledger, int(bool(reply.weights))
-    ledger = Ledger(before.updates_sent + updates, before.roles | {client.request.run: client.role}, paid)
+    role = {} if client.kind == protocol.OVERVIEW else {client.request.run: client.role}
+    ledger = Ledger(before.updates_sent + updates, before.roles | role, paid)
     if ledger != before:
         client.store.save(ledger)
     entry = {

@@ -41,12 +41,16 @@ _EXPLANATIONS = {
     "min_images": "No summary, score or loss is sent that rests on fewer images.",
     "min_train_images": "The site does not train on fewer images.",
     "min_class_images": "The images of a smaller class are left out of this site's sums for the probes.",
+    "report_counts": "Whether the counts of classes and patients, the kinds of problem in the data, and the\n"
+    "aggregates behind a report's intervals, curves and tables may go to the server.",
+    "group_by": "The columns of the manifest, such as [sex], by which a report may break scores down.\n"
+    "A value that min_images patients have leaves with its score.",
     "methods": "The methods allowed, such as [fedwin_plus]. null allows any built-in one.",
     "plug_ins": "The installed plug-in models, methods and transforms that a server may name.",
     "weights": "The pretrained weights that this site loads for model.tune=lora or head: folders, files,\n"
     "or names such as hf-hub:facebook/dinov2-small. A run gets the one that has its SHA-256.",
     "download_weights": "Whether a name in weights may be fetched from huggingface.co, if it is not cached.",
-    "approved_config": "The SHA-256 of the only settings allowed, as dry_run=true prints it.",
+    "approved_config": "The SHA-256 of the only run or study allowed, as dry_run=true prints it.",
     "expires": "The last day (UTC) on which the site answers, as YYYY-MM-DD.",
     "max_rounds": "The most updates of the weights that may ever leave, over all runs.",
     "max_epsilon": "With a number, the site trains only with differential privacy, and all its runs\n"
@@ -67,6 +71,8 @@ class Policy(Keys):
     min_images: Count = 10
     min_train_images: Count = 10
     min_class_images: Count = 3
+    report_counts: bool = True
+    group_by: list[str] = field(default_factory=list)
     methods: list[str] | None = None
     plug_ins: list[str] = field(default_factory=list)
     approved_config: str | None = None
@@ -84,6 +90,8 @@ class Policy(Keys):
     def conflicts(self) -> Iterator[str]:
         if self.approved_config is not None and not re.fullmatch("[0-9a-f]{64}", self.approved_config):
             yield "approved_config must be the 64 hexadecimal digits that dry_run=true prints"
+        if {"path", "patient", "mask"} & set(self.group_by):
+            yield "group_by cannot list path, patient or mask, which would identify patients"
         try:
             date.fromisoformat(self.expires or "2000-01-01")
         except ValueError:

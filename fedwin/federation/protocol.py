@@ -30,6 +30,7 @@ from fedwin.federation.secure.messages import Hex, Key, Masking, Offer
 from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.probes.episodes import Episode
 from fedwin.tasks import Decision, Scores, Tuning
+from fedwin.tasks.evidence import Evidence, Name
 
 DESCRIBE = "query.describe"  # -> DataReport. With a `Naming`, a step in comparing class names
 CALIBRATE = "query.calibrate"  # -> Update, with summaries only
@@ -54,11 +55,15 @@ CONFIRM = "query.confirm"  # -> StepReply, with a signature
 UNMASK = "query.unmask"  # -> StepReply, with the terms SEED_SHARES and KEY_SHARES
 STEPS = (KEYS, SHARES, CONFIRM, UNMASK)
 SEALED, SEED_SHARES, KEY_SHARES = "sealed_shares", "seed_shares", "key_shares"  # each by site
-ALL_KINDS = (*KINDS, *PROBE_KINDS, *STEPS)
+
+OVERVIEW = "query.overview"  # -> Overview. It comes outside any run: from a check, or before a study
+ALL_KINDS = (*KINDS, *PROBE_KINDS, *STEPS, OVERVIEW)
 
 LONGEST_HEADER = 2**22  # characters
 MOST_CLASSES = 10_000
 MOST_TERMS = 16
+MOST_PLANS = 500  # of a study
+MOST_COLUMNS = 8  # by which a report is broken down
 SPARE_BYTES = 8 * 2**20  # by which a reply may outgrow its request: a header and a summary
 SPARE_MASKED = 64 * 2**20  # under secure aggregation, where each number of a statistic takes 20 bytes
 Count = Annotated[int, Field(ge=0, le=10**9)]
@@ -97,6 +102,21 @@ Rule = Literal[
     "repeated_round",
     "episodes",
     "update_range",
+    "group_by",
+]
+
+# What a site may say is wrong with its data. This set is closed too.
+Problem = Literal[
+    "unshared_classes",
+    "few_images",
+    "unreadable",
+    "one_class",
+    "patient_in_two_splits",
+    "copies",
+    "copies_differ",
+    "flat_images",
+    "pixels",
+    "table",
 ]
 
 
@@ -140,6 +160,22 @@ class Naming(Payload):
     known: Classes = []  # the names that other sites have told, for the console of one that disagrees
 
 
+class PlannedRun(Payload):
+    """A site's part in one run that a study has yet to finish."""
+
+    plan: Count  # its place among the study's
+    run: str = Field(max_length=16)  # empty until it has begun
+    unseen: bool
+    rounds: Count  # those that are left
+    summed: Count  # the sites in each of its secure sums, or 0 if it has none
+
+
+class Study(Payload):
+    plans: list[str] = Field(min_length=1, max_length=MOST_PLANS)  # each a `Plan.to_json()`
+    runs: list[PlannedRun]
+    group_by: list[Name] = Field(max_length=MOST_COLUMNS)
+
+
 class Request(Header):
     run: str = Field(pattern=r"^[0-9a-f]{16}$")
     round: Count
@@ -153,6 +189,9 @@ class Request(Header):
     room: int = Field(default=0, ge=0)  # bytes that the reply needs beyond the usual, for the transport
     summed: list[str] = []  # for an episode: the sites whose sums are in the total
     shares: list[float] = []  # for an episode: the probes' weights, once they are known
+    evidence: bool = False  # with SCORE: the server cannot read the site's per-image scores
+    group_by: list[Name] = Field(default=[], max_length=MOST_COLUMNS)  # for that evidence
+    study: Study | None = None  # with OVERVIEW: the site refuses unless it would see all of it through
 
 
 class SiteFacts(Payload):
@@ -167,6 +206,24 @@ class DataReport(Header):
     version: str = Field(max_length=64)
     sites: dict[str, SiteFacts]
     key: NamingKey | None = None  # this and then `tags` come in place of the class names
+    tags: dict[str, list[Hex]] = {}
+
+
+class SiteOverview(Payload):
+    """A count that is None is withheld."""
+
+    synthetic: bool
+    pairing: str = Field(pattern=r"^[0-9a-f]{32}$")  # it changes with the site's data, and with its secret
+    images: Count | None = None
+    patients: Count | None = None
+    classes: dict[Name, Count | None] = Field(max_length=MOST_CLASSES)
+    problems: list[Problem] = Field(max_length=100)
+
+
+class Overview(Header):
+    version: str = Field(max_length=64)
+    site: SiteOverview | None = None
+    key: NamingKey | None = None  # this and then `tags` come before it, as in a `DataReport`
     tags: dict[str, list[Hex]] = {}
 
 
@@ -198,6 +255,7 @@ class SiteEvaluation(Payload):
     own_weight: dict[str, float] = {}  # DCN's w by layer, averaged over images and channels
     spent: Spent | None = None  # of a private run, at a training site
     episode: Episode | None = None
+    evidence: Evidence | None = None  # of the site's own view
 
 
 class Evaluation(Header):

@@ -1,23 +1,29 @@
-"""A site's per-image scores: a CSV file that stays in its own folder."""
+"""A site's per-image scores, which stay in its own folder, and the evidence that it sends in their place."""
 
 import csv
+import dataclasses
 import io
 import logging
 from pathlib import Path
 
 import numpy as np
+from pydantic import TypeAdapter, ValidationError
 
 from fedwin.configs.plan import Plan
 from fedwin.data import Site
 from fedwin.errors import UserError, os_errors
-from fedwin.files import csv_text, plain_cell, read_small, safe_name
+from fedwin.files import csv_text, load_json, plain_cell, read_small, safe_name, write_json
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Task, build_task
+from fedwin.tasks.evidence import Evidence
 from fedwin.tasks.metrics import LABELS
 from fedwin.tasks.scores import Columns, ScoreTable
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
+
+EVIDENCE_FORMAT = 1
+_EVIDENCE = TypeAdapter(Evidence)
 
 
 def scores_name(client: str, site: str) -> str:
@@ -57,6 +63,33 @@ def read_image_scores(path: Path, task: Task, min_images: int = 1) -> ScoreTable
         return task.read_table(columns).reportable(min_images)
     except (KeyError, ValueError) as error:
         raise UserError(f"{path} is damaged, or holds another model's scores: {error}") from error
+
+
+def _evidence_path(folder: RunFolder, site: str) -> Path:
+    return folder.path / "evidence" / f"{safe_name(site)}.json"
+
+
+def store_evidence(folder: RunFolder, sent: dict[str, Evidence | None]) -> None:
+    """Keep what each of these real sites sent with its scores, in place of anything earlier."""
+    for site, evidence in sent.items():
+        if evidence is None:
+            _evidence_path(folder, site).unlink(missing_ok=True)
+        else:
+            write_json(
+                _evidence_path(folder, site), {"format": EVIDENCE_FORMAT, **dataclasses.asdict(evidence)}
+            )
+
+
+def read_evidence(folder: RunFolder, site: str) -> Evidence | None:
+    """Return what a real site sent with its scores, if it sent any."""
+    if not (path := _evidence_path(folder, site)).is_file():
+        return None
+    with os_errors(f"Cannot read {path}"):
+        values = load_json(read_small(path, 2**26).decode(errors="replace"), EVIDENCE_FORMAT, path)
+    try:
+        return _EVIDENCE.validate_python(values)
+    except ValidationError as error:
+        raise UserError(f"{path} is damaged. Restore it, or delete it to report without it.") from error
 
 
 def withheld_scores(folder: RunFolder, task: Task) -> dict[str, ScoreTable]:

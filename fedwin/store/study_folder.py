@@ -17,6 +17,7 @@ from fedwin.configs.resume import STUDY_FORMAT, read_study
 from fedwin.data import same_data
 from fedwin.errors import UserError, os_errors
 from fedwin.files import csv_text, safe_name, write_atomically, write_json
+from fedwin.store.image_scores import read_evidence
 from fedwin.store.run_folder import OutputFolder, RunFolder
 from fedwin.store.summary import diverged, predicts_one_class
 from fedwin.tasks.metrics import mean
@@ -53,7 +54,9 @@ class RunKey(NamedTuple):
 class Design:
     protocol: str
     synthetic: bool
-    sites: dict[str, dict[str, Any]]  # each site's images, patients, classes and fingerprint
+    sites: dict[
+        str, dict[str, Any]
+    ]  # each site's images, patients, classes and fingerprint; None is withheld
     folds: dict[str, list[str]]  # each fold's held-out sites
     seeds: list[int]
     arms: dict[str, Arm]
@@ -241,7 +244,8 @@ def _choose(method: str, fold: str, runs: dict[str, list[Run]], *, swept: bool) 
 
 def _summary(folder: StudyFolder, design: Design, job: RunKey) -> dict[str, Any]:
     run = folder.run(job)
-    for site, fingerprint in run.roster().fingerprints.items():
+    sent = {site: evidence.pairing for site in design.sites if (evidence := read_evidence(run, site))}
+    for site, fingerprint in (run.roster().fingerprints | sent).items():
         if site in design.sites and not same_data(fingerprint, design.sites[site]["fingerprint"]):
             raise UserError(
                 f"{run.path} saw other images or labels at {site} than the study started with. "

@@ -19,7 +19,16 @@ from fedwin.federation.accounting import spent_record
 from fedwin.federation.aggregators import Combination
 from fedwin.federation.bank import layer_widths, moments_shape, summary_shape
 from fedwin.federation.classes import run_classes
-from fedwin.federation.protocol import Evaluation, SiteEvaluation, SiteFacts, Update, pack, pack_terms
+from fedwin.federation.protocol import (
+    Evaluation,
+    Failure,
+    Packet,
+    SiteEvaluation,
+    SiteFacts,
+    Update,
+    pack,
+    pack_terms,
+)
 from fedwin.federation.rounds import ServerRound
 from fedwin.federation.secure.messages import Breach
 from fedwin.federation.tensors import Tensors
@@ -30,6 +39,7 @@ from fedwin.recipe import Recipe
 from fedwin.store.bundle.files import probe_tensors, record_run, save_bundle
 from fedwin.store.bundle.metadata import ProbesRecord
 from fedwin.store.checkpoint import Measurement, ServerState, Snapshot
+from fedwin.store.image_scores import store_evidence
 from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.store.summary import site_entry, summary_of
 from fedwin.strategies import checks, progress
@@ -46,6 +56,7 @@ from fedwin.words import counted
 logger = logging.getLogger(__name__)
 
 REPEATS = 2  # of a round that broken connections spoil
+SITE_FAILURES = set(Failure) - {Failure.LOST}  # any other code is that of a lost connection
 
 
 @dataclass(frozen=True)
@@ -167,8 +178,19 @@ class Server(Strategy):
                 if not repeats_left:
                     raise
                 logger.warning(f"{error}\nIt will be held again.")
-        requests = self.configure_evaluate(number, arrays, ConfigRecord(), grid)
-        return trained, self.aggregate_evaluate(number, send(requests))
+        return trained, self.aggregate_evaluate(number, self._validations(number, arrays))
+
+    def _validations(self, number: int, arrays: ArrayRecord) -> list[Message]:
+        """The replies to a round's validation. If broken connections cost its quorum, it is asked again."""
+        for repeats_left in range(0 if self.roster.simulated else REPEATS, -1, -1):
+            requests = self.configure_evaluate(number, arrays, ConfigRecord(), self.exchange.grid)
+            replies = self.exchange.send(requests)
+            lost = sum(reply.has_error() and reply.error.code not in SITE_FAILURES for reply in replies)
+            if len(requests) - lost >= self.config.min_sites or not repeats_left:
+                break
+            logger.warning(f"Round {number} lost too many sites as they validated. They will be asked again.")
+            self.wait_for_sites(patient=False)
+        return replies
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -269,7 +291,7 @@ class Server(Strategy):
         roster = folder.roster() if folder else self.roster
         unseen = [*roster.unseen, *sorted(set(self.absent) - revoked_sites(self.exchange.grid))]
         self.attendance.gather(self.exchange, unseen, 0, patient=True)
-        sites = self.score(release, [*self.clients, *unseen], quorum=True)
+        sites = self.score(release, [*self.clients, *unseen], quorum=True, folder=folder)
         summary = summary_of(self.plan, self.state, release.decision, sites, release.record)
         record_run(bundle, self.plan, summary)
         return summary
@@ -301,14 +323,25 @@ class Server(Strategy):
         whole = decide([replace(tuning, loss=[]) for tuning in self._tunings(probes)], plan.classes)
         return Release(replace(whole, unfamiliar_above=cut_off(fitted.episodes)), probes, record)
 
-    def score(self, release: Release, clients: list[str], *, quorum: bool) -> dict[str, dict[str, Any]]:
-        """Send the finished model to these clients, and give their sites' entries for the summary."""
+    def score(
+        self, release: Release, clients: list[str], *, quorum: bool, folder: RunFolder | None = None
+    ) -> dict[str, dict[str, Any]]:
+        """Send the finished model to these clients, and give their sites' entries for the summary.
+
+        Real sites also send the evidence for a report, which is stored in the run's `folder`.
+        """
         training = set(self.clients)
         unseen = [client for client in clients if client not in training]
         if release.probes:
             hand_over(self.exchange, self.state.best.round, self.plan.probe, unseen, unseen=True)
-        replies = self._send_best(protocol.SCORE, clients, release.probes, decision=release.decision)
+        columns = [self.config.group_by] if self.config.group_by else []
+        wanted = {} if self.roster.simulated else {"evidence": True, "group_by": columns}
+        replies = self._send_best(
+            protocol.SCORE, clients, release.probes, decision=release.decision, **wanted
+        )
         scored = self._evaluations("Scoring", replies, quorum=quorum)
+        if folder and wanted:
+            store_evidence(folder, {name: site.evidence for name, site in scored.items()})
         return {
             site: (self._unseen_entry if client in unseen else self._training_entry)(site, scored.get(site))
             for client in clients
@@ -411,11 +444,16 @@ class Server(Strategy):
     ) -> dict[str, SiteEvaluation]:
         """The usable evaluations, by site. With `quorum`, enough training sites must have sent one."""
         layers, server = layer_widths(self.model), self._server_round(self.state.latest.round)
-        found = self.exchange.sort(
-            replies,
-            Evaluation,
-            lambda client, reply: checks.evaluation_problem(reply.header, self._sites_of(client), layers),
-        )
+
+        def problem(client: str, reply: Packet[Evaluation]) -> str | None:
+            found = [checks.evaluation_problem(reply.header, self._sites_of(client), layers)]
+            for site in reply.header.sites.values():
+                if site.evidence:
+                    scores = site.site or site.unseen
+                    found.append(site.evidence.problem(self.plan.classes, scores.images if scores else 0))
+            return next(filter(None, found), None)
+
+        found = self.exchange.sort(replies, Evaluation, problem)
         if quorum:
             found.require_quorum(when, server)
         else:
