@@ -2,6 +2,7 @@
 
   python -m fedwin.check data.path=DIR
   python -m fedwin.check data.path=DIR format=json out=sheet.png
+  python -m fedwin.check kit=KITS/server          ask the hospitals' nodes, which withhold small counts
 
 Decodes every image, and draws a contact sheet (in the cache folder, unless out= names a file).
 Problems do not change the exit status unless strict=true.
@@ -9,7 +10,7 @@ Problems do not change the exit status unless strict=true.
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Literal
 
@@ -17,11 +18,14 @@ from rich import box
 from rich.table import Column, Table
 
 from fedwin.cli import console, run_command, show_progress
+from fedwin.cli.command import as_service
+from fedwin.configs.command_schema import address_problems
 from fedwin.configs.schema import DataKeys
+from fedwin.configs.typed import NonNegative
 from fedwin.errors import MOST_PROBLEMS_SHOWN
 
 if TYPE_CHECKING:
-    from fedwin.workflows.check import CheckReport
+    from fedwin.workflows.check import CheckReport, NodesReport
 
 _CLASSES_A_TABLE = 5
 
@@ -36,6 +40,19 @@ class CheckConfig(DataKeys):
     """The contact sheet's file, which shows patients' images. Unset, it goes to the cache."""
     strict: bool = False
     """Exit with status 1 on any problem."""
+    kit: str | None = None
+    """The server's kit, to ask the hospitals' nodes in place of reading `data.path`."""
+    listen: str | None = None
+    """With `kit`, the `HOST:PORT` to bind, as in `fedwin serve`."""
+    wait: NonNegative = 30.0
+    """With `kit`, the seconds to wait for every node. After that, the connected ones are asked."""
+
+    def conflicts(self) -> Iterator[str]:
+        yield from address_problems("listen", self.listen)
+        if self.kit and (self.data.path or self.out):
+            yield "kit= asks the nodes, which send no image: leave out data.path= and out="
+        if self.listen and not self.kit:
+            yield "listen= needs kit="
 
 
 def _shown(text: str) -> str:
@@ -60,22 +77,21 @@ def _table(headings: list[str], rows: list[list[str]], numbers: int) -> Table:
     return table
 
 
-def _print(report: "CheckReport", detail: str) -> None:
+def _print_classes(sites: Mapping[str, Mapping[str, int | None]]) -> None:
     from fedwin.data import merge_classes
 
-    sites = report.sites
-    rows = [
-        [name, str(s.images), str(s.patients or "-"), _commonest(s.sizes), _commonest(s.depths)]
-        for name, s in sites.items()
-    ]
-    console.print(_table(["site", "images", "patients", "sizes", detail], rows, 2))
-    classes = merge_classes(list(site.classes) for site in sites.values())
+    classes = merge_classes(list(counts) for counts in sites.values())
     for start in range(0, len(classes), _CLASSES_A_TABLE):
         some = classes[start : start + _CLASSES_A_TABLE]
-        rows = [
-            [name, *(str(site.classes.get(label, "-")) for label in some)] for name, site in sites.items()
-        ]
+        rows = [[name, *(_count(counts.get(label, "-")) for label in some)] for name, counts in sites.items()]
         console.print(_table(["site", *map(_shown, some)], rows, len(some)))
+
+
+def _count(count: int | str | None) -> str:
+    return "withheld" if count is None else str(count)
+
+
+def _print_findings(report: "CheckReport | NodesReport") -> None:
     for heading, lines in (("Notes", report.notes), ("Problems", report.problems)):
         if lines:
             console.print(f"{heading} ({len(lines)}):", style="bold")
@@ -84,6 +100,27 @@ def _print(report: "CheckReport", detail: str) -> None:
             console.print(f"  ... and {len(lines) - MOST_PROBLEMS_SHOWN} more, which format=json lists")
     if not report.problems:
         console.print("No problems found.")
+
+
+def _print_nodes(report: "NodesReport") -> None:
+    rows = [
+        [name, _count(site.images), _count("-" if site.patients == 0 else site.patients)]
+        for name, site in report.sites.items()
+    ]
+    console.print(_table(["site", "images", "patients"], rows, 2))
+    _print_classes({name: site.classes for name, site in report.sites.items()})
+    _print_findings(report)
+
+
+def _print(report: "CheckReport", detail: str) -> None:
+    sites = report.sites
+    rows = [
+        [name, str(s.images), str(s.patients or "-"), _commonest(s.sizes), _commonest(s.depths)]
+        for name, s in sites.items()
+    ]
+    console.print(_table(["site", "images", "patients", "sizes", detail], rows, 2))
+    _print_classes({name: site.classes for name, site in sites.items()})
+    _print_findings(report)
     if skipped := sum(site.skipped for site in sites.values()):
         console.print(f"Left out of the tables: {skipped}. Training stops at them unless data.skip_bad=true.")
     if report.contact_sheet:
@@ -91,13 +128,21 @@ def _print(report: "CheckReport", detail: str) -> None:
 
 
 def _check(config: CheckConfig) -> int:
+    if config.kit:
+        as_service()
     from fedwin.data.inputs import inputs_of
-    from fedwin.workflows.check import check_data
+    from fedwin.workflows.check import NodesReport, check_data, check_nodes
 
+    report: CheckReport | NodesReport
     with show_progress():
-        report = check_data(config.data, config.held_out, config.out)
+        if config.kit:
+            report = check_nodes(config, config.kit, config.listen, config.wait, config.held_out)
+        else:
+            report = check_data(config.data, config.held_out, config.out)
     if config.format == "json":
         print(json.dumps(asdict(report), indent=2))
+    elif isinstance(report, NodesReport):
+        _print_nodes(report)
     else:
         _print(report, inputs_of(config.data).detail)
     return int(config.strict and bool(report.problems))

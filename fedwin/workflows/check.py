@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont, ImageOps
 
 from fedwin.configs.data_schema import DataConfig
+from fedwin.configs.schema import DataKeys
 from fedwin.data.cache import cache_folder, digest
-from fedwin.data.checks import copies_by_kind, decoded_notes, decoded_problems, table_problems
+from fedwin.data.checks import FEW_IMAGES, copies_by_kind, decoded_notes, decoded_problems, table_problems
 from fedwin.data.duplicates import is_flat
 from fedwin.data.federation import (
     Federation,
@@ -23,11 +24,11 @@ from fedwin.data.federation import (
     unused_entries,
 )
 from fedwin.data.images.preprocessing import Preprocessing
-from fedwin.data.labels import match_classes, merge_classes
+from fedwin.data.labels import match_classes, merge_classes, name_key
 from fedwin.data.listing import Listing, OneSiteError, Passed, some, text_table
 from fedwin.data.site import Site
 from fedwin.data.walk import absolute, walk
-from fedwin.errors import UserError
+from fedwin.errors import UserError, raise_problems
 from fedwin.federation.classes import check_own_sites
 from fedwin.files import write_atomically
 
@@ -182,6 +183,88 @@ def check_data(data: DataConfig, held_out: list[str], sheet: str | None = None) 
         + [*decoded_notes(usable)],
         contact_sheet=str(path) if path else None,
     )
+
+
+@dataclass
+class NodeReport:
+    """A count that the site withholds is None."""
+
+    images: int | None
+    classes: dict[str, int | None]
+    patients: int | None
+
+
+@dataclass
+class NodesReport:
+    sites: dict[str, NodeReport]
+    problems: list[str]
+    notes: list[str]
+
+
+_AT_A_NODE = {  # the words for each of `protocol.Problem`
+    "unshared_classes": "it has a class name that no other site has, or that data.classes lacks, so it tells "
+    "none. Its own console shows them, and the data.label_map that would join them",
+    "few_images": f"it has fewer than {FEW_IMAGES} images",
+    "unreadable": "some images cannot be read, or were left out",
+    "one_class": "all its images are of one class, so its AUC is undefined",
+    "patient_in_two_splits": "a patient is in two splits",
+    "copies": "it has duplicate images",
+    "copies_differ": "it has duplicate images under different labels",
+    "flat_images": "some images are of one flat colour",
+    "pixels": "its images or masks drew a warning",
+    "table": "its labels, patients or splits drew a warning",
+}
+
+
+def check_nodes(
+    keys: DataKeys, kit: str, listen: str | None, wait: float, held_out: list[str]
+) -> NodesReport:
+    """Ask each node that connects within `wait` seconds for an overview of its data."""
+    from fedwin.runtime.grpc.kits import ServerKit  # a check of a folder need not load Flower
+    from fedwin.strategies.attendance import Attendance
+    from fedwin.workflows.serve import open_link, overviews_over, require_registered
+
+    opened = ServerKit.open(kit)
+    registered = opened.registry().names
+    require_registered([*keys.data.chosen_sites, *held_out], registered)
+    names = sorted({*(keys.data.chosen_sites or registered), *held_out})
+    with open_link(opened, listen) as link:
+        found, rejected = overviews_over(link, keys, names, Attendance(grace=wait))
+    problems = [f"{name}: {why.text}." for name, why in rejected.items()]
+    if not found:
+        raise_problems(f"No node gave an overview within wait={wait:g} seconds", problems)
+    spelt = {name_key(name): name for name in merge_classes([*site.classes] for site in found.values())}
+    sites = {
+        name: NodeReport(site.images, {spelt[name_key(k)]: n for k, n in site.classes.items()}, site.patients)
+        for name, site in found.items()
+    }
+    own = [f"{name}: {_AT_A_NODE[kind]}." for name, site in found.items() for kind in site.problems]
+    problems += [*own, *_across_nodes(sites, held_out)]
+    notes = ["fedwin check data.path=DIR, at a site, names the files and patients concerned."] if own else []
+    if synthetic := [name for name, site in found.items() if site.synthetic]:
+        kind = notes if len(synthetic) == len(found) else problems
+        kind.append(f"The images of {some(synthetic, 30)} are synthetic: their nodes have no data.path.")
+    if silent := [name for name, site in sites.items() if site.images is None]:
+        notes.append(
+            f"No count comes from {some(silent, 30)}: too few images, report_counts: false, or differential "
+            "privacy."
+        )
+    if any(site.images and None in (site.patients, *site.classes.values()) for site in sites.values()):
+        notes.append(
+            "A site withholds a count under its min_images, and others from which that would follow."
+        )
+    return NodesReport(sites, problems, notes)
+
+
+def _across_nodes(sites: dict[str, NodeReport], held_out: list[str]) -> Iterator[str]:
+    """Name the classes that only one training site has, and those that none has."""
+    training = [name for name, site in sites.items() if site.classes and name not in held_out]
+    for label in merge_classes([*site.classes] for site in sites.values()):
+        holders = [name for name in training if sites[name].classes.get(label, 0) != 0]
+        if training and not holders:
+            yield f"No training site has the class {label}."
+        elif len(holders) == 1 < len(training):
+            yield f"The class {label} is only at {holders[0]}, so a model can learn the site in its place."
 
 
 def _notes(listing: Listing) -> list[str]:

@@ -20,15 +20,20 @@ from fedwin.clients.audit import timestamp
 from fedwin.configs.command_schema import ServeConfig
 from fedwin.configs.data_schema import OWN_STEPS, SHARED_KEYS, DataConfig
 from fedwin.configs.plan import Plan
-from fedwin.configs.schema import OR_PLAIN
+from fedwin.configs.schema import OR_PLAIN, DataKeys
 from fedwin.errors import UserError
+from fedwin.federation.protocol import SiteOverview, Study
 from fedwin.files import append_line, read_file
 from fedwin.methods import build_method
 from fedwin.reports.run_page import write_run_report
 from fedwin.runtime.grpc.kits import CERTIFICATE, Registry, Reminder, ServerKit, site_endings
 from fedwin.runtime.grpc.superlink import SuperLinkGrid, open_superlink
+from fedwin.runtime.grpc.vouching import with_certificates
 from fedwin.runtime.stock import write_flower_app
 from fedwin.store.run_folder import LOG, Roster, RunFolder, ServerFiles
+from fedwin.strategies.attendance import Attendance
+from fedwin.strategies.exchange import Exchange, Rejection
+from fedwin.strategies.overview import ask_overviews
 from fedwin.strategies.rounds import app as server_app
 from fedwin.strategies.secure import collector_of
 from fedwin.words import counted
@@ -46,6 +51,7 @@ logger = logging.getLogger(__name__)
 
 LOOK = 0.25  # seconds between looks at the kit, the sites and a request to stop
 SHOWN_WARNINGS = 5
+OVERVIEW_DEADLINE = 3600.0  # seconds, in which a site may have to decode its images
 
 
 class Journal(logging.Handler):
@@ -247,7 +253,21 @@ def conduct_run(run: PreparedRun, link: Link, journal: Journal) -> None:
         logger.info(f"Run folder: {folder.path}\nListening on {link.address}")
         logger.info(f"Hash of the settings, for approved_config: {Plan.of(config).digest()}")
         server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), _run_config(folder, config)))
-        write_run_report(folder)
+        write_run_report(folder, group_by=config.group_by)
+
+
+def overviews_over(
+    link: Link,
+    keys: DataKeys,
+    sites: list[str],
+    attendance: Attendance,
+    studies: dict[str, Study] | None = None,
+) -> tuple[dict[str, SiteOverview], dict[str, Rejection]]:
+    """Wait for these sites, and return each one's overview, or why it gave none. A study needs them all."""
+    roster = with_certificates(Roster({name: [name] for name in sites}, [], simulated=False), link.kit.folder)
+    exchange = Exchange(link.grid, roster.run_id, OVERVIEW_DEADLINE)
+    attendance.gather(exchange, sites, len(sites) if studies else 0, patient=True)
+    return ask_overviews(exchange, keys, roster, studies)
 
 
 def prepare_flower_app(config: ServeConfig) -> Path:
@@ -308,7 +328,7 @@ def _check_start(config: ServeConfig, first: int, training: int) -> None:
 
 
 def _new_roster(config: ServeConfig, registered: list[str]) -> Roster:
-    _require_registered([*config.data.chosen_sites, *config.held_out], registered)
+    require_registered([*config.data.chosen_sites, *config.held_out], registered)
     training = sorted(set(config.data.chosen_sites or registered) - set(config.held_out))
     if not training:
         raise UserError(f"No site is left to train on, of {', '.join(registered)}. Name fewer in held_out.")
@@ -323,7 +343,7 @@ def _resumed_roster(folder: RunFolder, config: ServeConfig, registered: list[str
         raise UserError(f"{folder.path} is a simulated run. Resume it with fedwin.simulate.")
     if trained := sorted(roster.clients.keys() & set(config.held_out)):
         raise UserError(f"held_out names {', '.join(trained)}, and a site that has trained is not unseen.")
-    _require_registered(sorted(set(config.held_out) - set(folder.config().held_out)), registered)
+    require_registered(sorted(set(config.held_out) - set(folder.config().held_out)), registered)
     return _with_newcomers(config, roster, registered)
 
 
@@ -336,7 +356,7 @@ def _with_newcomers(config: ServeConfig, roster: Roster, registered: list[str]) 
     return dataclasses.replace(roster, unseen=sorted(unseen.intersection(registered) - roster.clients.keys()))
 
 
-def _require_registered(names: list[str], registered: list[str]) -> None:
+def require_registered(names: list[str], registered: list[str]) -> None:
     if unknown := sorted(set(names) - set(registered)):
         raise UserError(
             f"{', '.join(unknown)}: no such site. The kit's sites are {', '.join(registered)}; "

@@ -1,5 +1,6 @@
 """A study: methods x folds x seeds, each an ordinary run, and then the tables and the report."""
 
+import contextlib
 import functools
 import logging
 import time
@@ -61,6 +62,8 @@ def run_study(config: StudyConfig) -> Outcome:
         _check_reference(config, design)
         return _report(folder, design, config, [])
     folder = StudyFolder.at(config.out)
+    if config.at_nodes:
+        return _study_at_nodes(config, folder)
     planner = Planner(config, folder.design() if folder.started else None)
     design = planner.design
     _check_reference(config, design)
@@ -75,6 +78,61 @@ def run_study(config: StudyConfig) -> Outcome:
                 track_afterwards(folder.run(job), config.track)
         folder.store(joined(folder, folder.design(), design) if folder.started else design)
         return _report(folder, design, config, _run(folder, planner, jobs, devices))
+
+
+def _study_at_nodes(config: StudyConfig, folder: StudyFolder) -> Outcome:
+    """Nothing is stored, and nothing trains, until every site has accepted every run that is left."""
+    from fedwin.workflows.serve import open_link  # a simulation need not load gRPC's server
+    from fedwin.workflows.study.nodes import NodePlanner
+
+    planner = NodePlanner(config, folder)
+    _check_reference(config, planner.design)
+    jobs, failures = planner.unfinished(), list[str]()
+    if planner.stored and all(planner.design.sites.values()):
+        joined(folder, planner.stored, planner.design)
+    planner.check(jobs)
+    with folder.lock():
+        with open_link(planner.kit, config.listen) if jobs else contextlib.nullcontext() as link:
+            design = planner.admit(link, jobs) if link else planner.design
+            folder.store(joined(folder, folder.design(), design) if folder.started else design)
+            if link:
+                failures = _run_at_nodes(folder, design, jobs, functools.partial(planner.conduct, link))
+        return _report(folder, design, config, failures)
+
+
+def _run_at_nodes(
+    folder: StudyFolder, design: Design, jobs: list[RunKey], conduct: Callable[[RunKey], None]
+) -> list[str]:
+    """Do the jobs one after another, and return a line for the first that fails.
+
+    The rest then wait for a resume: the cause is most often at a site, and each try spends of its limits.
+    """
+    total, estimate = len(design.jobs()), TimeLeft(jobs, 1)
+    logger.info(f"Study folder: {folder.path}")
+    logger.info(f"{counted(total, 'run')} at {', '.join(design.sites)}: {len(jobs)} to do.")
+    for job in jobs:
+        estimate.advance(job, 0)
+        try:
+            conduct(job)
+        except UserError as error:
+            write_atomically(folder.error_file(job), f"{error}\n")
+            return [f"{job}: {error}"]
+        except KeyboardInterrupt:
+            logger.info(f"To go on with the whole study: fedwin study resume={folder.path}")
+            raise
+        folder.error_file(job).unlink(missing_ok=True)
+        _gather(folder, design)
+        _log_end(estimate, total, job, finished=True)
+    return []
+
+
+def _log_end(estimate: "TimeLeft", total: int, job: RunKey, *, finished: bool) -> None:
+    estimate.end(job, finished)
+    left = estimate.remaining() if estimate.left else None
+    logger.info(
+        f"[{total - len(estimate.left)}/{total}] {job}: {'done' if finished else 'failed'}."
+        + (f" About {duration_text(left)} left." if left else "")
+    )
 
 
 def _check_reference(config: StudyConfig, design: Design) -> None:
@@ -128,12 +186,7 @@ def _run(folder: StudyFolder, planner: Planner, jobs: list[RunKey], devices: lis
                     logger.warning(f"Failed: {failure}")
                 else:
                     _gather(folder, design)
-                estimate.end(job.key, finished=not failure)
-                left = estimate.remaining() if estimate.left else None
-                logger.info(
-                    f"[{total - len(estimate.left)}/{total}] {job.key}: {'failed' if failure else 'done'}."
-                    + (f" About {duration_text(left)} left." if left else "")
-                )
+                _log_end(estimate, total, job.key, finished=not failure)
     return failures
 
 

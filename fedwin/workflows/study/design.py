@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from fedwin.analysis.intervals import check_column
-from fedwin.configs.command_schema import StudyConfig
+from fedwin.configs.command_schema import ServeConfig, StudyConfig
 from fedwin.configs.compose import compose_values, group_options, read_arguments
 from fedwin.configs.data_schema import place_of
 from fedwin.configs.resume import UNSET, Change, binding_keys, changes
@@ -83,7 +83,14 @@ def run_keys(given: Tree) -> Tree:
 def shared_config(study: StudyConfig) -> RunConfig:
     """Compose the user's keys with the plainest method."""
     keys = {key: value for key, value in run_keys(study.given).items() if key != "method._target_"}
-    return compose_values(RunConfig, keys | {"method": "fedavg"})
+    return _composed(study, keys | {"method": "fedavg"})
+
+
+def _composed(study: StudyConfig, keys: Tree) -> RunConfig:
+    """A run at real nodes gets the defaults and the checks of `fedwin.serve`."""
+    if study.at_nodes:
+        return compose_values(ServeConfig, keys | {"dry_run": True})
+    return compose_values(RunConfig, keys)
 
 
 def arm_configs(study: StudyConfig) -> Arms:
@@ -98,7 +105,7 @@ def arm_configs(study: StudyConfig) -> Arms:
         for point in points:
             label = ",".join(f"{key}={value}" for key, value in point.items() if key not in own)
             if label not in configs[name]:
-                configs[name][label] = _compose(name, run_keys(study.given), point | own)
+                configs[name][label] = _compose(study, name, point | own)
     return configs
 
 
@@ -116,9 +123,21 @@ def describe_arm(name: str, configs: dict[str, RunConfig], shared: RunConfig) ->
 
 def settings_of(config: RunConfig) -> Tree:
     """Return the dotted keys that decide what a run learns, less its seed and its fold."""
-    values = dataclasses.asdict(config)
+    values = {
+        key: value for key, value in dataclasses.asdict(config).items() if key in field_types(RunConfig)
+    }
     del values["seed"], values["held_out"]
     return binding_keys(values)
+
+
+def stored_or_new_arms(study: StudyConfig, stored: Design | None) -> tuple[Arms, RunConfig]:
+    """Return the arms and the shared settings of a study that goes on from `stored`, or of a new one."""
+    arms, shared = arm_configs(study), shared_config(study)
+    if stored:
+        return as_stored(study, stored, arms, shared)
+    methods = [config.method for configs in arms.values() for config in configs.values()]
+    warn_of_ignored((method, method.changed_keys()) for method in methods)
+    return arms, shared
 
 
 def as_stored(study: StudyConfig, stored: Design, arms: Arms, shared: RunConfig) -> tuple[Arms, RunConfig]:
@@ -153,27 +172,29 @@ def as_stored(study: StudyConfig, stored: Design, arms: Arms, shared: RunConfig)
 def _undone(config: RunConfig, drift: list[Change]) -> RunConfig:
     values = without(dataclasses.asdict(config), nested({one.key: one.given for one in drift}))
     stored = nested({one.key: one.stored for one in drift if one.stored != UNSET})
-    return parse(RunConfig, merged(values, stored))
+    return parse(type(config), merged(values, stored))
 
 
 def portable(given: Tree) -> Tree:
     """Return the user's keys as a study stores them, such that `resume` works from any folder."""
     sites = {key: given[key] for key in given if key.startswith("data.sites")}
-    keys = {key: given[key] for key in given if key not in (*sites, "out", "report_only", "example_images")}
+    passing = (*sites, "out", "report_only", "dry_run", "example_images")
+    keys = {key: given[key] for key in given if key not in passing}
     keys |= flatten(sites)
     for key, value in keys.items():
         if not (isinstance(value, str) and value) or value.startswith("${"):
             continue
         names_weights = key in ("probe.model", "probe.pretrained") and is_local(value)
         is_here = names_weights and Path(value).expanduser().exists()
-        if is_here or place_of(key) or key in ("config_dir", "evaluate_on"):
+        if is_here or place_of(key) or key in ("config_dir", "evaluate_on", "kit"):
             keys[key] = str(Path(value).expanduser().absolute())
     return keys
 
 
-def _compose(name: str, shared: Tree, own: Tree) -> RunConfig:
+def _compose(study: StudyConfig, name: str, own: Tree) -> RunConfig:
+    shared = run_keys(study.given)
     try:
-        return compose_values(RunConfig, {key: shared[key] for key in shared if key not in own} | own)
+        return _composed(study, {key: shared[key] for key in shared if key not in own} | own)
     except UserError as error:
         raise UserError(f"In the runs of {name}: {error}") from error
 
@@ -211,26 +232,26 @@ class Planner:
     """A study's runs. It reads the data and composes each method, so that a mistake shows before any run."""
 
     def __init__(self, study: StudyConfig, stored: Design | None = None) -> None:
-        self.configs, shared = arm_configs(study), shared_config(study)
-        if stored:
-            self.configs, shared = as_stored(study, stored, self.configs, shared)
-        else:
-            methods = [config.method for configs in self.configs.values() for config in configs.values()]
-            warn_of_ignored((method, method.changed_keys()) for method in methods)
-        self.sites = _open_sites(dataclasses.replace(study, data=shared.data))
-        check_task(study, self.sites.values())
-        check_column(study.group_by, (name for site in self.sites.values() for name in site.table.columns))
+        self.configs, self.shared = stored_or_new_arms(study, stored)
+        shared, (sites, synthetic) = self.shared, self._meet_sites(study)
         self.design = Design(
             protocol=study.protocol,
-            synthetic=study.data.is_synthetic,
-            sites={name: _facts(site) for name, site in self.sites.items()},
-            folds=_folds(study, list(self.sites)),
+            synthetic=synthetic,
+            sites=sites,
+            folds=_folds(study, list(sites)),
             seeds=study.seeds,
             arms={name: describe_arm(name, configs, shared) for name, configs in self.configs.items()},
             shared=settings_of(shared),
             sweep=flatten(study.sweep),
             given=portable(study.given),
         )
+
+    def _meet_sites(self, study: StudyConfig) -> tuple[dict[str, dict[str, Any]], bool]:
+        """Return each site's facts, and whether their images are synthetic."""
+        self.sites = _open_sites(dataclasses.replace(study, data=self.shared.data))
+        check_task(study, self.sites.values())
+        check_column(study.group_by, (name for site in self.sites.values() for name in site.table.columns))
+        return {name: _facts(site) for name, site in self.sites.items()}, study.data.is_synthetic
 
     def check(self, jobs: list[RunKey]) -> None:
         """Raise now what each of these runs would raise at its start."""
