@@ -173,6 +173,7 @@ class PlannedRun(Payload):
 class Study(Payload):
     plans: list[str] = Field(min_length=1, max_length=MOST_PLANS)  # each a `Plan.to_json()`
     runs: list[PlannedRun]
+    folds: Count
     group_by: list[Name] = Field(max_length=MOST_COLUMNS)
 
 

@@ -231,6 +231,7 @@ def run_deployment(config: ServeConfig) -> RunFolder:
         kit = ServerKit.open(str(config.kit))
         run = prepare_run(config, kit.registry().names)
         with open_link(kit, config.listen) as link:
+            logger.info(f"Hash of the settings, for approved_config: {Plan.of(run.config).digest()}")
             conduct_run(run, link, journal)
     return run.folder
 
@@ -251,7 +252,6 @@ def conduct_run(run: PreparedRun, link: Link, journal: Journal) -> None:
         Supervisor(link.kit, grid, folder, journal, partial(_with_newcomers, config)).watching(),
     ):
         logger.info(f"Run folder: {folder.path}\nListening on {link.address}")
-        logger.info(f"Hash of the settings, for approved_config: {Plan.of(config).digest()}")
         server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), _run_config(folder, config)))
         write_run_report(folder, group_by=config.group_by)
 

@@ -62,7 +62,9 @@ def run_study(config: StudyConfig) -> Outcome:
         _check_reference(config, design)
         return _report(folder, design, config, [])
     folder = StudyFolder.at(config.out)
-    if config.at_nodes:
+    if config.dry_run:
+        raise UserError("dry_run=true only prints what sites approve. Give it to the command fedwin study.")
+    if config.kit:
         return _study_at_nodes(config, folder)
     planner = Planner(config, folder.design() if folder.started else None)
     design = planner.design

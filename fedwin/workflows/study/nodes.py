@@ -33,6 +33,10 @@ logger = logging.getLogger(__name__)
 
 RESUMES = 2  # of a run that a lost connection has cut short
 CANNOT_START = "The study cannot start"
+OVERLAPPING_SUMS = (
+    "The study's folds sum overlapping sets of sites. Together, their secure sums give the server and the "
+    "training sites each site's first update and its statistics: see docs/privacy.md."
+)
 
 
 def study_plans(arms: Arms, seeds: list[int]) -> list[Plan]:
@@ -59,6 +63,7 @@ class NodePlanner(Planner):
         self.stored = folder.design() if folder.started else None
         super().__init__(study, self.stored)
         self.plans = study_plans(self.configs, study.seeds)
+        self._notes: list[str] = []  # for each run's summary and report
 
     def _meet_sites(self, study: StudyConfig) -> tuple[dict[str, dict[str, Any]], bool]:
         known, registered = self.stored.sites if self.stored else {}, self.kit.registry().names
@@ -119,10 +124,8 @@ class NodePlanner(Planner):
             )
         raise_problems(CANNOT_START, self._class_problems(first, sites, {job.fold for job in jobs}))
         if len(self.design.folds) > 1 and any(run.summed for own in studies.values() for run in own.runs):
-            logger.warning(
-                "The folds sum overlapping sets of sites, so their secure sums together give away each "
-                "site's first update and its statistics: see docs/privacy.md."
-            )
+            self._notes = [OVERLAPPING_SUMS]
+            logger.warning(OVERLAPPING_SUMS)
         self.design = dataclasses.replace(
             self.design,
             sites={name: _facts(site) for name, site in sites.items()},
@@ -149,7 +152,12 @@ class NodePlanner(Planner):
                 )
             )
         columns = [self.study.group_by] if self.study.group_by else []
-        return Study(plans=[plan.to_json() for plan in self.plans], runs=runs, group_by=columns)
+        return Study(
+            plans=[plan.to_json() for plan in self.plans],
+            runs=runs,
+            folds=len(self.design.folds),
+            group_by=columns,
+        )
 
     def _class_problems(
         self, config: ServeConfig, sites: dict[str, SiteOverview], folds: set[str]
@@ -183,7 +191,8 @@ class NodePlanner(Planner):
             try:
                 with open_journal() as journal:
                     run = prepare_run(self.run_config(self.folder, job), self.kit.registry().names)
-                    conduct_run(run, link, journal)
+                    roster = dataclasses.replace(run.roster, notes=self._notes or run.roster.notes)
+                    conduct_run(run._replace(roster=roster), link, journal)
                 if names := unscored(folder):
                     raise SitesLost(f"No score came from {', '.join(names)}.")
                 return
