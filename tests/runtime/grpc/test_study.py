@@ -18,7 +18,7 @@ from fedwin.files import csv_text
 
 NAMES = ["a", "b", "c"]
 KEYS = ["rounds=2", "device=cpu", "data.image_size=16", "data.val_fraction=0.4", "model.args.widths=[8,8,8]"]
-KEYS += ["train.lr=0.05", "min_contributors=2"]
+KEYS += ["train.batch_size=8", "train.epochs=2", "train.lr=0.05", "min_contributors=2"]
 SMALL = [*KEYS, "methods=[fedavg,group_norm]", "seeds=[0]", "held_out=[a,c]", "group_by=ward"]
 ILL = {"a": 40, "b": 30, "c": 44}  # of 80 images
 
@@ -114,6 +114,8 @@ def test_an_approved_study_outlasts_a_killed_node_and_gives_the_simulations_resu
     assert "not ranked: a training site failed" not in server.output
 
     twin = simulated(consortium, tmp_path / "twin", SMALL)
+    verdict = r"The best method at unseen sites is \w+, with a mean AUC of [\d.]+"
+    assert re.search(verdict, " ".join(capsys.readouterr().out.split()))[0] in " ".join(server.output.split())
     assert scores(out) == pytest.approx(scores(twin), abs=1e-6)
     real, expected = estimates(out), estimates(twin)
     assert list(real.index) == list(expected.index)
@@ -129,7 +131,9 @@ def test_an_approved_study_outlasts_a_killed_node_and_gives_the_simulations_resu
     assert not list(out.rglob("scores.csv"))
     for page in (out / "report.html", out / "runs/fedavg/a/seed_0/report.html"):
         text = open_page(page).text
-        assert all(part in text for part in ("ROC curves", "Confusion matrices", "95%", MARKUP))
+        assert all(
+            part in text for part in ("ROC curves", "Confusion matrices", "95%", "overlapping", MARKUP)
+        )
 
     # A finished study needs no node, and the approval covers nothing else.
     assert study.main([f"resume={out}", "wait=0"]) == 0
@@ -153,6 +157,32 @@ def test_a_whole_study_resumes_after_its_server_and_a_held_out_node_are_killed(c
     assert (out / "runs/fedavg/a/seed_0/summary.json").stat().st_mtime_ns == first
     assert scores(out) == pytest.approx(scores(simulated(consortium, tmp_path / "twin", keys)), abs=1e-6)
     assert len(scores(out)) == 12
+
+
+@pytest.mark.slow
+def test_masks_probes_and_privacy_each_have_their_study(make_kits, backbone, tmp_path):
+    kits = make_kits(tmp_path / "kits", *NAMES)
+    keys = [f"kit={kits.server}", "wait=200", "rounds=1", "seeds=[0]", "device=cpu", "data.image_size=32"]
+    keys += ["data.val_fraction=0.4", "model.args.widths=[8,8,8]"]
+    own = ["data.synthetic.min_images=40", "data.synthetic.max_images=44", "device=cpu"]
+
+    def held(name, *more):
+        assert study.main([*keys, *more, f"out={tmp_path / name}"]) == 0
+        return estimates(tmp_path / name)
+
+    with Forks(tmp_path) as processes:
+        for name in NAMES:
+            processes.fedwin("node", f"kit={kits.site(name)}", *own)
+        masks = held("masks", "task=segmentation", "methods=[fedavg]", "held_out=[a]")
+        assert masks.loc["fedavg", "dice", "a"][["low", "high"]].notna().all()
+        probes = held("probes", "methods=[probe]", f"probe.model={backbone}", "held_out=[a,b]")
+        assert probes.loc["probe", "auc", ""][["low", "high"]].notna().all()
+        kits.set_policy("a", max_epsilon=3)
+        private = held("private", *PRIVATE, "seeds=[0,1]", "protocol=fixed", "held_out=[c]")
+    assert private["low"].isna().all()
+    assert not list((tmp_path / "private").rglob("evidence/*"))
+    assert "withheld" in open_page(tmp_path / "private/report.html").text
+    assert json.loads((tmp_path / "private/study.json").read_text())["sites"]["a"]["images"] is None
 
 
 PRIVATE = ["methods=[group_norm]", "compare_to=group_norm", "privacy.epsilon=2"]
