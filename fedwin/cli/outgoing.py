@@ -1,6 +1,7 @@
 """A dry run, as a list of the messages that would leave."""
 
 import json
+import re
 from typing import Any
 
 from fedwin.cli.console import console
@@ -30,7 +31,10 @@ def _text(entry: dict[str, Any]) -> str:
     if "error" in entry:
         return f"\n{entry['kind']}: only the error {json.dumps(entry['error'])}"
     header = {key: value for key, value in entry["header"].items() if key != "nonce"}
-    lines = [f"\n{entry['kind']}: {entry['bytes']:,} bytes", f"  header: {json.dumps(header)}"]
+    text = re.sub(
+        r'"draws": "(\w+)"', lambda found: f'"draws": "{len(found[1]) // 2} bytes"', json.dumps(header)
+    )
+    lines = [f"\n{entry['kind']}: {entry['bytes']:,} bytes", f"  header: {text}"]
     statistic = "probes' sums" if entry["kind"] == protocol.SUMS else "summary"
     if MASKED in entry["statistics"] and "start" in header:
         held = f"the weights, and any terms and {statistic}" if entry["weights"] else f"any {statistic}"

@@ -18,7 +18,7 @@ from fedwin.clients.batches import rate_factors
 from fedwin.clients.client import Client, Refusal
 from fedwin.clients.folder import SiteState
 from fedwin.clients.training import round_steps, train_round
-from fedwin.data import merge_classes
+from fedwin.data import Site, merge_classes
 from fedwin.federation import protocol
 from fedwin.federation.bank import joined_summary
 from fedwin.federation.classes import classes_at, disagreement, seems_renamed
@@ -43,7 +43,7 @@ def describe(client: Client) -> Packet[DataReport]:
     """Tell each site's counts, and its class names or what stands in for them."""
     for source in client.sources:
         source.site.require_learnable()
-    instead = _in_place_of_names(client)
+    instead = in_place_of_names(client, client.sources[0].site)
     sites = {
         source.name: protocol.SiteFacts(
             classes=[] if instead else classes_at(source.site),
@@ -56,13 +56,13 @@ def describe(client: Client) -> Packet[DataReport]:
     return Packet(DataReport(nonce=client.request.nonce, version=__version__, sites=sites, **instead))
 
 
-def _in_place_of_names(client: Client) -> dict[str, Any]:
+def in_place_of_names(client: Client, site: Site) -> dict[str, Any]:
     """Return the fields of the report that stand in for the site's class names, or none if these may leave.
 
     Folders may be named after patients. Their names leave only if the server has named them all, or proves
     that another site has each. Masks have only numbers.
     """
-    site, naming, store, run = client.sources[0].site, client.request.naming, client.store, client.request.run
+    naming, store, run = client.request.naming, client.store, client.request.run
     if client.plan.classes or client.setup.simulated or site.synthetic or site.has_masks:
         return {}
 
@@ -88,13 +88,13 @@ def _in_place_of_names(client: Client) -> dict[str, Any]:
     if naming.proofs is None:
         return {"tags": namer.tags(peers)}
     if (proven := namer.proven(peers, naming.proofs)) != namer.names:
-        raise other_classes(client, naming.known or proven)
+        raise other_classes(client, naming.known or proven, [site])
     return {}
 
 
-def other_classes(client: Client, classes: list[str]) -> Refusal:
+def other_classes(client: Client, classes: list[str], sites: list[Site] | None = None) -> Refusal:
     """Return the refusal whose text shows the site's names, and what would join them to `classes`."""
-    names = merge_classes(classes_at(source.site) for source in client.sources)
+    names = merge_classes(map(classes_at, sites or [source.site for source in client.sources]))
     alone = client.setup.simulated is None
     return Refusal("classes", disagreement(client.plan.data, client.setup.name, names, classes, alone=alone))
 

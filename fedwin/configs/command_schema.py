@@ -41,6 +41,20 @@ class StudyConfig(RunConfig):
     """Of the bootstrap."""
     report_only: bool = False
     """Rebuild the tables and the report from the finished runs, and train nothing."""
+    kit: str | None = None
+    """The server's kit, to run the study at real hospitals' nodes with the defaults of `fedwin serve`."""
+    listen: str | None = None
+    """With `kit`, the `HOST:PORT` to bind."""
+    wait: NonNegative = 86400.0
+    """With `kit`, the seconds to wait for a site, at the start or when its connection is lost."""
+    grace: NonNegative = 120.0
+    """With `kit`, the seconds more for a site that a run could do without."""
+    dry_run: bool = False
+    """Print the settings that nodes would be sent, and the one hash that approves them all."""
+
+    @property
+    def at_nodes(self) -> bool:
+        return bool(self.kit or self.dry_run)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -58,6 +72,11 @@ class StudyConfig(RunConfig):
                 yield f"sweep.{key}={values} must be a [list] of values"
         if math.prod(len(values) for values in sweep.values() if isinstance(values, list)) > 1000:
             yield "sweep must have at most 1,000 combinations"
+        yield from address_problems("listen", self.listen)
+        if self.at_nodes and (self.data.path or self.data.site_keys or self.example_images):
+            yield "at nodes, each hospital reads its own images: leave out data.path and example_images"
+        if self.at_nodes and self.resamples > StudyConfig.resamples:
+            yield f"nodes send {StudyConfig.resamples} resamples, and resamples={self.resamples} is more"
         if self.sources and self.protocol != "train_on_one":
             yield "sources needs protocol=train_on_one"
         if self.splits and self.protocol != "fixed":
@@ -121,7 +140,7 @@ def _is_host(text: str) -> bool:
     return True
 
 
-def _address_problems(key: str, address: str | None) -> Iterator[str]:
+def address_problems(key: str, address: str | None) -> Iterator[str]:
     found = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\]):(\d{1,5})", address or "")
     if address is not None and not (found and 0 < int(found[2]) < 65536):
         yield f"{key}={address} must be HOST:PORT"
@@ -162,14 +181,14 @@ class ServeConfig(RunConfig):
             self.dry_run or (self.flower_app and (self.data.chosen_sites or self.resume))
         ):
             yield "kit= is needed: the folder `server` that fedwin.provision made"
-        yield from _address_problems("listen", self.listen)
+        yield from address_problems("listen", self.listen)
         for key in ("model", "method", "data.augment.transform"):
             if attrgetter(key)(self)._target_:
                 yield (
                     f"{key}._target_ cannot reach a node, which runs only installed code: declare an entry "
                     f"point in the group fedwin.{key.split('.')[-1]}s, and give its name as {key}.name"
                 )
-        for key in ("pooled", "policies", "group_by", "example_images", "evaluate_on"):
+        for key in ("pooled", "policies", "example_images", "evaluate_on"):
             if getattr(self, key):
                 yield f"{key} is for simulation only"
 
@@ -198,7 +217,7 @@ class NodeConfig(DataKeys):
     def conflicts(self) -> Iterator[str]:
         if self.kit is None:
             yield "kit= is needed: this site's folder from fedwin.provision"
-        yield from _address_problems("address", self.address)
+        yield from address_problems("address", self.address)
         if self.proxy is not None and not re.fullmatch(r"http://[^/\s]+:\d+/?", self.proxy):
             yield "proxy must be http://HOST:PORT, or http://USER:PASSWORD@HOST:PORT"
         if self.preflight and self.dry_run:

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,6 +84,15 @@ class Plan(TrainingKeys):
         """A site's own data keys, with those that the federation fixes."""
         taken = [*SHARED_KEYS, *(key for key in OWN_STEPS if getattr(own, key) is None)]
         return dataclasses.replace(own, **{key: getattr(self.data, key) for key in taken})
+
+
+def digest_of(digests: Iterable[str]) -> str:
+    """Return what a site approves of a study: the SHA-256 of its plans' digests, sorted, one a line."""
+    return hashlib.sha256("".join(f"{digest}\n" for digest in sorted(set(digests))).encode()).hexdigest()
+
+
+def study_digest(plans: Iterable[Plan]) -> str:
+    return digest_of(plan.digest() for plan in plans)
 
 
 def targets_of(config: TrainingKeys) -> dict[str, str]:

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from fedwin.analysis.intervals import Estimate, Groups, estimates_of, patient_estimate
+from fedwin.analysis.evidence import SentGroups, sent_draws
+from fedwin.analysis.intervals import RESAMPLES, Estimate, Groups, estimate, estimates_of, patient_estimate
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.reports import sections
@@ -15,10 +17,11 @@ from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import MOST_PANELS, Panel, line_figure, roc_figure
 from fedwin.reports.table import Table
 from fedwin.store.bundle.metadata import EPISODES_NOTE, ProbesRecord
-from fedwin.store.image_scores import read_image_scores, scores_path, withheld_scores
+from fedwin.store.image_scores import read_evidence, read_image_scores, scores_path, withheld_scores
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Multilabel, Segmentation, Task, build_task
-from fedwin.tasks.metrics import BY_PATIENT, IN_MM, LABELS, headings_of
+from fedwin.tasks.evidence import Countable, Evidence
+from fedwin.tasks.metrics import BY_PATIENT, IN_MM, LABELS, headings_of, largest
 from fedwin.tasks.scores import ScoreTable
 from fedwin.trees import flatten
 from fedwin.words import counted
@@ -30,8 +33,10 @@ SCORED_ON = {
 }
 INTERVALS = "In brackets: 95% bootstrap intervals, resampling patients where they are known and else images."
 AGGREGATES_ONLY = (
-    "This report is made from the sites' aggregates. Intervals, ROC curves, confusion matrices and groups "
-    "need per-image scores, which stay at each site; fedwin.evaluate reports them there."
+    "This report is made from the sites' aggregates. A site withholds any count under its min_images, and "
+    "others from which that would follow, so its curves are coarse. It sends no intervals, curves or "
+    "matrices under differential privacy, or with report_counts: false. At a site, fedwin.evaluate "
+    "reports everything."
 )
 
 Metrics = dict[str, Estimate]
@@ -40,8 +45,7 @@ Metrics = dict[str, Estimate]
 def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_images: int = 0) -> None:
     """Write a finished run's `report.html` and `learning_curve.png`.
 
-    Intervals, ROC curves, confusion matrices, `group_by` and `example_images` need per-image scores,
-    which only a simulation has. A deployed run's report is made from the aggregates in its summary.
+    A simulated site's per-image scores are at hand, and a real one has sent evidence in their place.
     """
     config, summary, history = folder.config(), folder.summary(), sections.read_history(folder)
     task, keys = build_task(Plan.of(config, summary["classes"])), flatten(dataclasses.asdict(config))
@@ -51,7 +55,12 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         for name, site in sites.items()
         if site["metrics"] and folder.roster().simulated and (path := scores_path(folder, name)).is_file()
     }
-    metrics = {name: _estimates(name, site, scores.get(name), task) for name, site in sites.items()}
+    sent = {name: evidence for name in sites if (evidence := read_evidence(folder, name))}
+    metrics = {name: _estimates(name, sites[name], scores.get(name), task) for name in sites}
+    for name, evidence in sent.items():
+        metrics[name] |= _intervals(sent_draws(sites[name], evidence))
+    tallies = {name: evidence.counts for name, evidence in sent.items()}
+    tallies = {name: tallies[name] for name in tallies if sites[name]["role"] == "unseen"} or tallies
     unseen = {name: scores[name] for name in scores if sites[name]["role"] == "unseen"}
     detailed = unseen or scores  # the sites that get curves, matrices and examples
     pictured = withheld_scores(folder, task) | detailed if example_images else detailed
@@ -65,14 +74,14 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
     }
     content = [
         _metrics_table("Scores by site", "site", rows, task),
-        _parts_table({name: metrics[name] for name in unseen or sites}, task),
-        _groups_table(group_by, scores, task),
+        _parts_table({name: metrics[name] for name in unseen or tallies or sites}, task),
+        _groups_table(group_by, scores, task) or _sent_groups_table(group_by, sent, task),
         *_probe_tables(summary.get("probes"), LABELS[task.metric]),
         Section(text="" if scores else AGGREGATES_ONLY),
         _learning_curves(history, summary, folder.path / "learning_curve.png")
         if config.has_network
         else None,
-        *_errors(detailed, task),
+        *_errors(detailed or tallies, task),
         sections.distance_section([folder]),
         sections.conditioning_section(by_role, {"episodes": sections.curve([history], "episode_loss")}),
         sections.examples_section(examples, summary["synthetic"]),
@@ -134,6 +143,22 @@ def _estimates(site: str, entry: dict[str, Any], scores: ScoreTable | None, task
     return own | {
         name: dataclasses.replace(own[name], value=stated[name]) for name in own if stated[name] is not None
     }
+
+
+def _intervals(draws: Mapping[str, np.ndarray]) -> Metrics:
+    return {name: estimate({0: values}, bounded=True, most=largest(name)) for name, values in draws.items()}
+
+
+def _sent_groups_table(column: str | None, sites: Mapping[str, Evidence], task: Task) -> Table | None:
+    if not column:
+        return None
+    groups = SentGroups(column, list(sites.values()))
+    rows = [
+        (site, name, group.images, _intervals({task.metric: group.score.values(RESAMPLES)}))
+        for site, evidence in sites.items()
+        for name, group in groups.divide(evidence).items()
+    ]
+    return _metrics_table(f"By {column}", column, rows, task) if rows else None
 
 
 def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], task: Task) -> dict[str, object]:
@@ -237,7 +262,7 @@ def _learning_curves(history: pd.DataFrame, summary: dict[str, Any], file: Path)
     return Section("Learning curves", picture=picture, note=note)
 
 
-def _errors(scores: Mapping[str, ScoreTable], task: Task) -> list[Section]:
+def _errors(scores: Mapping[str, Countable], task: Task) -> list[Section]:
     """Show ROC curves and confusion matrices. With a positive class the sites share one panel of curves."""
     sites = {name: [scores[name]] for name in list(scores)[:MOST_PANELS]}
     if task.positive_class is not None:

@@ -29,6 +29,7 @@ from fedwin.store.checkpoint import load_checkpoint
 from fedwin.store.run_folder import RunFolder
 from fedwin.tasks import Segmentation, metrics
 from fedwin.tasks.classification import ImageScores
+from fedwin.tasks.evidence import Countable
 from fedwin.tasks.scores import ScoreTable
 from fedwin.tasks.segmentation import MaskScores
 
@@ -69,52 +70,41 @@ def curve(histories: Sequence[pd.DataFrame], metric: str, view: str = "") -> pd.
     return rows[(rows["metric"] == metric) & (rows["view"] == view)].set_index(["round", "site"])["value"]
 
 
-def roc_by_class(scores: ScoreTable) -> dict[str, np.ndarray]:
+def roc_by_class(scores: Countable) -> dict[str, np.ndarray]:
     """Return the sensitivity at each of `RATES`, for each class or finding that has a curve."""
-    if not isinstance(scores, ImageScores):
-        return {}
     curves = {}
-    for index in range(len(scores.classes)) if scores.positive is None else [scores.positive]:
-        truth = scores.targets[:, index] if scores.multilabel else (scores.targets == index).astype(int)
-        chance, truth = scores.probabilities[truth >= 0, index], truth[truth >= 0]
-        if 0 < truth.sum() < len(truth):
-            levels, level = np.unique(-chance, return_inverse=True)
-            false, true = (np.r_[0, np.bincount(level, truth == k, len(levels)).cumsum()] for k in (0, 1))
-            curves[scores.classes[index]] = np.interp(RATES, false / false[-1], true / true[-1])
+    for name, curve in scores.counts().curves.items():
+        _, true, false = np.array([(0, 0, 0), *curve.steps]).cumsum(axis=0).T
+        curves[name] = np.interp(RATES, false / false[-1], true / true[-1])
     return curves
 
 
-def mean_rocs(groups: Mapping[str, Sequence[ScoreTable]]) -> dict[str, np.ndarray]:
+def mean_rocs(groups: Mapping[str, Sequence[Countable]]) -> dict[str, np.ndarray]:
     """Return each group's mean curve over its runs and their classes, if it has one."""
     curves = {name: [c for one in runs for c in roc_by_class(one).values()] for name, runs in groups.items()}
     return {name: np.mean(own, axis=0) for name, own in curves.items() if own}
 
 
-def confusions(groups: Mapping[str, Sequence[ScoreTable]]) -> list[Table]:
+def confusions(groups: Mapping[str, Sequence[Countable]]) -> list[Table]:
     return [table for title, runs in groups.items() if (table := confusion(title, runs))]
 
 
-def confusion(title: str, scores: Sequence[ScoreTable]) -> Table | None:
+def confusion(title: str, scores: Sequence[Countable]) -> Table | None:
     """Count images by true class (rows) and predicted class, summed over runs and shaded within each row.
 
     Folds that train on different sites may know different classes: those of the first run count.
     """
-    runs = [one for one in scores if isinstance(one, ImageScores)]
+    runs = [counts for one in scores if (counts := one.counts()).matrix]
     runs = [one for one in runs if one.classes == runs[0].classes]
     if not runs or len(runs[0].classes) > MOST_ROWS:
         return None
     classes, size = runs[0].classes, len(runs[0].classes)
-    targets, predicted = (np.concatenate([getattr(s, key) for s in runs]) for key in ("targets", "predicted"))
-    if runs[0].multilabel:
-        columns = ["found", "missed", "false alarm", "cleared"]
-        pairs = [[(1, 1), (1, 0)], [(0, 1), (0, 0)]]
-        cells = [[((targets == truth) & (predicted == said)).sum(0) for truth, said in two] for two in pairs]
-        counts = np.array(cells).transpose(2, 0, 1)
-    else:
-        columns = classes
-        counts = np.bincount(targets * size + predicted, minlength=size * size).reshape(size, 1, size)
+    columns = ["found", "missed", "false alarm", "cleared"] if runs[0].multilabel else classes
+    cells = np.array([one.matrix for one in runs], float).sum(axis=0)  # NaN where any run's is withheld
+    counts = np.nan_to_num(cells).astype(int).reshape(size, 2 if runs[0].multilabel else 1, -1)
     shades = counts / np.maximum(counts.sum(axis=2, keepdims=True), 1)
-    return _matrix(title, classes, columns, counts.reshape(size, -1).astype(str), shades.reshape(size, -1))
+    texts = np.where(np.isnan(cells), "withheld", counts.reshape(size, -1).astype(str))
+    return _matrix(title, classes, columns, texts, shades.reshape(size, -1))
 
 
 def _matrix(title: str, names: list[str], columns: list[str], texts: np.ndarray, shades: np.ndarray) -> Table:

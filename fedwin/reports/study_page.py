@@ -16,8 +16,8 @@ from fedwin.reports.plotting import GREY, INK, Panel, print_files, shortened
 from fedwin.reports.study_tables import method_sections, printed_names
 from fedwin.reports.table import Difference, Table, shown
 from fedwin.store.study_folder import SINGLE_IMAGE, Run, StudyFolder, undecided
+from fedwin.tasks.evidence import Countable
 from fedwin.tasks.metrics import LABELS
-from fedwin.tasks.scores import ScoreTable
 from fedwin.words import counted
 
 FEATURED = 6  # methods in a plot of curves; more could not be told apart
@@ -129,7 +129,7 @@ def _advice(best: str, rival: str, lead: Estimate) -> str:
     if lead.sign > 0:
         return f"{margin}, which is clear: of the two, use {best}."
     if lead.low is None:
-        return f"{margin}, with too few patients for an interval."
+        return f"{margin}, with too few patients for an interval, or a site that sent none."
     return f"{margin}, which may be chance: these data do not show that either is better."
 
 
@@ -212,12 +212,12 @@ def _curves(
         Panel("Training", "round", "loss", losses),
         Panel("Validation at the training sites", "round", LABELS[analysis.metric], validation),
     ]
-    scored = {one.site for one in analysis.scored if one.images}
+    scored = {one.site for one in analysis.scored if one.counted}
     sites = [site for site in analysis.design.sites if site in scored][: plotting.MOST_PANELS]
-    images: dict[str, dict[str, list[ScoreTable]]] = {method: {site: [] for site in sites} for method in runs}
+    images: dict[str, dict[str, list[Countable]]] = {method: {site: [] for site in sites} for method in runs}
     for one in analysis.scored:
-        if one.images and one.site in sites:
-            images[one.run.job.method][one.site].append(one.images)
+        if one.counted and one.site in sites:
+            images[one.run.job.method][one.site].append(one.counted)
     rocs = {
         site: sections.mean_rocs({featured[name]: images[name][site] for name in featured}) for site in sites
     }
@@ -271,12 +271,13 @@ def _held_out(runs: list[Run]) -> list[dict[str, Any]]:
 
 def _facts(analysis: Analysis) -> dict[str, object]:
     design = analysis.design
-    images = sum(site["images"] for site in design.sites.values())
+    sizes = [site["images"] for site in design.sites.values()]
+    images = "" if None in sizes else f"{sum(sizes):,} "
     rounds = ("up to " if design.shared.get("patience") else "") + counted(design.shared["rounds"], "round")
     seeds = "seeds" if len(design.seeds) > 1 else "seed"
     facts: dict[str, object] = {
         "protocol": PROTOCOLS[design.protocol],
-        "data": f"{images:,} images at {', '.join(design.sites)}",
+        "data": f"{images}images at {', '.join(design.sites)}",
         "model": sections.model_of(design.shared),
         "training": f"{rounds}; {seeds} {', '.join(map(str, design.seeds))}",
     }
@@ -292,6 +293,8 @@ def _notes(folder: StudyFolder, analysis: Analysis) -> list[str]:
             f"Only {len(jobs) - len(missing)} of {len(jobs)} runs have finished. A method's mean over sites "
             "uses the seeds that it has finished in every fold."
         )
+    if any(one.sent for one in analysis.scored):
+        notes.append("The sites sent only aggregates, and withheld small counts, so their curves are coarse.")
     if failed := [str(job) for job in missing if folder.error_file(job).is_file()]:
         notes.append(
             f"These runs failed: {'; '.join(failed[:10])}{'; and more' if len(failed) > 10 else ''}."

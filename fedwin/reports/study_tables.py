@@ -171,7 +171,7 @@ class _Tables:
             )
         sizes = {name: self.design.sites[name]["images"] for name in places if name in self.design.sites}
         least = self.design.shared.get("min_images", 0)
-        if small := {name: size for name, size in sizes.items() if size < least}:
+        if small := {name: size for name, size in sizes.items() if size is not None and size < least}:
             note += (
                 f" A site with under min_images={least} images sends no score ({some(small)}): "
                 f"a study with min_images={min(small.values())} has them all."
@@ -275,10 +275,12 @@ class _Tables:
         )
         rows = []
         for name, site in sites.items():
-            counts = dict(classes)
+            counts: dict[str, int | str] = dict(classes)
             for own, count in site["classes"].items():
-                counts[spelt[name_key(own)]] += count
-            rows.append([name, site["images"], site["patients"] or "unknown", *counts.values()])
+                before = counts[label := spelt[name_key(own)]]
+                counts[label] = "withheld" if count is None or isinstance(before, str) else before + count
+            sizes = [site["images"], "unknown" if site["patients"] == 0 else site["patients"]]
+            rows.append([name, *("withheld" if size is None else size for size in sizes), *counts.values()])
         return Table.of("The data", [*map(self.heading, ("site", "images", "patients")), *classes], rows)
 
 

@@ -137,7 +137,7 @@ def _score_late_sites(server: Server, folder: RunFolder) -> None:
     decision = Decision(**{key.name: summary[key.name] for key in dataclasses.fields(Decision)})
     server.attendance.gather(server.exchange, names, 1, patient=True)
     probes = stored_probes(folder.bundle) if summary.get("probes") else {}
-    entries = server.score(Release(decision, probes), names, quorum=False)
+    entries = server.score(Release(decision, probes), names, quorum=False, folder=folder)
     scored = [name for name in names if entries[name]["reason"] != NO_REPLY]
     if not scored:
         raise UserError(f"No score came from {', '.join(names)}. The summary is unchanged.")

@@ -19,9 +19,11 @@ from fedwin.models.running import joined
 from fedwin.tasks import metrics
 from fedwin.tasks.base import Loss, Task
 from fedwin.tasks.decision import TEMPERATURES, Decision, Tuning, threshold_curve
+from fedwin.tasks.evidence import Counts, Curve, without_small
 from fedwin.tasks.scores import Columns, ScoreTable, group_means
 
 UNKNOWN = -1  # a target that neither the loss nor a metric counts
+MOST_IN_A_MATRIX = 30  # classes
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,21 @@ class ImageScores(ScoreTable):
 
     def class_counts(self) -> dict[str, dict[str, int]]:
         return {"": {name: int((self.targets == index).sum()) for name, index in self._recalls().items()}}
+
+    def counts(self, min_images: int = 1) -> Counts:
+        size, curves = len(self.classes), {}
+        totals = without_small(np.bincount(self.targets, minlength=size).tolist(), min_images)
+        for index in range(size) if size > 2 else [self.positive or 0]:
+            truth, called = self.targets == index, self.predicted == index
+            if totals[index] and (curve := Curve.of(truth, self.probabilities[:, index], called, min_images)):
+                curves[self.classes[index]] = curve
+        if curves and size == 2 and self.positive is None:  # other steps would cut across the first's
+            curves[self.classes[1]] = curves[self.classes[0]].mirrored()
+        matrix: list[list[int | None]] = []
+        for index in range(size if size <= MOST_IN_A_MATRIX else 0):
+            row = np.bincount(self.predicted[self.targets == index].astype(int), minlength=size).tolist()
+            matrix.append([None] * size if totals[index] is None else without_small(row, min_images))
+        return Counts(self.classes, False, curves, matrix)
 
     def mean_loss(self) -> float | None:
         return None if self.losses is None else float(self.losses[self.targets != UNKNOWN].mean())

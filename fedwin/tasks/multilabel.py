@@ -16,6 +16,7 @@ from fedwin.data.listing import some
 from fedwin.tasks.base import SEPARATOR, Loss
 from fedwin.tasks.classification import UNKNOWN, ImageScores, Labelling
 from fedwin.tasks.decision import Decision, Tuning, threshold_curve
+from fedwin.tasks.evidence import Counts
 from fedwin.tasks.metrics import Weights
 from fedwin.tasks.scores import Columns, Metric
 
@@ -44,6 +45,12 @@ class FindingScores(ImageScores):
 
     def class_counts(self) -> dict[str, dict[str, int]]:
         return {name: table.class_counts()[""] for name, _, table in self._findings()}
+
+    def counts(self, min_images: int = 1) -> Counts:
+        each = [table.counts(min_images) for _, _, table in self._findings()]
+        curves = {name: curve for counts in each for name, curve in counts.curves.items()}
+        matrix = [[*counts.matrix[1][::-1], *counts.matrix[0][::-1]] for counts in each]
+        return Counts(self.classes, True, curves, matrix)
 
     def reportable(self, min_images: int) -> Self:
         targets = Multilabel.reportable(self.targets, min_images)

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
+from fedwin.tasks.evidence import Counts
 from fedwin.tasks.metrics import Weights, mean_defined
 
 # Why a score is undefined. The set is closed, so that no free text leaves a hospital.
@@ -68,6 +69,10 @@ class ScoreTable(ABC):
     def class_counts(self) -> dict[str, dict[str, int]]:
         """The number of images behind each metric of one class: by part, or under "" if there are none."""
         return {}
+
+    def counts(self, min_images: int = 1) -> Counts:
+        """The counts behind curves and a confusion matrix, if it has any. None tells of fewer images."""
+        return Counts()
 
     def only(self, rows: np.ndarray) -> Self:
         def taken(value: Any) -> Any:

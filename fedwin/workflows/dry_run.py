@@ -15,12 +15,12 @@ from flwr.app import Context, Error, Message, RecordDict
 from fedwin import __version__
 from fedwin.clients.app import app as client_app
 from fedwin.clients.audit import read_audit
-from fedwin.clients.disclosure import check_settings
+from fedwin.clients.disclosure import STUDIES, check_settings
 from fedwin.clients.folder import BUDGET, LEDGER, ContextFolder, SiteFolder
 from fedwin.clients.policy import POLICY
 from fedwin.clients.setup import Setup
 from fedwin.configs.command_schema import NodeConfig, ServeConfig
-from fedwin.configs.plan import Plan
+from fedwin.configs.plan import Plan, study_digest
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig, TrainingKeys
 from fedwin.data import merge_classes, open_site
@@ -43,7 +43,7 @@ from fedwin.federation.secure.layout import Layout, as_tensor, as_tensors
 from fedwin.federation.secure.masks import Participant
 from fedwin.federation.secure.messages import FEWEST_SITES, SAFE_SITES, Masking
 from fedwin.federation.secure.names import Namer
-from fedwin.files import read_file
+from fedwin.files import check_format, read_file
 from fedwin.probes.model import layout_of
 from fedwin.probes.sums import sums_of
 from fedwin.runtime.grid import SimulationGrid
@@ -70,13 +70,17 @@ class DryRun:
 def dry_run(config: NodeConfig) -> DryRun:
     """The site trains for a round on its real images, in memory. Its folder stays as it is."""
     kit, setup, policy = open_node(config)
-    plan = _read_settings(config)
-    check_settings(plan, policy, trains="train" in policy.roles)
+    plans, digest = _read_settings(config)
+    plan, study = plans[0], [each.digest() for each in plans]
+    for each in plans:
+        check_settings(each, policy, trains="train" in policy.roles, study=study)
+    shown = [_server_settings(each) for each in plans if each.seed == plan.seed]  # seeds send the same kinds
     context = Context(0, 0, replace(setup, folder=None, dry_run=True).node_config(), RecordDict(), {})
     store = ContextFolder(context)
     for name in (POLICY, LEDGER, BUDGET):
         if content := SiteFolder(kit.folder).read(name):
             store.write(name, content)
+    store.write(f"{STUDIES}/{digest}", "\n".join(study).encode())
 
     site = open_site(plan.site_data(config.data), kit.name) if needs_data(policy) else None
     own, synthetic = (classes_at(site), site.synthetic) if site else ([], False)
@@ -93,16 +97,16 @@ def dry_run(config: NodeConfig) -> DryRun:
     level = server_log.level
     server_log.setLevel(logging.ERROR)  # it would tell of the invented sites
     try:
-        if "train" in policy.roles:
-            federation.run(_server_settings(plan), trains=True)
+        for settings in shown if "train" in policy.roles else ():
+            federation.run(settings, trains=True)
         training = read_audit(store)
         if {"evaluate", "predict"} & set(policy.roles):
-            federation.run(_server_settings(plan), trains=False)
+            federation.run(shown[0], trains=False)
     finally:
         server_log.setLevel(level)
     masks = any(entry["kind"] == protocol.KEYS for entry in training)
     unseen = read_audit(store)[len(training) :]
-    return DryRun(plan.digest(), training, unseen, masks and policy.min_summed_sites < SAFE_SITES)
+    return DryRun(digest, training, unseen, masks and policy.min_summed_sites < SAFE_SITES)
 
 
 class _Federation(Worker):
@@ -228,14 +232,20 @@ def _invented_sums(plan: Plan) -> torch.Tensor:
     return layout.flat(sums_of([(torch.randn(len(groups), sum(layout.widths)), groups)], layout))
 
 
-def _read_settings(config: NodeConfig) -> Plan:
-    """Those in the file `settings`, or else those that a server has by default for such images."""
+def _read_settings(config: NodeConfig) -> tuple[list[Plan], str]:
+    """The plans of the run or study in the file `settings`, or else the default one, and their hash."""
     if (file := config.settings) is None:
         keys = {"method": "fedwin"} if config.data.is_synthetic else {}
-        return Plan.of(compose_run(ServeConfig, {"dry_run": True, **keys}))
+        plan = Plan.of(compose_run(ServeConfig, {"dry_run": True, **keys}))
+        return [plan], plan.digest()
     content = read_file(Path(file).expanduser())
     try:
         values = json.loads(content)
     except ValueError as error:
         raise UserError(f"{file} is not JSON. Give what `fedwin.serve dry_run=true` printed.") from error
-    return Plan.from_dict(values, file)
+    if isinstance(values, dict) and isinstance(values.get("study"), list) and values["study"]:
+        check_format(values.get("format"), 1, file)
+        plans = [Plan.from_dict(each, file) for each in values["study"]]
+        return plans, study_digest(plans)
+    plan = Plan.from_dict(values, file)
+    return [plan], plan.digest()

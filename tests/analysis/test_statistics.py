@@ -18,6 +18,7 @@ from fedwin.store.image_scores import image_scores_text, read_image_scores
 from fedwin.tasks import Classification, Decision, Multilabel
 from fedwin.tasks.classification import ImageScores
 from fedwin.tasks.metrics import Weights, mean
+from fedwin.tasks.multilabel import FindingScores
 
 
 def binary(truth, chance, **columns):
@@ -220,7 +221,7 @@ def test_confusion_has_the_truth_in_rows():
 
     assert texts(binary([0, 0, 0, 1], [0.1, 0.9, 0.9, 0.9])) == [["1", "2"], ["0", "1"]]
     targets, said = np.array([[1], [1], [1], [0], [-1]]), np.array([[1], [0], [0], [0], [1]])
-    assert texts(ImageScores(["mass"], None, targets, said, said, {})) == [["1", "2", "0", "1"]]
+    assert texts(FindingScores(["mass"], None, targets, said, said, {})) == [["1", "2", "0", "1"]]
 
 
 def test_distances_are_in_deviations_of_the_pool():
