@@ -29,7 +29,11 @@ SHORT = (
     "data.synthetic.unseen=1 data.synthetic.min_images=30 data.synthetic.max_images=36"
 )
 NARROW = "model.args.widths=[8,8,12,12]"
-RUNS = {name: f"{NARROW} method={name}" for name in group_options("method") if name not in PROBING_METHODS}
+RUNS = {
+    name: f"{NARROW} method={name}"
+    for name in group_options("method")
+    if name not in (*PROBING_METHODS, "local")
+}
 RUNS |= {
     "secure": f"{NARROW} privacy.secure_aggregation=true",
     "pooled": f"{NARROW} pooled=true",

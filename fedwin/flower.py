@@ -62,6 +62,8 @@ class FedWin(Server):
         self._has_chosen_mode = "privacy.secure_aggregation" in _given_keys(arguments, keys)
         if self.config.patience or self.config.track:
             raise UserError("patience and track need fedwin's own loop, not Flower's. Use fedwin.serve.")
+        if self.config.trains_alone:
+            raise UserError("method=local has no common model for Flower's loop to return. Use fedwin.serve.")
         warn_of_ignored([(self.config.method, self.config.method_keys)])
 
     def start(

@@ -2,6 +2,7 @@
 
   python -m fedwin.study data.path=DIR methods=[fedavg,fedwin] seeds=[0,1,2] out=STUDY
   python -m fedwin.study ... methods=[fedavg,fedwin,pooled,deepall]     with the two references
+  python -m fedwin.study ... methods=[local,fedwin]                     what a site gains over training alone
   python -m fedwin.study ... protocol=train_on_one                      or protocol=fixed held_out=[a,b]
   python -m fedwin.study ... sweep.train.lr=[0.01,0.05]                 chosen on training sites
   python -m fedwin.study ... methods=[fedwin,plain] variants.plain="method=fedwin method.episodes.every=0"
@@ -44,7 +45,7 @@ def _study(config: StudyConfig) -> None:
 
     with show_progress():
         outcome = run_study(config)
-    print_study(outcome.tables["unseen_sites"], study_verdict(outcome.analysis), outcome.folder.path)
+    print_study(outcome.tables, study_verdict(outcome.analysis), outcome.folder.path)
     outcome.require_whole()
 
 

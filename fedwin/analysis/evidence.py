@@ -5,7 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from fedwin.analysis.intervals import BLANK, MOST_GROUPS, RESAMPLES, patient_draws, resampled_metrics
+from fedwin.analysis.intervals import (
+    BLANK,
+    MOST_GROUPS,
+    RESAMPLES,
+    Grouping,
+    patient_draws,
+    resampled_metrics,
+)
+from fedwin.configs.schema import GroupBy, columns_of
 from fedwin.data.labels import in_order, spellings
 from fedwin.tasks.evidence import Counts, Drawn, Evidence, Group, without_small
 from fedwin.tasks.metrics import BY_PATIENT
@@ -74,14 +82,21 @@ def sent_draws(
     }
 
 
-class SentGroups:
-    """The groups of one column that real sites sent, under one spelling of each."""
+class SentGroups(Grouping):
+    """The groups that real sites sent, under one spelling of each."""
 
-    def __init__(self, column: str, sites: Sequence[Evidence]) -> None:
-        self.column = column
-        self.group_of = spellings(name for site in sites for name in site.groups.get(column, {}))
-        self.names = sorted(in_order(set(self.group_of.values())), key=BLANK.__eq__)
+    def __init__(self, group_by: GroupBy, sites: Sequence[Evidence]) -> None:
+        self._spelt = {
+            column: spellings(name for site in sites for name in site.groups.get(column, {}))
+            for column in columns_of(group_by)
+        }
+        values = {column: in_order(set(spelt.values())) for column, spelt in self._spelt.items()}
+        super().__init__({column: sorted(own, key=BLANK.__eq__) for column, own in values.items()})
 
     def divide(self, site: Evidence) -> dict[str, Group]:
-        own = {self.group_of[name]: group for name, group in site.groups.get(self.column, {}).items()}
+        own = {
+            self.name(column, spelt[value]): group
+            for column, spelt in self._spelt.items()
+            for value, group in site.groups.get(column, {}).items()
+        }
         return {name: own[name] for name in self.names if name in own}

@@ -1,15 +1,17 @@
-"""Bootstrap intervals of a site's metrics, over all its patients and by group."""
+"""Bootstrap intervals of a site's metrics, whole and by group, and the p-values of differences."""
 
 import functools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import combinations, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from fedwin.configs.schema import GroupBy, columns_of
 from fedwin.data.labels import in_order, spellings
 from fedwin.errors import UserError
 from fedwin.seeding import derive_seed
@@ -38,6 +40,7 @@ class Estimate:
     sd: float | None = None
     seeds: int = 0
     ranks: bool = True  # False for a difference from which nothing may be concluded
+    p: float | None = None  # of a difference: two-sided, against its being zero
 
     @property
     def sign(self) -> int:
@@ -47,19 +50,29 @@ class Estimate:
         return int(self.low > 1e-12) - int(self.high < -1e-12)
 
 
+UNDEFINED = Estimate()
+
+
 def resampled_metrics(
-    table: ScoreTable, site: str = "", resamples: int = RESAMPLES, seed: int = 0, only: str | None = None
+    table: ScoreTable,
+    site: str = "",
+    resamples: int = RESAMPLES,
+    seed: int = 0,
+    only: str | None = None,
+    rows: np.ndarray | None = None,
 ) -> dict[str, np.ndarray]:
     """Each metric, or `only` one, as [1 + resamples]: on the images, then on each resample of the patients.
 
     NaN is undefined. The resamples depend only on `site`, `seed` and the number of patients, so methods
-    share them.
+    share them. So do groups: with `rows`, the metrics are of these images in the whole site's resamples.
     """
     patients = table.patients()
     count = int(patients.max(initial=-1)) + 1
+    if rows is not None:
+        table, patients = table.only(rows), patients[rows]
     blocks = [table.measure(Weights(patients, each), only) for each in _counts(site, seed, count, resamples)]
     metrics = {name: np.concatenate([block[name] for block in blocks]) for name in blocks[0]}
-    if count < FEWEST_PATIENTS:
+    if len(set(patients)) < FEWEST_PATIENTS:
         for values in metrics.values():
             values[1:] = np.nan
     return metrics
@@ -78,7 +91,11 @@ def estimates_of(
     table: ScoreTable, site: str, resamples: int = RESAMPLES, seed: int = 0
 ) -> dict[str, Estimate]:
     """Every metric with its interval, by the names in `Scores.metrics`."""
-    metrics = resampled_metrics(table, site, resamples, seed)
+    return estimates_from(resampled_metrics(table, site, resamples, seed))
+
+
+def estimates_from(metrics: Mapping[str, np.ndarray]) -> dict[str, Estimate]:
+    """The same from what `resampled_metrics` gives."""
     return {name: estimate({0: values}, bounded=True, most=largest(name)) for name, values in metrics.items()}
 
 
@@ -89,13 +106,15 @@ def patient_estimate(
     return {name: estimate({0: values}, bounded=True) for name, values in draws.items()}
 
 
-def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0) -> Estimate:
+def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0, among: int = 1) -> Estimate:
     """The mean over seeds, and the percentile interval of its resamples plus the seeds' Student-t error.
 
     With one seed that is the plain percentile bootstrap; where resampling changes nothing, it is the
     t interval over seeds. `bounded` is for a score: its interval stays within 0 and `most`, and is withheld
     if it has no width, as when every image is right, because that would claim certainty. Any other
-    interval, such as that of two scores' difference, stays within `most` either side of 0.
+    interval, such as that of two scores' difference, stays within `most` either side of 0, and has the
+    p-value at which it would just reach 0. For a quantity picked from `among` several, both have Bonferroni's
+    correction.
     """
     rows = np.array([values for values in draws.values() if np.isfinite(values[0])])
     if not len(rows):
@@ -107,11 +126,61 @@ def estimate(draws: Draws, *, bounded: bool = False, most: float = 1.0) -> Estim
     defined = replicates[np.isfinite(replicates)]
     if len(defined) <= 0.975 * len(replicates):  # the undefined ones could fill a tail
         return Estimate(value, sd=sd, seeds=len(rows))
-    ends = np.quantile(defined, [0.025, 0.975], method="hazen")
+    ends = np.quantile(defined, [0.025 / among, 1 - 0.025 / among], method="hazen")
     low, high = ends.clip(0 if bounded else -most, most).tolist()
     if bounded and high - low < 1e-12:
         return Estimate(value, sd=sd, seeds=len(rows))
-    return Estimate(value, low, high, sd, len(rows))
+    beyond = min((defined <= 1e-12).sum(), (defined >= -1e-12).sum())
+    p = min(2 * among * float(beyond + 1) / (len(defined) + 1), 1.0)
+    return Estimate(value, low, high, sd, len(rows), p=None if bounded else p)
+
+
+def holm(differences: Sequence[Estimate]) -> list[float | None]:
+    """Their p-values with Holm's correction. One that has none, or does not rank, is not counted."""
+    tested = sorted(
+        (one.p, place) for place, one in enumerate(differences) if one.p is not None and one.ranks
+    )
+    corrected: list[float | None] = [None] * len(differences)
+    floor = 0.0
+    for rank, (p, place) in enumerate(tested):
+        corrected[place] = floor = min(max(floor, p * (len(tested) - rank)), 1.0)
+    return corrected
+
+
+def predictive_values(sensitivity: Draws, specificity: Draws, prevalence: float) -> tuple[Draws, Draws]:
+    """The positive and the negative predictive value by Bayes' rule. That of an answer never given is NaN."""
+    positive, negative = {}, {}
+    for seed in _shared_seeds([sensitivity, specificity]):
+        found, cleared = sensitivity[seed] * prevalence, specificity[seed] * (1 - prevalence)
+        missed, alarmed = (1 - sensitivity[seed]) * prevalence, (1 - specificity[seed]) * (1 - prevalence)
+        with np.errstate(invalid="ignore"):
+            positive[seed], negative[seed] = found / (found + alarmed), cleared / (cleared + missed)
+    return positive, negative
+
+
+class Gap(NamedTuple):
+    """The two groups whose scores lie furthest apart, and the difference."""
+
+    higher: str = ""
+    lower: str = ""
+    size: Estimate = UNDEFINED
+
+
+def widest_gap(sites: Sequence[Mapping[str, Draws]], most: float = 1.0) -> Gap:
+    """Compare each two groups within the sites that have both, so that no site's ease passes for a gap.
+
+    Only pairs that have an interval count. It allows for the widest having been picked from among them.
+    """
+    pairs = {}
+    for one, other in combinations(dict.fromkeys(name for site in sites for name in site), 2):
+        draws = mean_of([difference(s[one], s[other]) for s in sites if s.get(one) and s.get(other)])
+        if (found := estimate(draws)).value is not None and found.low is not None:
+            names = (one, other) if found.value >= 0 else (other, one)
+            pairs[names] = abs(found.value), draws if found.value >= 0 else {s: -d for s, d in draws.items()}
+    if not pairs:
+        return Gap()
+    names = max(pairs, key=lambda names: pairs[names][0])
+    return Gap(*names, estimate(pairs[names][1], most=most, among=len(pairs)))
 
 
 def mean_of(parts: Sequence[Draws]) -> Draws:
@@ -162,20 +231,61 @@ def _student(freedom: int, count: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(stdtrit(freedom, (np.arange(count) + 0.5) / count))
 
 
-def check_column(group_by: str | None, columns: Iterable[str]) -> None:
+def check_column(group_by: GroupBy, columns: Iterable[str]) -> None:
     """`columns` are those of every site together."""
     usable = [name for name in dict.fromkeys(columns) if name not in _IDENTIFYING]
-    if group_by in _IDENTIFYING:
-        raise UserError(f"group_by={group_by} would identify patients. Choose from {', '.join(usable)}.")
-    if group_by is not None and group_by not in usable:
-        raise UserError(f"group_by={group_by} is not a column of the data. Choose from {', '.join(usable)}.")
+    for name in columns_of(group_by):
+        if name in _IDENTIFYING:
+            raise UserError(f"group_by={name} would identify patients. Choose from {', '.join(usable)}.")
+        if name not in usable:
+            raise UserError(f"group_by={name} is not a column of the data. Choose from {', '.join(usable)}.")
 
 
-class Groups:
+class Grouping:
+    """The groups of one or more columns. With several, a group's name starts with its column's."""
+
+    def __init__(self, values: Mapping[str, Sequence[str]]) -> None:
+        self._values, self.column = values, " and ".join(values)
+        self.names = [self.name(column, value) for column in values for value in values[column]]
+
+    def name(self, column: str, value: str) -> str:
+        return f"{column}: {value}" if len(self._values) > 1 else value
+
+    def gaps(self, sites: Sequence[Mapping[str, Draws]], most: float = 1.0) -> dict[str, Gap]:
+        """Each column's widest gap, from each site's scores by group. Blanks are no group of patients."""
+        found = {}
+        for column, values in self._values.items():
+            names = {value: self.name(column, value) for value in values if value != BLANK}
+            own = [{value: site.get(name, {}) for value, name in names.items()} for site in sites]
+            found[column] = widest_gap(own, most)
+        return found
+
+
+class Groups(Grouping):
+    """The groups that the sites' per-image scores fall into."""
+
+    def __init__(self, group_by: GroupBy, sites: Sequence[ScoreTable]) -> None:
+        check_column(group_by, (name for site in sites for name in site.columns))
+        self._columns = {name: _Column(name, sites) for name in columns_of(group_by)}
+        super().__init__({name: column.names for name, column in self._columns.items()})
+
+    def rows(self, scores: ScoreTable) -> dict[str, np.ndarray]:
+        """The rows of each group that has images here."""
+        return {
+            self.name(name, value): rows
+            for name, column in self._columns.items()
+            for value, rows in column.rows(scores).items()
+        }
+
+    def divide(self, scores: ScoreTable) -> dict[str, ScoreTable]:
+        """The groups that have images here."""
+        return {name: scores.only(rows) for name, rows in self.rows(scores).items()}
+
+
+class _Column:
     """Each value is a group. Too many become quartiles if they are numbers, or else the commonest stay."""
 
     def __init__(self, column: str, sites: Sequence[ScoreTable]) -> None:
-        check_column(column, (name for site in sites for name in site.columns))
         self.column = column
         values = [value for site in sites for value in self._values(site)]
         filled = [value for value in values if value.strip()]
@@ -186,10 +296,9 @@ class Groups:
         if len(filled) < len(values):
             self.names.append(BLANK)
 
-    def divide(self, scores: ScoreTable) -> dict[str, ScoreTable]:
-        """The groups that have images here."""
+    def rows(self, scores: ScoreTable) -> dict[str, np.ndarray]:
         groups = np.array([self.group_of.get(value, BLANK) for value in self._values(scores)], dtype=object)
-        return {name: scores.only(groups == name) for name in self.names if name in groups}
+        return {name: np.flatnonzero(groups == name) for name in self.names if name in groups}
 
     def _values(self, scores: ScoreTable) -> Iterable[str]:
         return scores.columns.get(self.column, [""] * len(scores))

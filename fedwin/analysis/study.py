@@ -21,8 +21,10 @@ from fedwin.analysis.intervals import (
     resampled_metrics,
 )
 from fedwin.configs.plan import Plan
+from fedwin.configs.schema import GroupBy
 from fedwin.store.image_scores import read_evidence, read_image_scores, scores_path
 from fedwin.store.study_folder import (
+    ALONE,
     DEEPALL,
     MANY_IMAGES,
     POOLED,
@@ -69,12 +71,15 @@ class Analysis:
         candidates: list[Candidate],
         compare_to: str,
         resamples: int,
-        group_by: str | None,
+        group_by: GroupBy,
+        prevalence: float | None = None,
     ) -> None:
         self.design, self.candidates, self.resamples = design, candidates, resamples
         self.runs = chosen_runs(candidates)
-        self.methods = sorted(design.arms, key=lambda name: _KINDS.index(design.arms[name].kind))
-        self.reference = compare_to if compare_to in design.arms and len(design.arms) > 1 else None
+        self.prevalence = prevalence
+        self.baselines = [name for name, arm in design.arms.items() if arm.kind == ALONE]
+        self.methods = [name for kind in _KINDS for name, arm in design.arms.items() if arm.kind == kind]
+        self.reference = compare_to if compare_to in self.methods and len(self.methods) > 1 else None
         faults = {name: _fault([run for run in self.runs if run.job.method == name]) for name in self.methods}
         self.unranked = {name: fault for name, fault in faults.items() if fault}  # each with the reason
         self.deepall = DEEPALL if DEEPALL in design.arms else None
@@ -90,7 +95,7 @@ class Analysis:
                     images = read_image_scores(path, task, least) if path.is_file() else None
                     self.scored.append(Scored(run, site, images, read_evidence(run.folder, site)))
         self.positive_class = " or ".join(sorted(filter(None, positives))) or None
-        self.groups = self._groups(group_by) if group_by else None
+        self.groups = self._groups(group_by) if group_by and self.scored else None
         self._draws: dict[str, dict[tuple[str, Place], Draws]] = defaultdict(lambda: defaultdict(dict))
         self._resample()
 
@@ -152,12 +157,12 @@ class Analysis:
         ratio = estimate(mean_of([over(part) for part in self._parts("auc", None)]), most=math.inf)
         return ratio if ratio.low is None else replace(ratio, low=max(ratio.low, 0.0))
 
-    def _groups(self, column: str) -> Groups | SentGroups | None:
+    def _groups(self, group_by: GroupBy) -> Groups | SentGroups | None:
         if tables := [one.images for one in self.scored if one.images]:
-            return Groups(column, tables)
-        groups = SentGroups(column, [one.sent for one in self.scored if one.sent])
+            return Groups(group_by, tables)
+        groups = SentGroups(group_by, [one.sent for one in self.scored if one.sent])
         if not groups.names:
-            logger.warning(f"There is no table by {column}: no site sent such groups when it was scored.")
+            logger.warning(f"There is no table by {group_by}: no site sent such groups when it was scored.")
         return groups if groups.names else None
 
     def _at(self, method: str, metric: str, place: Place) -> Draws:
@@ -182,21 +187,33 @@ class Analysis:
                 for name, group in self.groups.divide(one.sent).items():
                     self._keep(one, {f"group/{name}": group.score.values(self.resamples)})
         parts = [
-            (one, name, part)
+            (one, name, rows)
             for one in ordered
             if isinstance(self.groups, Groups) and one.images and not one.run.deepall
-            for name, part in self.groups.divide(one.images).items()
-            if len(part) >= least
+            for name, rows in self.groups.rows(one.images).items()
+            if len(rows) >= least
         ]
-        for one, name, part in sorted(parts, key=lambda item: (item[0].site, item[1])):
-            draws = resampled_metrics(part, one.site, self.resamples, only=self.metric)
+        for one, name, rows in parts:
+            assert one.images
+            draws = resampled_metrics(one.images, one.site, self.resamples, only=self.metric, rows=rows)
             self._keep(one, {f"group/{name}": draws[self.metric]})
 
     def _keep(self, one: Scored, metrics: dict[str, np.ndarray]) -> None:
         for name, values in metrics.items():
             if np.isfinite(values[0]) and (
                 "/" not in name
-                or name.startswith(("auc/", "dice/", "hd95/", "hd95_mm/", "recall/", "group/"))
+                or name.startswith(
+                    (
+                        "auc/",
+                        "dice/",
+                        "hd95/",
+                        "hd95_mm/",
+                        "recall/",
+                        "group/",
+                        "sensitivity/",
+                        "specificity/",
+                    )
+                )
             ):
                 self._draws[name][one.run.job.method, (one.run.fold, one.site)][one.run.job.seed] = values
 

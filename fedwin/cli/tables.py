@@ -36,13 +36,26 @@ def print_run(summary: dict[str, Any], folder: Path) -> None:
     )
     if positive := summary.get("positive_class"):
         console.print(f"The positive class is {positive}.")
-    console.print(f"Model:  {folder / 'model'}")
+    model = "each site has its own, under models/ in its folder" if summary.get("alone") else folder / "model"
+    console.print(f"Model:  {model}")
     if (plot := folder / "learning_curve.png").is_file():
         console.print(f"Plot:   {plot}")
     console.print(f"Report: {folder / 'report.html'}")
 
 
-def print_study(scores: Table, verdict: list[str], folder: Path) -> None:
+def print_study(tables: dict[str, Table], verdict: list[str], folder: Path) -> None:
+    if "unseen_sites" in tables:
+        _print_ranking(tables["unseen_sites"], verdict)
+    if gain := tables.get("gain"):
+        fitting = gain.cells.columns.intersection(["baseline", "site", "method", "gain"], sort=False)
+        print_table(replace(gain, cells=gain.cells[fitting]) if "gain" in fitting else gain)
+    console.print(f"Report: {folder / 'report.html'}\nTables: {folder / 'tables'}")
+    if "unseen_sites" in tables:
+        console.print(f"Plots:  {folder / 'figures'}")
+    console.print(f"Runs:   {folder / 'results.csv'}")
+
+
+def _print_ranking(scores: Table, verdict: list[str]) -> None:
     """Print the verdict and the main table, less the columns of sites and seeds, which would not fit."""
     fitting = [index for index, cell in enumerate(scores.cells.iloc[0]) if not isinstance(cell, Brief | int)]
     cells = scores.cells.iloc[:, fitting[:3]].copy()
@@ -53,9 +66,6 @@ def print_study(scores: Table, verdict: list[str], folder: Path) -> None:
     if any(cells.index):
         console.print("* pools images, or needs many from the unseen site, or is not ranked.")
     console.print(scores.note, soft_wrap=False)
-    console.print(f"Report: {folder / 'report.html'}\nTables: {folder / 'tables'}")
-    console.print(f"Plots:  {folder / 'figures'}")
-    console.print(f"Runs:   {folder / 'results.csv'}")
 
 
 def _by_hospital(summary: dict[str, Any]) -> Table:
@@ -72,7 +82,9 @@ def _by_hospital(summary: dict[str, Any]) -> Table:
     if any(site.get("patient_score") is not None for site in summary["sites"].values()):
         headings += ["patients", f"{label} by patient"]
     data = " on synthetic data" if summary["synthetic"] else ""
-    kept = f", round {summary['selected_round']}" if summary["selected_round"] else ""
+    kept = (
+        f", round {summary['selected_round']}" if summary["selected_round"] and "alone" not in summary else ""
+    )
     rows, roles = [row[: len(headings)] for row in rows], [str(row[1]) for row in rows]
     return Table.of(f"{summary['method']}{data}{kept}", headings, rows, sections=roles)
 

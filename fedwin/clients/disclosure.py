@@ -11,6 +11,7 @@ from dataclasses import replace
 from datetime import UTC, date, datetime
 from typing import Any
 
+from fedwin.clients import alone
 from fedwin.clients.client import Client, Refusal
 from fedwin.clients.handlers import HANDLERS, Handler, other_classes
 from fedwin.clients.policy import Policy
@@ -73,7 +74,7 @@ class Disclosure:
     def answer(self, handler: Handler | None = None) -> Packet[Any]:
         """Run the request's handler, or this one, and return what may leave, whatever it put in its reply."""
         client, policy = self.client, self.policy
-        reply = (handler or HANDLERS[client.kind])(client)
+        reply = (alone.answer if client.plan.trains_alone else handler or HANDLERS[client.kind])(client)
         header = reply.header
         names = {name for tensors in (reply.weights, *reply.terms.values()) for name in tensors}
         if names and names & client.learner.roles.private:

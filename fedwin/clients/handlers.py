@@ -175,7 +175,7 @@ def _validation_loss(client: Client) -> float | None:
 def score(client: Client) -> Packet[Evaluation]:
     """Score the final model. An unseen site keeps it, scores it or both, as its policy's roles say."""
     if client.request.unseen and "predict" in client.policy.roles:
-        _keep_bundle(client)
+        keep_bundle(client)
     if client.request.unseen and "evaluate" not in client.policy.roles:
         nothing = {client.setup.name: protocol.SiteEvaluation()}
         return Packet(Evaluation(nonce=client.request.nonce, sites=nothing))
@@ -185,7 +185,7 @@ def score(client: Client) -> Packet[Evaluation]:
     return evaluation.score(client)
 
 
-def _keep_bundle(client: Client) -> None:
+def keep_bundle(client: Client) -> None:
     request, setup = client.request, client.setup
     if setup.folder is not None:
         client.learner.load(client.weights)  # which checks that they fit

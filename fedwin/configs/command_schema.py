@@ -12,7 +12,7 @@ from pydantic import Field
 
 from fedwin.configs.data_schema import BitDepth, DataConfig, Frame, Patch, Window
 from fedwin.configs.plan import PLUG_IN_KINDS
-from fedwin.configs.schema import DataKeys, PrivacyConfig, RunConfig
+from fedwin.configs.schema import DataKeys, GroupBy, Prevalence, PrivacyConfig, RunConfig
 from fedwin.configs.typed import Count, Device, Keys, Natural, NonNegative, Number, Positive, Threads, Whole
 from fedwin.trees import flatten
 
@@ -297,8 +297,10 @@ class EvaluateConfig(RunningKeys):
     """Also write the refitted bundle `out/model`."""
     sensitivity: Annotated[Number, Field(ge=0.01, le=1)] | None = None
     """With `refit`, the sensitivity that the threshold must reach. Unset, best balanced accuracy."""
-    group_by: str | None = None
-    """Break the report down by this column of the manifest."""
+    group_by: GroupBy = None
+    """Break the report down by this column of the manifest, or by each of a [list]."""
+    prevalence: Prevalence | None = None
+    """Report predictive values where this share of patients is positive, such as 0.02."""
     example_images: Annotated[Whole, Field(ge=0, le=100)] = 0
     """Show this many of the worst errors in the report."""
     min_images: Count = 10

@@ -24,7 +24,13 @@ UNSET = "not set"
 # They change where a run is computed, or how long it waits, and not what it learns from the same replies.
 FREE_KEYS = {"out", "resume", "device", "workers", "runtime", "deadline", "min_sites", "config_dir"}
 FREE_KEYS |= {"train.graph", "probe.pretrained", "data.decode_threads"}
-FREE_KEYS |= {"group_by", "example_images", "evaluate_on", "track"}  # these change only the reports
+FREE_KEYS |= {
+    "group_by",
+    "prevalence",
+    "example_images",
+    "evaluate_on",
+    "track",
+}  # these change only the reports
 
 
 class Change(NamedTuple):
@@ -131,7 +137,8 @@ def compose_study(schema: type[StudyConfig], values: Tree) -> StudyConfig:
     if values.get("resume"):
         stored = read_study(_resumed_folder(values, "study"))["given"]
         if values.get("report_only"):  # it reports on all that the folder holds, unless told otherwise
-            stored = {key: stored[key] for key in stored.keys() & {"compare_to", "group_by", "resamples"}}
+            kept = stored.keys() & {"compare_to", "group_by", "prevalence", "resamples"}
+            stored = {key: stored[key] for key in kept}
         values = stored | values | {"out": values["resume"]}
     values.pop("resume", None)
     if "${seed}" in str(values):

@@ -41,6 +41,13 @@ Means = Annotated[list[Number], Field(min_length=3, max_length=3), must_be("thre
 Deviations = Annotated[list[Positive], Field(min_length=3, max_length=3), must_be("three numbers above 0")]
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$"), must_be("64 hexadecimal digits")]
 Decoder = Literal["unet", "unetplusplus", "fpn", "deeplabv3plus", "manet", "linknet", "segformer", "upernet"]
+GroupBy = Annotated[str | list[str] | None, must_be("a column's name, or a [list] of them")]
+Prevalence = Annotated[Number, Field(gt=0, lt=1), must_be("a share between 0 and 1, such as 0.02 for 2%")]
+
+
+def columns_of(group_by: GroupBy) -> list[str]:
+    """The columns that `group_by` names, each once."""
+    return [group_by] if isinstance(group_by, str) else list(dict.fromkeys(group_by or []))
 
 
 @dataclass
@@ -385,6 +392,11 @@ class TrainingKeys(DataKeys):
         """Whether a network is trained, as it is by every method but `probe`."""
         return self.method.name != "probe" or bool(self.method._target_)
 
+    @property
+    def trains_alone(self) -> bool:
+        """Whether each site trains a model of its own, so that the run has no common one."""
+        return self.method.name == "local" and not self.method._target_
+
     def conflicts(self) -> Iterator[str]:
         if self.method.name in PROBING_METHODS and not self.probe.enabled:
             yield f"method={self.method.name} needs probe.enabled=true; method=fedwin has no probes"
@@ -458,8 +470,10 @@ class RunConfig(TrainingKeys):
     workers: Annotated[Count | Literal["auto"], must_be("auto or at least 1")] = "auto"
     """Hospitals, or a study's runs, at once: a core each, or one a GPU. It changes no result."""
     runtime: RuntimeConfig = field(default_factory=RuntimeConfig)
-    group_by: str | None = None
-    """Break the report down by this column of the manifest."""
+    group_by: GroupBy = None
+    """Break the report down by this column of the manifest, or by each of a [list]."""
+    prevalence: Prevalence | None = None
+    """Report predictive values where this share of patients is positive, such as 0.02."""
     example_images: Annotated[Whole, Field(ge=0, le=100)] = 0
     """Show this many of the worst errors at each site in the report, with their paths."""
     evaluate_on: str | None = None

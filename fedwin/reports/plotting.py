@@ -19,12 +19,12 @@ from matplotlib.ticker import MaxNLocator
 
 from fedwin.files import write_atomically
 from fedwin.reports import COLOURS
-from fedwin.tasks.metrics import label_of
 
 INK, GREY = "#1c2430", "#8a93a0"
 FOR_PRINT = ("svg", "pdf")
 MOST_PANELS, MOST_NAMES = 12, 16  # in a figure, and in its legend
 _DASHES = ("-", "--", ":", "-.")
+_RING: Any = {"markerfacecolor": "white", "markeredgewidth": 1.5, "zorder": 3, "clip_on": False}
 _STAMPS = {"png": ["Software"], "svg": ["Date", "Creator"], "pdf": ["CreationDate", "Creator", "Producer"]}
 _STYLE: Any = {
     "text.parse_math": False,  # a site called $x$ is text
@@ -45,7 +45,6 @@ _STYLE: Any = {
     "legend.frameon": False,
     "legend.fontsize": 8,
 }
-RATES = np.linspace(0, 1, 201)  # the false positive rates at which an ROC curve is given
 
 Styles = dict[str, dict[str, Any]]  # the keywords of a line, by its name in the legend
 
@@ -61,6 +60,16 @@ class Panel:
     limits: tuple[float, float] | None = None
     by_site: bool = False  # also draws a thin line for each value of the index's second level
     mark: tuple[str, int] | None = None  # the name and the x of a vertical line
+
+
+@dataclass(frozen=True)
+class Curve:
+    """A line within the unit square. `ring` is a point to mark beside it."""
+
+    x: np.ndarray
+    y: np.ndarray
+    ring: tuple[float, float] | None = None
+    marker: str = ""  # of each of its points
 
 
 @contextmanager
@@ -151,8 +160,12 @@ def line_figure(
 
 
 @plot_style()
-def roc_figure(
-    panels: Mapping[str, Mapping[str, np.ndarray]], positive: str | None, files: Sequence[Path] = ()
+def square_figure(
+    panels: Mapping[str, Mapping[str, Curve]],
+    xlabel: str,
+    ylabel: str,
+    files: Sequence[Path] = (),
+    diagonal: bool = True,
 ) -> str | None:
     """Publish a square for each panel that has a curve. A name has one colour throughout."""
     drawn = [(title, curves) for title, curves in panels.items() if curves][:MOST_PANELS]
@@ -161,14 +174,15 @@ def roc_figure(
     styles = _line_styles([name for _, curves in drawn for name in curves])
     across = min(len(drawn), 4 if len(drawn) % 3 else 3)
     down, side = math.ceil(len(drawn) / across), 2.3 if across > 2 else 3.1
-    xlabel = "1 - specificity" if positive else "false positive rate"
-    ylabel = label_of("sensitivity", shortened(positive)) if positive else "recall"
     figure = Figure(figsize=(side * across + 1.7, side * down + 0.3), layout="constrained")
     for index, (title, curves) in enumerate(drawn):
-        axes = figure.add_subplot(down, across, index + 1, xlim=(-0.02, 1), ylim=(0, 1.02))
-        axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, linestyle=":")
+        axes = figure.add_subplot(down, across, index + 1, xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+        if diagonal:
+            axes.plot([0, 1], [0, 1], color=GREY, linewidth=0.6, linestyle=":")
         for name, curve in curves.items():
-            axes.plot(np.r_[0, RATES], np.r_[0, curve], linewidth=1.4, **styles[name])
+            axes.plot(curve.x, curve.y, linewidth=1.4, marker=curve.marker, **styles[name])
+            if curve.ring:
+                axes.plot(*curve.ring, "o", color=styles[name]["color"], **_RING)
         axes.set(title=shortened(title), xticks=[0, 0.5, 1], yticks=[0, 0.5, 1], xlabel=xlabel)
         axes.set_ylabel("" if index % across else ylabel)
     legend(figure, styles)

@@ -9,12 +9,19 @@ import numpy as np
 import pandas as pd
 
 from fedwin.analysis.evidence import SentGroups, sent_draws
-from fedwin.analysis.intervals import RESAMPLES, Estimate, Groups, estimate, estimates_of, patient_estimate
+from fedwin.analysis.intervals import (
+    RESAMPLES,
+    Estimate,
+    Groups,
+    estimates_from,
+    patient_estimate,
+    resampled_metrics,
+)
 from fedwin.configs.plan import Plan
-from fedwin.configs.schema import RunConfig
-from fedwin.reports import sections
+from fedwin.configs.schema import GroupBy, RunConfig
+from fedwin.reports import curves, sections
 from fedwin.reports.page import Example, Page, Section
-from fedwin.reports.plotting import MOST_PANELS, Panel, line_figure, roc_figure
+from fedwin.reports.plotting import MOST_PANELS, Panel, line_figure
 from fedwin.reports.table import Table
 from fedwin.store.bundle.metadata import EPISODES_NOTE, ProbesRecord
 from fedwin.store.image_scores import read_evidence, read_image_scores, scores_path, withheld_scores
@@ -42,7 +49,9 @@ AGGREGATES_ONLY = (
 Metrics = dict[str, Estimate]
 
 
-def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_images: int = 0) -> None:
+def write_run_report(
+    folder: RunFolder, *, group_by: GroupBy = None, prevalence: float | None = None, example_images: int = 0
+) -> None:
     """Write a finished run's `report.html` and `learning_curve.png`.
 
     A simulated site's per-image scores are at hand, and a real one has sent evidence in their place.
@@ -56,9 +65,11 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
         if site["metrics"] and folder.roster().simulated and (path := scores_path(folder, name)).is_file()
     }
     sent = {name: evidence for name in sites if (evidence := read_evidence(folder, name))}
-    metrics = {name: _estimates(name, sites[name], scores.get(name), task) for name in sites}
-    for name, evidence in sent.items():
-        metrics[name] |= _intervals(sent_draws(sites[name], evidence))
+    draws = {
+        name: resampled_metrics(scores[name], name) if scores.get(name) else sent_draws(site, sent.get(name))
+        for name, site in sites.items()
+    }
+    metrics = {name: _estimates(name, sites[name], draws[name], scores.get(name), task) for name in sites}
     tallies = {name: evidence.counts for name, evidence in sent.items()}
     tallies = {name: tallies[name] for name in tallies if sites[name]["role"] == "unseen"} or tallies
     unseen = {name: scores[name] for name in scores if sites[name]["role"] == "unseen"}
@@ -75,7 +86,8 @@ def write_run_report(folder: RunFolder, *, group_by: str | None = None, example_
     content = [
         _metrics_table("Scores by site", "site", rows, task),
         _parts_table({name: metrics[name] for name in unseen or tallies or sites}, task),
-        _groups_table(group_by, scores, task) or _sent_groups_table(group_by, sent, task),
+        _predictive_values(prevalence, draws),
+        *(_group_tables(group_by, scores, task) or _sent_group_tables(group_by, sent, task)),
         *_probe_tables(summary.get("probes"), LABELS[task.metric]),
         Section(text="" if scores else AGGREGATES_ONLY),
         _learning_curves(history, summary, folder.path / "learning_curve.png")
@@ -111,7 +123,8 @@ def write_site_report(
     site: str,
     facts: Mapping[str, object] | None = None,
     notes: Sequence[str] = (),
-    group_by: str | None = None,
+    group_by: GroupBy = None,
+    prevalence: float | None = None,
     seed: int = 0,
     examples: list[Example] | None = None,
 ) -> None:
@@ -119,12 +132,14 @@ def write_site_report(
 
     `facts` are listed at the top and `notes` shown as warnings. `seed` draws the bootstrap's resamples.
     """
-    metrics = estimates_of(found, site, seed=seed) | patient_estimate(found, task.metric, site, seed=seed)
+    draws = resampled_metrics(found, site, seed=seed)
+    metrics = estimates_from(draws) | patient_estimate(found, task.metric, site, seed=seed)
     patients = {"patients": len(set(found.patients()))} if any(found.columns.get("patient", [])) else {}
     content = [
         _metrics_table("Metrics", "site", [("", site, len(found), metrics)], task),
         _parts_table({site: metrics}, task),
-        _groups_table(group_by, {site: found}, task, seed),
+        _predictive_values(prevalence, {site: draws}),
+        *_group_tables(group_by, {site: found}, task, seed),
         *_errors({site: found}, task),
         sections.examples_section({} if examples is None else {site: examples}, synthetic=False),
     ]
@@ -133,9 +148,11 @@ def write_site_report(
     Page(f"The model at {site}", facts, content, notes, headline=headline).write(out)
 
 
-def _estimates(site: str, entry: dict[str, Any], scores: ScoreTable | None, task: Task) -> Metrics:
+def _estimates(
+    site: str, entry: dict[str, Any], draws: Mapping[str, np.ndarray], scores: ScoreTable | None, task: Task
+) -> Metrics:
     """Return the summary's own figures, with intervals where there are per-image scores."""
-    found, stated = estimates_of(scores, site) if scores else {}, dict(entry["metrics"])
+    found, stated = estimates_from(draws), dict(entry["metrics"])
     if entry.get("patient_score") is not None:
         stated[BY_PATIENT] = entry["patient_score"]
         found |= patient_estimate(scores, task.metric, site) if scores else {}
@@ -145,20 +162,19 @@ def _estimates(site: str, entry: dict[str, Any], scores: ScoreTable | None, task
     }
 
 
-def _intervals(draws: Mapping[str, np.ndarray]) -> Metrics:
-    return {name: estimate({0: values}, bounded=True, most=largest(name)) for name, values in draws.items()}
-
-
-def _sent_groups_table(column: str | None, sites: Mapping[str, Evidence], task: Task) -> Table | None:
-    if not column:
-        return None
-    groups = SentGroups(column, list(sites.values()))
-    rows = [
-        (site, name, group.images, _intervals({task.metric: group.score.values(RESAMPLES)}))
-        for site, evidence in sites.items()
-        for name, group in groups.divide(evidence).items()
-    ]
-    return _metrics_table(f"By {column}", column, rows, task) if rows else None
+def _sent_group_tables(group_by: GroupBy, sites: Mapping[str, Evidence], task: Task) -> list[Table]:
+    """As `_group_tables`, for real sites, which send the headline metric alone."""
+    groups, rows, gaps = SentGroups(group_by, list(sites.values())), [], []
+    for site, evidence in sites.items():
+        scored = {}
+        for name, group in groups.divide(evidence).items():
+            scored[name] = {0: group.score.values(RESAMPLES)}
+            rows.append((site, name, group.images, estimates_from({task.metric: scored[name][0]})))
+        gaps += [(site, *item) for item in groups.gaps([scored], largest(task.metric)).items()]
+    if not rows:
+        return []
+    table = _metrics_table(f"By {groups.column}", groups.column, rows, task)
+    return [table, sections.gaps_table(task.metric, "site", gaps)]
 
 
 def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], task: Task) -> dict[str, object]:
@@ -169,7 +185,12 @@ def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], tas
         pooled = "pooled, " if config.pooled else ""
         facts["model"] = sections.model_of(keys)
         facts["training"] = f"{pooled}{counted(last, 'round')}{early}, seed {config.seed}"
-        facts["round kept"] = summary["selected_round"]
+        own = [
+            f"{s['selected_round']} at {name}"
+            for name, s in summary["sites"].items()
+            if "selected_round" in s
+        ]
+        facts["round kept"] = ", ".join(own) or summary["selected_round"]
     if summary.get("probes"):
         facts["probes on"] = f"{config.probe.model}, frozen, {config.probe.image_size} px"
         if (share := summary["probes"]["network_share"]) is not None:
@@ -178,7 +199,11 @@ def _facts(config: RunConfig, keys: dict[str, Any], summary: dict[str, Any], tas
         facts["structures"] = ", ".join(task.structures)
     else:
         facts["classes"] = ", ".join(task.classes)
-    if task.positive_class is not None:
+    if config.trains_alone:
+        facts["models"] = (
+            "each site keeps its own, with its own threshold and any probes; there is no common one"
+        )
+    elif task.positive_class is not None:
         facts["threshold"] = (
             f"{task.positive_class} from a probability of {summary['threshold']:.3f}, "
             "chosen on the training sites"
@@ -219,18 +244,32 @@ def _parts_table(sites: Mapping[str, Metrics], task: Task) -> Table | None:
     return Table.of(f"By {kind}", headings, rows, note, [site for site in sites for _ in parts])
 
 
-def _groups_table(
-    column: str | None, sites: Mapping[str, ScoreTable], task: Task, seed: int = 0
-) -> Table | None:
-    if not (column and sites):
-        return None
-    groups = Groups(column, list(sites.values()))
-    rows = [
-        (site, name, len(part), estimates_of(part, site, seed=seed))
-        for site, scores in sites.items()
-        for name, part in groups.divide(scores).items()
+def _group_tables(
+    group_by: GroupBy, sites: Mapping[str, ScoreTable], task: Task, seed: int = 0
+) -> list[Table]:
+    """Tabulate every metric by group, and then each column's widest gap."""
+    if not (group_by and sites):
+        return []
+    groups, rows, gaps = Groups(group_by, list(sites.values())), [], []
+    for site, scores in sites.items():
+        scored = {}
+        for name, own in groups.rows(scores).items():
+            metrics = resampled_metrics(scores, site, seed=seed, rows=own)
+            rows.append((site, name, len(own), estimates_from(metrics)))
+            scored[name] = {0: metrics[task.metric]}
+        gaps += [(site, *item) for item in groups.gaps([scored], largest(task.metric)).items()]
+    return [
+        _metrics_table(f"By {groups.column}", groups.column, rows, task),
+        sections.gaps_table(task.metric, "site", gaps),
     ]
-    return _metrics_table(f"By {column}", column, rows, task)
+
+
+def _predictive_values(
+    prevalence: float | None, sites: Mapping[str, Mapping[str, np.ndarray]]
+) -> Table | Section | None:
+    """`sites` has each one's metrics, as `resampled_metrics` gives them."""
+    rows = {site: {name: [{0: values}] for name, values in own.items()} for site, own in sites.items()}
+    return sections.predictive_table(prevalence, "site", rows) if prevalence else None
 
 
 def _probe_tables(entry: dict[str, Any] | None, metric: str) -> list[Table]:
@@ -252,7 +291,7 @@ def _learning_curves(history: pd.DataFrame, summary: dict[str, Any], file: Path)
     metric, views = summary["metric"], {"unseen view (chooses the round)": "unseen", "site view": "site"}
     losses = {"training loss": sections.curve([history], "train_loss")}
     scores = {name: sections.curve([history], metric, view) for name, view in views.items()}
-    kept = "round kept", summary["selected_round"]
+    kept = None if summary.get("alone") else ("round kept", summary["selected_round"])
     panels = [
         Panel("Training", "round", "loss", losses, by_site=True),
         Panel("Validation at the training sites", "round", LABELS[metric], scores, by_site=True, mark=kept),
@@ -263,15 +302,10 @@ def _learning_curves(history: pd.DataFrame, summary: dict[str, Any], file: Path)
 
 
 def _errors(scores: Mapping[str, Countable], task: Task) -> list[Section]:
-    """Show ROC curves and confusion matrices. With a positive class the sites share one panel of curves."""
+    """Show the curves and the confusion matrices."""
     sites = {name: [scores[name]] for name in list(scores)[:MOST_PANELS]}
-    if task.positive_class is not None:
-        panels, note = {"": sections.mean_rocs(sites)}, ""
-    else:
-        panels = {name: sections.roc_by_class(scores[name]) for name in sites}
-        note = "Each class or finding is set against the rest."
     return [
-        Section("ROC curves", picture=roc_figure(panels, task.positive_class), note=note),
+        *curves.site_sections(scores, task.positive_class),
         Section(
             "Confusion matrices", matrices=sections.confusions(sites), note=f"{sections.CONFUSION_NOTE}."
         ),

@@ -1,17 +1,20 @@
-"""The sections that pages share: curves, matrices, a method's insides, the settings and the worst errors.
+"""The sections that pages share: tables, matrices, a method's insides, the settings and the worst errors.
 
 Only the worst errors show patients' images and paths.
 """
 
+import functools
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import PurePath
+from dataclasses import replace
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image, ImageColor
 
+from fedwin.analysis.intervals import Draws, Gap, estimate, mean_of, predictive_values
 from fedwin.configs.data_schema import place_of
 from fedwin.configs.plan import targets_of
 from fedwin.data import Site, open_federation
@@ -22,8 +25,8 @@ from fedwin.errors import UserError, os_errors
 from fedwin.federation.bank import Bank, is_summed
 from fedwin.files import read_small
 from fedwin.reports.page import Example, Section
-from fedwin.reports.plotting import RATES, Panel, data_uri, line_figure
-from fedwin.reports.table import Shaded, Table
+from fedwin.reports.plotting import Panel, data_uri, line_figure
+from fedwin.reports.table import P_HEADINGS, Cell, Shaded, Table, p_columns
 from fedwin.store.bundle.predictor import Bundle
 from fedwin.store.checkpoint import load_checkpoint
 from fedwin.store.run_folder import RunFolder
@@ -35,6 +38,11 @@ from fedwin.tasks.segmentation import MaskScores
 
 MOST_ROWS = 30  # a larger matrix cannot be read
 CONFUSION_NOTE = "Images by true class or finding (rows) and by what the model said (columns)"
+RATES = ("sensitivity", "specificity")
+NO_PREDICTIVE_VALUES = (
+    "Predictive values need a sensitivity and a specificity: findings, or two classes with a known "
+    "data.positive_class, and enough images of each."
+)
 _HISTORY = {"round": int, "site": str, "view": str, "metric": str, "value": float}
 _PLACES = ("evaluate_on", "out", "resume")
 SYNTHETIC_OVERLAYS = 4  # drawn eyes are no one's, so they are shown unasked
@@ -70,19 +78,42 @@ def curve(histories: Sequence[pd.DataFrame], metric: str, view: str = "") -> pd.
     return rows[(rows["metric"] == metric) & (rows["view"] == view)].set_index(["round", "site"])["value"]
 
 
-def roc_by_class(scores: Countable) -> dict[str, np.ndarray]:
-    """Return the sensitivity at each of `RATES`, for each class or finding that has a curve."""
-    curves = {}
-    for name, curve in scores.counts().curves.items():
-        _, true, false = np.array([(0, 0, 0), *curve.steps]).cumsum(axis=0).T
-        curves[name] = np.interp(RATES, false / false[-1], true / true[-1])
-    return curves
+def gaps_table(metric: str, heading: str, rows: Sequence[tuple[str, str, Gap]]) -> Table:
+    """Tabulate `rows`, which hold a site or a method, a column of the manifest, and its widest gap."""
+    tests = p_columns([gap.size for *_, gap in rows])
+    cells = [[name, column, *gap, *p] for (name, column, gap), p in zip(rows, tests, strict=True)]
+    note = (
+        "The two groups that lie furthest apart, of those that are large enough for an interval. Its 95% "
+        "interval and p allow for that choice, and Holm's correction for all rows. Groups may also differ in "
+        "how hard their cases are."
+    )
+    headings = [heading, "column", "higher", "lower", "gap", *P_HEADINGS]
+    return Table.of(f"The gap in {metrics.LABELS[metric]} between groups", headings, cells, note)
 
 
-def mean_rocs(groups: Mapping[str, Sequence[Countable]]) -> dict[str, np.ndarray]:
-    """Return each group's mean curve over its runs and their classes, if it has one."""
-    curves = {name: [c for one in runs for c in roc_by_class(one).values()] for name, runs in groups.items()}
-    return {name: np.mean(own, axis=0) for name, own in curves.items() if own}
+def predictive_table(
+    prevalence: float, heading: str, rows: Mapping[str, Mapping[str, Sequence[Draws]]]
+) -> Table | Section:
+    """Tabulate predictive values. `rows` has a site's or a method's metrics, at each place of a mean."""
+    title, cells = f"Predictive values at a prevalence of {100 * prevalence:g}%", list[list[Cell]]()
+    for name, found in rows.items():
+        findings = [metric.partition("/")[2] for metric in found if metric.startswith("sensitivity/")]
+        for finding in findings or [""]:
+            rates = [found.get(f"{rate}/{finding}" if finding else rate, []) for rate in RATES]
+            places = [predictive_values(a, b, prevalence) for a, b in zip(*rates, strict=False)]
+            if places:
+                values = [*rates, *zip(*places, strict=True)]
+                cells.append([name, finding, *(estimate(mean_of(each), bounded=True) for each in values)])
+    if not cells:
+        return Section(title, text=NO_PREDICTIVE_VALUES)
+    note = (
+        "The positive predictive value (PPV) is the share of positive answers that would be right, and the "
+        "NPV that of negative ones, if sensitivity and specificity stayed as they are. In brackets: 95% "
+        "intervals."
+    )
+    table = Table.of(title, [heading, "finding", *RATES, "PPV", "NPV"], cells, note)
+    has_findings = any(row[1] for row in cells)
+    return table if has_findings else replace(table, cells=table.cells.drop(columns="finding"))
 
 
 def confusions(groups: Mapping[str, Sequence[Countable]]) -> list[Table]:
@@ -221,9 +252,15 @@ def run_examples(folder: RunFolder, scores: dict[str, ScoreTable], count: int) -
         config.data, seed=config.seed, num_clients=config.num_clients, held_out=config.held_out
     )
     args = {"model": config.model.args, "method": config.method.args}
-    bundle = Bundle(folder.bundle, "cpu", targets_of(config), args=args) if masks else None
+
+    @functools.cache
+    def bundle(path: Path) -> Bundle | None:
+        return Bundle(path, "cpu", targets_of(config), args=args) if masks else None
+
     return {
-        name: site_examples(site, Preprocessing.of(config.data), scores[name], count, bundle)
+        name: site_examples(
+            site, Preprocessing.of(config.data), scores[name], count, bundle(folder.bundle_at(name))
+        )
         for name, site in (federation.unseen | federation.train).items()
         if name in scores
     }

@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 
 from fedwin.analysis.intervals import Estimate
 from fedwin.analysis.study import Analysis
-from fedwin.reports import COLOURS, plotting, sections
+from fedwin.reports import COLOURS, curves, plotting, sections
 from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import GREY, INK, Panel, print_files, shortened
 from fedwin.reports.study_tables import method_sections, printed_names
@@ -42,8 +42,11 @@ def write_study_report(
 ) -> None:
     """Write `report.html`, `chart.png` and `figures/`."""
     design, figures = analysis.design, folder.path / "figures"
-    for earlier in [*print_files(figures / "curves"), *print_files(figures / "roc")]:
+    for earlier in (
+        file for stem in ("chart", "curves", *curves.STEMS) for file in print_files(figures / stem)
+    ):
         earlier.unlink(missing_ok=True)
+    (folder.path / "chart.png").unlink(missing_ok=True)
     ranked = sorted(
         analysis.ranked(analysis.methods), key=lambda name: design.arms[name].kind != SINGLE_IMAGE
     )
@@ -54,7 +57,7 @@ def write_study_report(
     reference = [analysis.reference] if analysis.reference else []
     featured = [name for name in runs if name not in reference][: FEATURED - len(reference)] + reference
     names = printed_names(design.arms)
-    chart = _chart(analysis, [folder.path / "chart.png", *print_files(figures / "chart")])
+    chart = _chart(analysis, [folder.path / "chart.png", *print_files(figures / "chart")]) if runs else None
     content = [
         Section(
             picture=chart,
@@ -64,7 +67,9 @@ def write_study_report(
         *(table for stem, table in tables.items() if stem not in ("sweep", "data")),
         *_curves(analysis, runs, {name: names[name] for name in featured}, figures),
         *_insides(runs, names, [names[name] for name in featured]),
-        sections.examples_section(_examples(analysis, next(iter(runs)), example_images), design.synthetic),
+        sections.examples_section(
+            _examples(analysis, next(iter(runs), ""), example_images), design.synthetic
+        ),
         tables.get("sweep"),
         tables["data"],
         sections.settings_section(
@@ -218,8 +223,12 @@ def _curves(
     for one in analysis.scored:
         if one.counted and one.site in sites:
             images[one.run.job.method][one.site].append(one.counted)
-    rocs = {
-        site: sections.mean_rocs({featured[name]: images[name][site] for name in featured}) for site in sites
+    readings = {
+        site: {
+            printed: [one for run in images[name][site] for one in curves.readings_by_class(run).values()]
+            for name, printed in featured.items()
+        }
+        for site in sites
     }
     selection = "Only the best methods and the reference are drawn." if len(featured) < len(runs) else ""
     matrices = [
@@ -232,10 +241,12 @@ def _curves(
             picture=plotting.line_figure(panels, [*featured.values()], print_files(figures / "curves")),
             note=f"Means over sites, folds and seeds. Methods differ in their losses. {selection}",
         ),
-        Section(
-            "ROC curves at unseen sites",
-            picture=plotting.roc_figure(rocs, analysis.positive_class, print_files(figures / "roc")),
-            note=f"Means over seeds, and over findings or more than two classes. {selection}",
+        *curves.curve_sections(
+            readings,
+            analysis.positive_class,
+            f"Means over seeds, and over findings or more than two classes. {selection}",
+            " at unseen sites",
+            figures,
         ),
         Section(
             "Confusion matrices at unseen sites",
@@ -300,6 +311,12 @@ def _notes(folder: StudyFolder, analysis: Analysis) -> list[str]:
             f"These runs failed: {'; '.join(failed[:10])}{'; and more' if len(failed) > 10 else ''}."
         )
     notes += [f"The sweep chose no setting for {each}." for each in undecided(analysis.candidates)]
+    if not analysis.methods:
+        notes.append(
+            "A site that trains alone has no model for an unseen one. Add a federated method to methods=."
+        )
+    elif analysis.prevalence and "sensitivity" not in analysis.metrics:
+        notes.append(sections.NO_PREDICTIVE_VALUES)
     for run in analysis.runs:
         for site in run.held_out:
             if run.job.method not in analysis.unranked and run.collapsed([site]):
@@ -314,7 +331,7 @@ def _notes(folder: StudyFolder, analysis: Analysis) -> list[str]:
 def _own_settings(analysis: Analysis) -> dict[str, str]:
     """Return each method's keys that differ from the shared ones, apart from those swept."""
     design, own = analysis.design, {}
-    for name in analysis.methods:
+    for name in [*analysis.methods, *analysis.baselines]:
         label, keys = next(iter(design.arms[name].settings.items()))
         changed = {k: v for k, v in keys.items() if v != design.shared.get(k) and f",{k}=" not in f",{label}"}
         own[name] = " ".join(f"{key}={value}" for key, value in sections.shown_settings(changed).items())

@@ -1,21 +1,23 @@
 """A study's tables, and their files."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from fedwin.analysis.intervals import Draws, Estimate, estimate, mean_of
+from fedwin.analysis.intervals import Draws, Estimate, Grouping, estimate, mean_of
 from fedwin.analysis.study import Analysis, Place
+from fedwin.analysis.study_gain import Gain, federated_methods, gains, same_images, went_wrong
 from fedwin.data import merge_classes
 from fedwin.data.labels import name_key
 from fedwin.data.listing import some
 from fedwin.files import csv_text, write_atomically
 from fedwin.methods import printed_name
-from fedwin.reports.table import Brief, Cell, Difference, Table, article
-from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE
-from fedwin.tasks.metrics import BY_PATIENT, LABELS, headings_of
+from fedwin.reports.sections import RATES, gaps_table, predictive_table, shown_settings
+from fedwin.reports.table import P_HEADINGS, Brief, Cell, Difference, Table, article, p_columns
+from fedwin.store.study_folder import DEEPALL, MANY_IMAGES, POOLED, SINGLE_IMAGE, RunKey
+from fedwin.tasks.metrics import BY_PATIENT, LABELS, headings_of, largest
 from fedwin.words import counted
 
 SECTIONS = {
@@ -42,7 +44,15 @@ _PARTS = {
     "distances": ("hd95", "structure, in pixels"),
     "distances_mm": ("hd95_mm", "structure"),
 }
-_OPTIONAL = ("differences", *_PARTS, "groups", "patients", "sweep")
+_OPTIONAL: tuple[str, ...] = (
+    "unseen_sites",
+    "gain",
+    "differences",
+    "p_values",
+    "metrics",
+    "predictive_values",
+)
+_OPTIONAL += ("training_sites", *_PARTS, "groups", "gaps", "patients", "sweep")
 
 Column = tuple[str, Mapping[str, Cell]]  # a heading, and the cell of each method that has one
 
@@ -62,8 +72,9 @@ def write_tables(folder: Path, analysis: Analysis, tables: dict[str, Table]) -> 
         write_atomically(folder / f"{name}.md", tables[name].markdown())
         write_atomically(folder / f"{name}.tex", for_paper.latex(name))
     write_atomically(folder / "estimates.csv", _estimates(analysis))
-    caption = f"{tables['unseen_sites'].heading}, with 95% intervals."
-    write_atomically(folder / "all.tex", article(tables, "../figures/chart.pdf", caption))
+    main = tables.get("unseen_sites")
+    chart = {"../figures/chart.pdf": f"{main.heading}, with 95% intervals."} if main else {}
+    write_atomically(folder / "all.tex", article(tables, chart))
 
 
 def printed_names(arms: Collection[str]) -> dict[str, str]:
@@ -93,14 +104,25 @@ class _Tables:
         self.names = (
             printed_names(analysis.methods) if for_paper else {name: name for name in analysis.methods}
         )
+        self.baselines = (
+            printed_names(analysis.baselines) if for_paper else {n: n for n in analysis.baselines}
+        )
         self.heading = _capitalised if for_paper else str
         self.metric = _capitalised(LABELS[analysis.metric])
 
     def all(self) -> dict[str, Table]:
-        analysis, tables = self.analysis, {"unseen_sites": self.unseen_sites()}
+        analysis = self.analysis
+        tables = {"unseen_sites": self.unseen_sites()} if analysis.methods else {}
+        if analysis.baselines:
+            tables["gain"] = self.gain()
         if analysis.reference:
             tables["differences"] = self.differences(analysis.reference)
-        tables |= {"metrics": self.metrics(), "training_sites": self.training_sites()}
+            tables["p_values"] = self.p_values(analysis.reference)
+        if analysis.methods:
+            tables["metrics"] = self.metrics()
+            if analysis.prevalence and (predictive := self.predictive_values(analysis.prevalence)):
+                tables["predictive_values"] = predictive
+            tables["training_sites"] = self.training_sites()
         for stem, (metric, kind) in _PARTS.items():
             if parts := [name for name in analysis.metrics if name.startswith(f"{metric}/")]:
                 tables[stem] = self.breakdown(f"{LABELS[metric]} by {kind}", parts)
@@ -111,6 +133,7 @@ class _Tables:
             )
             parts = [f"group/{name}" for name in groups.names]
             tables["groups"] = self.breakdown(f"{self.metric} by {groups.column}", parts, note)
+            tables["gaps"] = self.gaps(groups)
         if BY_PATIENT in analysis.metrics:
             tables["patients"] = self.patients()
         if self.design.sweep:
@@ -187,6 +210,111 @@ class _Tables:
             "comparisons.",
         )
 
+    def p_values(self, reference: str) -> Table:
+        """Test the mean differences as one family, and all those at single sites or folds as another."""
+        means, places = self.gains(), self.analysis.columns()
+        tests = dict(zip(means, p_columns([*means.values()]), strict=True))
+        columns: list[Column] = [(self.heading("mean difference"), means)]
+        columns += [
+            (text, {name: own[i] for name, own in tests.items()}) for i, text in enumerate(P_HEADINGS)
+        ]
+        each = {(place, name): gain for place in places for name, gain in self.gains(places[place]).items()}
+        corrected = dict(zip(each, p_columns([*each.values()]), strict=True))
+        for place in places if len(places) > 1 else ():
+            columns.append((f"{place}: {P_HEADINGS[1]}", {name: corrected[place, name][1] for name in means}))
+        note = (
+            "Two-sided, from the resamples that give the intervals. Holm's correction is over all methods "
+            "for the mean, and over all methods and columns for the rest. Before it, no p can be under "
+            f"{2 / (self.analysis.resamples + 1):.1g}: more resamples lower that."
+        )
+        return self.by_method(f"{self.metric}: p-values against {self.names[reference]}", columns, note)
+
+    def by_place(self, method: str, metrics: Iterable[str]) -> list[dict[str, Draws]]:
+        """Return the method's draws of these metrics at each held-out site of each fold."""
+        places = (place for part in self.analysis.columns().values() for place in part)
+        return [{name: self.analysis.draws(method, name, [place]) for name in metrics} for place in places]
+
+    def predictive_values(self, prevalence: float) -> Table | None:
+        rates = [name for name in self.analysis.metrics if name.partition("/")[0] in RATES]
+        rows = {
+            printed: {name: [own[name] for own in places if own[name]] for name in rates}
+            for method, printed in self.names.items()
+            if (places := self.by_place(method, rates))
+        }
+        table = predictive_table(prevalence, self.heading("method"), rows)
+        return (
+            replace(table, note=f"Means over unseen sites. {table.note}")
+            if isinstance(table, Table)
+            else None
+        )
+
+    def gaps(self, groups: Grouping) -> Table:
+        metric, rows = self.analysis.metric, []
+        for method in (name for name in self.names if name != DEEPALL):
+            places = self.by_place(method, [f"group/{name}" for name in groups.names])
+            sites = [{name: own[f"group/{name}"] for name in groups.names} for own in places]
+            rows += [(self.names[method], *item) for item in groups.gaps(sites, largest(metric)).items()]
+        table = gaps_table(metric, self.heading("method"), rows)
+        return replace(table, note=f"Groups are compared within each unseen site that has both. {table.note}")
+
+    def gain(self) -> Table:
+        """Set each site's own model beside each federated one. The sites and their mean are two families."""
+        found, tests = gains(self.analysis), dict[Gain, list[Cell]]()
+        for family in (
+            [one for one in found if one.site is None],
+            [one for one in found if one.site is not None],
+        ):
+            tests |= zip(family, p_columns([one.gain for one in family]), strict=True)
+        columns: dict[str, list[Cell]] = {
+            "baseline": [self.baselines[one.baseline] for one in found],
+            "site": [self.heading("mean over sites") if one.site is None else one.site for one in found],
+            "method": [self.names.get(one.method or "", "") for one in found],
+            "alone": [Brief(**vars(one.alone)) if one.method else one.alone for one in found],
+            "federated": [Brief(**vars(one.federated)) for one in found],
+            "gain": [Difference(**vars(one.gain)) for one in found],
+            **{text: [tests[one][i] for one in found] for i, text in enumerate(P_HEADINGS)},
+        }
+        shown = [*columns] if any(one.method for one in found) else ["baseline", "site", "alone"]
+        shown = shown if len(self.baselines) > 1 else shown[1:]
+        return Table.of(
+            f"What each site gains in {LABELS[self.analysis.metric]} over training alone",
+            [name if name in P_HEADINGS else self.heading(name) for name in shown],
+            list(zip(*(columns[name] for name in shown), strict=True)),
+            " ".join(self.gain_notes(found)),
+        )
+
+    def gain_notes(self, found: list[Gain]) -> Iterator[str]:
+        """Say how the sites are scored, and whatever else but federation differs between the two sides."""
+        analysis = self.analysis
+        yield (
+            "Each site is scored on its own validation images; a federated score is the mean over the folds "
+            "in which it trains. Alone, those same images choose its round and threshold, which flatters it "
+            f"somewhat. {self.spread()} Holm's correction is over all sites' rows, and apart over the means."
+        )
+        for baseline, printed in self.baselines.items():
+            scored = [one.site for one in found if one.baseline == baseline and one.site is not None]
+            training = self.design.sites.keys() - self.design.held_out(RunKey(baseline, "", "", 0))
+            if unscored := sorted(training - set(scored)):
+                yield f"{printed} has no score at {some(unscored, 10)}: see its run's summary.json."
+            if failed := [site for site in dict.fromkeys(scored) if went_wrong(analysis, baseline, site)]:
+                yield (
+                    f"A run of {printed} diverged, missed a step, or gave one answer for every image, so the "
+                    f"gain may be too high at {some(failed, 10)}."
+                )
+            for method in federated_methods(analysis):
+                if not same_images(analysis, baseline, method):
+                    yield f"{self.names[method]} is left out: it validates on other images than {printed}."
+                elif keys := _differing_keys(analysis, baseline, method):
+                    yield f"{self.names[method]} also differs from {printed} in {some(keys, 10)}."
+        if unranked := [
+            self.names[name] for name in federated_methods(analysis) if name in analysis.unranked
+        ]:
+            yield f"No gain of {some(unranked, 10)} is tested or called clear, as runs went wrong."
+        if self.design.shared.get("num_clients") and not self.design.synthetic:
+            yield "A site that num_clients divides has no gain."
+        if self.design.sweep:
+            yield "The sweep chooses one setting for all sites that train alone."
+
     def metrics(self) -> Table:
         analysis, note = self.analysis, self.spread()
         headings = headings_of(analysis.metrics, analysis.metric, analysis.positive_class)
@@ -219,7 +347,7 @@ class _Tables:
     def training_sites(self) -> Table:
         draws: dict[str, dict[str, Draws]] = {fold: {} for fold in self.design.folds}
         for run in self.analysis.runs:
-            if run.train_mean is not None:
+            if run.train_mean is not None and run.job.method in self.names:
                 draws[run.fold].setdefault(run.job.method, {})[run.job.seed] = np.array([run.train_mean])
         without = self.heading("without ") if self.design.protocol == "leave_one_out" else ""
         parts = [(without + fold, own) for fold, own in draws.items() if own]
@@ -253,7 +381,7 @@ class _Tables:
         ]
         rows = [
             (
-                self.names[one.method],
+                (self.names | self.baselines)[one.method],
                 one.fold,
                 one.setting,
                 one.validation,
@@ -282,6 +410,16 @@ class _Tables:
             sizes = [site["images"], "unknown" if site["patients"] == 0 else site["patients"]]
             rows.append([name, *("withheld" if size is None else size for size in sizes), *counts.values()])
         return Table.of("The data", [*map(self.heading, ("site", "images", "patients")), *classes], rows)
+
+
+def _differing_keys(analysis: Analysis, *arms: str) -> list[str]:
+    """Return the keys, besides the method's own, that are not the same in the runs of two arms."""
+    chosen = {(run.job.method, run.job.setting) for run in analysis.runs if run.job.method in arms}
+    settings = [shown_settings(analysis.design.arms[arm].settings[label]) for arm, label in chosen]
+    keys = {key for own in settings for key in own if len({str(other.get(key)) for other in settings}) > 1}
+    if "probe.enabled" in keys:
+        keys = {key for key in keys if not key.startswith("probe.")} | {"probe.enabled"}
+    return sorted(key for key in keys if not key.startswith("method."))
 
 
 def _verdict(gain: Estimate) -> str:

@@ -3,7 +3,7 @@
 import math
 import re
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedwin.analysis.intervals import Estimate
+from fedwin.analysis.intervals import Estimate, holm
 from fedwin.files import csv_text
 
 # The letters of \footnotesize that fit a column and a page of `article` with `twocolumn`.
@@ -41,6 +41,14 @@ class Difference(Estimate):
     """A paired difference. It is shown with its sign, and in bold if it is clear."""
 
 
+class PValue(float):
+    """A p-value. One that would round to zero is shown as under 0.001."""
+
+    @classmethod
+    def of(cls, p: float | None) -> "PValue | None":
+        return None if p is None else cls(p)
+
+
 @dataclass(frozen=True)
 class Shaded:
     """A cell of a matrix on a page, with a `shade` from 0 to 1."""
@@ -49,6 +57,7 @@ class Shaded:
     shade: float
 
 
+P_HEADINGS = ("p", "p (Holm)")
 Cell = str | int | float | Estimate | Shaded | None  # None is undefined, and "" does not apply
 
 
@@ -72,6 +81,8 @@ def shown(cell: Cell, *, roomy: bool = False) -> Shown:
         return Shown(cell.text, shade=cell.shade)
     if isinstance(cell, int):
         return Shown(f"{cell:,}")
+    if isinstance(cell, PValue) and cell < 0.001:
+        return Shown("<0.001")
     found = cell if isinstance(cell, Estimate) else Estimate(cell)
     if found.value is None:
         return Shown("n/a")
@@ -194,14 +205,23 @@ class Table:
         return styler.to_latex(column_format=f"@{{}}{alignment}@{{}}", hrules=True)
 
 
-def article(tables: Iterable[str], figure: str, caption: str) -> str:
-    """Return a LaTeX document that shows the files of the stems `tables`, and then the file `figure`."""
+def p_columns(differences: Sequence[Estimate]) -> list[list[Cell]]:
+    """Return each difference's p-value, as it is and with Holm's correction for all of them."""
+    return [
+        [None if corrected is None else PValue.of(one.p), PValue.of(corrected)]
+        for one, corrected in zip(differences, holm(differences), strict=True)
+    ]
+
+
+def article(tables: Iterable[str], figures: Mapping[str, str]) -> str:
+    """Return a LaTeX document that shows the files of the stems `tables`, and then files with captions."""
     lines = [r"\documentclass[twocolumn]{article}", r"\usepackage{booktabs,graphicx}", r"\begin{document}"]
     lines += [rf"\input{{{stem}}}" for stem in tables]
-    lines += [r"\begin{figure*}[tp]", r"\centering"]
-    lines += [rf"\includegraphics[width=\linewidth,height=0.8\textheight,keepaspectratio]{{{figure}}}"]
-    lines += [rf"\caption{{{_latex(caption)}}}", r"\end{figure*}", r"\end{document}", ""]
-    return "\n".join(lines)
+    for file, caption in figures.items():
+        lines += [r"\begin{figure*}[tp]", r"\centering"]
+        lines += [rf"\includegraphics[width=\linewidth,height=0.8\textheight,keepaspectratio]{{{file}}}"]
+        lines += [rf"\caption{{{_latex(caption)}}}", r"\end{figure*}"]
+    return "\n".join([*lines, r"\end{document}", ""])
 
 
 def _markdown(cell: Cell) -> str:

@@ -109,6 +109,11 @@ class RunFolder(OutputFolder):
     def bundle(self) -> Path:
         return self.path / "model"
 
+    def bundle_at(self, site: str) -> Path:
+        """The model that a simulated site uses: the run's, or its own if the sites trained alone."""
+        own = self.site(site) / "models" / self.roster().run_id
+        return own if self.config().trains_alone else self.bundle
+
     @property
     def evaluation(self) -> Path:
         """The folder of the bundle's scores on `evaluate_on`."""

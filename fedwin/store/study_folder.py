@@ -24,7 +24,8 @@ from fedwin.tasks.metrics import mean
 
 # An arm's kind. Only the first kind competes: the others use more than a federation and one image.
 SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL = "single_image", "many_images", "pooled", "deepall"
-ALL_SITES = "all"  # the one fold of DeepAll
+ALONE = "alone"  # each site trains its own model, which is scored at no other
+ALL_SITES = "all"  # the one fold of those two
 
 COLUMNS = ("method", "held_out", "seed", "metric", "score")
 MORE_COLUMNS = ("train_mean", "validation_mean", "selected_round", "fold", "setting", "data", "run")
@@ -66,7 +67,16 @@ class Design:
 
     def job(self, method: str, setting: str, fold: str, seed: int) -> RunKey:
         """The run that scores this fold's held-out sites."""
-        return RunKey(method, setting, ALL_SITES if self.arms[method].kind == DEEPALL else fold, seed)
+        return RunKey(
+            method, setting, ALL_SITES if self.arms[method].kind in (DEEPALL, ALONE) else fold, seed
+        )
+
+    def held_out(self, job: RunKey) -> list[str]:
+        """The sites that do not train in this run. A site trains alone if it trains in any fold."""
+        kind = self.arms[job.method].kind
+        if kind == ALONE:
+            return [site for site in self.sites if all(site in sites for sites in self.folds.values())]
+        return [] if kind == DEEPALL else self.folds[job.fold]
 
     def jobs(self) -> list[RunKey]:
         """Seed by seed and fold by fold, so that an interrupted study is balanced."""
@@ -176,7 +186,7 @@ def finished_runs(folder: StudyFolder, design: Design) -> list[Candidate]:
     summaries = {job: _summary(folder, design, job) for job in design.jobs() if folder.run(job).finished}
     candidates = []
     for method, arm in design.arms.items():
-        for fold, held_out in design.folds.items():
+        for fold, held_out in ({ALL_SITES: []} if arm.kind == ALONE else design.folds).items():
             runs = {
                 setting: [
                     Run(job, fold, held_out, folder.run(job), summaries[job], arm.kind == DEEPALL)

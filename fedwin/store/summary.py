@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from fedwin.configs.plan import Plan
+from fedwin.configs.schema import columns_of
 from fedwin.data.checks import ACROSS_SITES, OF_HELD_OUT, SHARED_PATIENTS
 from fedwin.data.listing import some
 from fedwin.errors import os_errors
@@ -167,5 +168,6 @@ def write_summary(folder: RunFolder, plan: Plan, summary: dict[str, Any]) -> Non
     """Add what the run's folder knows, and write the card and then the summary, which ends the run."""
     summary = {**summary, "data_notes": summary.get("data_notes", folder.roster().notes)}
     summary = {"format": FORMAT, "concerns": []} | summary | {"concerns": concerns(summary, folder)}
-    record_run(folder.bundle, plan, summary, folder.config().group_by)
+    if not plan.trains_alone:
+        record_run(folder.bundle, plan, summary, ", ".join(columns_of(folder.config().group_by)) or None)
     write_json(folder.path / "summary.json", summary)

@@ -38,7 +38,9 @@ def of_training(config: RunConfig, state: ServerState, model: nn.Module, data: l
     method = printed_name(config.method._target_ or config.method.name)
     rounds = ("up to " if config.patience else "") + counted(config.rounds, "round")
     passes = counted(config.train.epochs, "pass", "passes")
-    if config.pooled:
+    if config.trains_alone:
+        each = f"In each, every site makes {passes} over its own {noun}s, and keeps the result to itself."
+    elif config.pooled:
         each = f"In each, the network makes {passes} over all sites' {noun}s, pooled in one place."
     else:
         drawn = f" of {config.sites_per_round} drawn at random" if config.sites_per_round else ""

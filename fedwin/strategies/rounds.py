@@ -22,6 +22,7 @@ from fedwin.store.bundle.files import stored_probes
 from fedwin.store.checkpoint import load_checkpoint, save_checkpoint
 from fedwin.store.run_folder import RunFolder
 from fedwin.store.summary import NO_REPLY, write_metrics, write_summary
+from fedwin.strategies.alone import server_for
 from fedwin.strategies.attendance import Attendance, Census
 from fedwin.strategies.exchange import Exchange
 from fedwin.strategies.probing import KEPT_TOTAL
@@ -59,7 +60,7 @@ def run_rounds(grid: Grid, folder: RunFolder, attendance: Attendance) -> None:
             folder.store_config(config)
     if config.probe.enabled:
         fetch_weights(config.probe)  # so that a server without internet stops before it trains
-    server = Server(config, roster, state, exchange, attendance)
+    server = server_for(config, roster, state, exchange, attendance)
     server.summary()
     if saved is None:
         server.begin()
@@ -120,6 +121,8 @@ def _train(server: Server, folder: RunFolder, tracking: Tracking) -> None:
 def unscored(folder: RunFolder) -> list[str]:
     """The unseen sites of a finished run that have not answered yet, with those that never came to train."""
     sites, roster = folder.summary()["sites"], folder.roster()
+    if folder.summary().get("alone"):
+        return []
     never_trained = [name for name in roster.clients if name in sites and sites[name]["role"] == "unseen"]
     unseen = [*roster.unseen, *never_trained]
     return [name for name in unseen if name not in sites or sites[name]["reason"] == NO_REPLY]

@@ -12,7 +12,7 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
-from fedwin.configs.schema import ModelConfig, RunConfig
+from fedwin.configs.schema import ModelConfig, RunConfig, columns_of
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.accounting import spent_record
@@ -334,7 +334,7 @@ class Server(Strategy):
         unseen = [client for client in clients if client not in training]
         if release.probes:
             hand_over(self.exchange, self.state.best.round, self.plan.probe, unseen, unseen=True)
-        columns = [self.config.group_by] if self.config.group_by else []
+        columns = columns_of(self.config.group_by)
         wanted = {} if self.roster.simulated else {"evidence": True, "group_by": columns}
         replies = self._send_best(
             protocol.SCORE, clients, release.probes, decision=release.decision, **wanted

@@ -51,9 +51,10 @@ from fedwin.runtime.grpc.keys import private_bytes
 from fedwin.runtime.grpc.vouching import stand_in_keys
 from fedwin.runtime.pool import Pool, Worker
 from fedwin.store.run_folder import Roster
+from fedwin.strategies.alone import server_for
 from fedwin.strategies.attendance import Attendance, Census
 from fedwin.strategies.exchange import Exchange
-from fedwin.strategies.server import Server, first_state
+from fedwin.strategies.server import first_state
 from fedwin.workflows.node import needs_data, open_node
 
 PEER_IMAGES = 100_000  # enough for the counts in any invented sums
@@ -136,7 +137,7 @@ class _Federation(Worker):
             if trains and "error" in read_audit(ContextFolder(self.context))[-1]:
                 return  # the listing shows the site's refusal
             raise
-        self.server = server = Server(
+        self.server = server = server_for(
             config, roster, first_state(config, sites, None), exchange, Attendance()
         )
         server.begin()

@@ -98,6 +98,7 @@ def evaluate_site(config: EvaluateConfig, bundle: Bundle, folder: Path) -> dict[
         facts=_facts(summary, bundle),
         notes=[*summary["notes"], *summary["data_notes"]],
         group_by=config.group_by,
+        prevalence=config.prevalence,
         site=site.name,
         seed=config.seed,
         examples=site_examples(site, bundle.preprocessing, table, count, bundle) if count else None,
@@ -238,7 +239,7 @@ def measure_of(path: str, asked: str = "auto") -> str:
 def evaluate_bundle(config: EvaluateConfig) -> tuple[dict[str, Any], Table | None]:
     """Write the folder `out`, whole or not at all. Return its summary and a benchmark's table."""
     measure = measure_of(config.data.path, config.measure) if config.data.path else "scores"
-    unused = [key for key in ("refit", "group_by", "example_images") if getattr(config, key)]
+    unused = [key for key in ("refit", "group_by", "prevalence", "example_images") if getattr(config, key)]
     if unused and measure != "scores":
         raise UserError(f"{unused[0]} does not apply to measure={measure}.")
     bundle, table = open_bundle(config), None

@@ -83,7 +83,12 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
             logger.info(f"Run folder: {folder.path}")
             _simulate(config, folder, roster, federation)
     if plots:
-        write_run_report(folder, group_by=config.group_by, example_images=config.example_images)
+        write_run_report(
+            folder,
+            group_by=config.group_by,
+            prevalence=config.prevalence,
+            example_images=config.example_images,
+        )
     if config.evaluate_on and not (folder.evaluation / "summary.json").is_file():
         _evaluate(config, folder)
     return folder

@@ -253,7 +253,7 @@ def conduct_run(run: PreparedRun, link: Link, journal: Journal) -> None:
     ):
         logger.info(f"Run folder: {folder.path}\nListening on {link.address}")
         server_app(grid, Context(grid.run.run_id, 0, {}, RecordDict(), _run_config(folder, config)))
-        write_run_report(folder, group_by=config.group_by)
+        write_run_report(folder, group_by=config.group_by, prevalence=config.prevalence)
 
 
 def overviews_over(

@@ -13,7 +13,8 @@ from fedwin.analysis.intervals import (
     resampled_metrics,
 )
 from fedwin.errors import UserError
-from fedwin.reports.sections import confusion, distances, roc_by_class
+from fedwin.reports.curves import readings_by_class, roc
+from fedwin.reports.sections import confusion, distances
 from fedwin.store.image_scores import image_scores_text, read_image_scores
 from fedwin.tasks import Classification, Decision, Multilabel
 from fedwin.tasks.classification import ImageScores
@@ -211,7 +212,8 @@ def test_m_cauc_of_the_win_papers_instance_norm_row():
 def test_the_area_under_a_drawn_curve_is_the_auc():
     rng = np.random.default_rng(5)
     scores = binary(np.arange(80) % 2, (rng.random(80) * 0.8 + np.arange(80) % 2 * 0.2).round(1))
-    area = np.trapezoid(roc_by_class(scores)["yes"], dx=1 / 200)
+    curve = roc([readings_by_class(scores)["yes"]])
+    area = np.trapezoid(curve.y, curve.x)
     assert area == pytest.approx(resampled_metrics(scores)["auc"][0], abs=0.005)
 
 

@@ -59,7 +59,7 @@ ONE_GRAPH = {"_capture": 1, "replay": 5}
 PLAIN = "model._target_=examples.own_model.plain_net"
 RESIDUAL = "model.args.widths=[8,8,8]"
 FINDINGS = "task=multilabel data.findings=[Spot,Stripes] data.path={}/findings.csv"
-METHODS = [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS)]
+METHODS = [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS, "local")]
 _seeds = itertools.count()
 
 

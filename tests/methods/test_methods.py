@@ -28,7 +28,7 @@ def built(*arguments):
     return method, build_model(Plan.of(config, ["a", "b"]), method, start=config.model)
 
 
-USUAL = [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS)]
+USUAL = [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS, "local")]
 
 
 def names_of(model, kind):

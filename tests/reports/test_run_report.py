@@ -33,8 +33,11 @@ def test_a_simulation_reports_everything_but_images_and_paths(run, capsys):
     assert headings(run) == [
         "Scores by site",
         "By cup_to_disc",
+        "The gap in AUC between groups",
         "Learning curves",
         "ROC curves",
+        "Precision-recall curves",
+        "Reliability diagrams",
         "Confusion matrices",
         "Distances between sites' statistics",
         "Domain-conditioned normalisation",
@@ -104,7 +107,8 @@ def test_a_pooled_multilabel_run_and_one_of_its_sites(simulate, findings_data, t
         group_by="sex",
         examples=worst_errors(read_image_scores(scores, task), lambda path: np.zeros((8, 8, 3), np.uint8), 1),
     )
-    expected = ["Metrics", "By finding", "By sex", "ROC curves", "Confusion matrices", "The worst errors"]
+    expected = ["Metrics", "By finding", "By sex", "The gap in AUC between groups", "ROC curves"]
+    expected += ["Precision-recall curves", "Reliability diagrams", "Confusion matrices", "The worst errors"]
     assert headings(RunFolder(tmp_path)) == expected
     page = (tmp_path / "report.html").read_text()
     assert "The model at &lt;b&gt;" in page and "a&amp;b" in page

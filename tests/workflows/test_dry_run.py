@@ -56,3 +56,9 @@ def test_the_listing_goes_on_after_a_site_has_dropped_out_of_a_sum(rehearse):
     errors = {entry["kind"]: entry["error"]["reason"] for entry in result.training if "error" in entry}
     assert errors == {protocol.TRAIN: "update_range"}
     assert result.training[-1]["kind"] == protocol.SCORE
+
+
+def test_a_site_that_trains_alone_would_send_no_weights(rehearse):
+    result = rehearse(SECURE, "method=local")
+    assert {protocol.TRAIN, protocol.SCORE} <= set(answered(result.training))
+    assert not any(entry["weights"] for entry in result.training) and not result.unseen

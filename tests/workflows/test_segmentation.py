@@ -59,7 +59,8 @@ def test_the_task_chooses_the_u_net_unless_told_otherwise():
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS)]
+    "name",
+    [name for name in group_options("method") if name not in (*COMPARISONS, *PROBING_METHODS, "local")],
 )
 def test_every_method_segments_the_synthetic_disc_and_cup(simulate, tmp_path, name):
     keys = (

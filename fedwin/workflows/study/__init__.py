@@ -22,6 +22,7 @@ from fedwin.reports.tracking import track_afterwards
 from fedwin.runtime.pool import Job, WorkerLost, log_here
 from fedwin.runtime.simulation import local_pool, place
 from fedwin.store.study_folder import (
+    ALONE,
     DEEPALL,
     Candidate,
     Design,
@@ -139,7 +140,7 @@ def _log_end(estimate: "TimeLeft", total: int, job: RunKey, *, finished: bool) -
 
 def _check_reference(config: StudyConfig, design: Design) -> None:
     """The default reference may be absent, and the report then has no differences."""
-    paired = [name for name in design.arms if name != DEEPALL]
+    paired = [name for name in design.arms if design.arms[name].kind not in (DEEPALL, ALONE)]
     if config.compare_to not in (*paired, StudyConfig.compare_to):
         raise UserError(f"compare_to={config.compare_to} must be one of {', '.join(paired)}.")
 
@@ -159,7 +160,9 @@ def _report(folder: StudyFolder, design: Design, config: StudyConfig, failures: 
         raise UserError(f"No run of {folder.path} has finished yet, so there is nothing to report.")
     if not chosen_runs(candidates):
         raise_problems(NO_CHOICE, undecided(candidates))
-    analysis = Analysis(design, candidates, config.compare_to, config.resamples, config.group_by)
+    analysis = Analysis(
+        design, candidates, config.compare_to, config.resamples, config.group_by, config.prevalence
+    )
     tables = study_tables(analysis)
     with folder.reporting():
         write_tables(folder.path / "tables", analysis, tables)

@@ -33,6 +33,7 @@ from fedwin.federation.classes import check_own_sites
 from fedwin.methods import build_method
 from fedwin.runtime.simulation import check_runtime
 from fedwin.store.study_folder import (
+    ALONE,
     DEEPALL,
     MANY_IMAGES,
     POOLED,
@@ -76,7 +77,7 @@ NO_CHOICE = (
 def run_keys(given: Tree) -> Tree:
     """Return those of the user's keys that apply to every run."""
     own = field_types(StudyConfig).keys() - field_types(RunConfig).keys()
-    own |= {"held_out", "out", "resume", "workers", "group_by", "example_images"}
+    own |= {"held_out", "out", "resume", "workers", "group_by", "prevalence", "example_images"}
     return {key: copy.deepcopy(value) for key, value in given.items() if key.split(".")[0] not in own}
 
 
@@ -112,6 +113,8 @@ def arm_configs(study: StudyConfig) -> Arms:
 def describe_arm(name: str, configs: dict[str, RunConfig], shared: RunConfig) -> Arm:
     if name == DEEPALL:
         kind = DEEPALL
+    elif any(config.trains_alone for config in configs.values()):
+        kind = ALONE
     elif not all(build_method(config.method).single_image for config in configs.values()):
         kind = MANY_IMAGES
     elif name == POOLED or (any(config.pooled for config in configs.values()) and not shared.pooled):
@@ -275,7 +278,7 @@ class Planner:
     def _check_classes(self, jobs: list[RunKey]) -> None:
         for method, fold in dict.fromkeys((job.method, job.fold) for job in jobs):
             config = next(iter(self.configs[method].values()))
-            held_out = [] if self.design.arms[method].kind == DEEPALL else self.design.folds[fold]
+            held_out = self.design.held_out(RunKey(method, "", fold, 0))
             train = [site for name, site in self.sites.items() if name not in held_out]
             check_own_sites(config.data, train, [self.sites[name] for name in held_out], pooled=config.pooled)
 
@@ -303,7 +306,7 @@ class Planner:
         return dataclasses.replace(
             config,
             seed=job.seed,
-            held_out=[] if deepall else self.design.folds[job.fold],
+            held_out=self.design.held_out(job),
             num_clients=None if deepall or self.design.synthetic else config.num_clients,
             workers=1,
             out=None if run.started else str(run.path),

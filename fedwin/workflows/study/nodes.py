@@ -7,6 +7,7 @@ from typing import Any
 
 from fedwin.configs.command_schema import ServeConfig, StudyConfig
 from fedwin.configs.plan import Plan, study_digest
+from fedwin.configs.schema import columns_of
 from fedwin.data.labels import name_key
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.classes import check_positive, run_classes
@@ -82,7 +83,7 @@ class NodePlanner(Planner):
         """Unless `min_sites` says otherwise, a round waits for all its sites, so that runs compare."""
         config, run, study = self.configs[job.method][job.setting], folder.run(job), self.study
         assert isinstance(config, ServeConfig)
-        sites, held_out = [*self.design.sites], self.design.folds[job.fold]
+        sites, held_out = [*self.design.sites], self.design.held_out(job)
         return dataclasses.replace(
             config,
             data=dataclasses.replace(config.data, sites=sites),
@@ -100,8 +101,8 @@ class NodePlanner(Planner):
 
     def check(self, jobs: list[RunKey]) -> None:
         """Raise now what the server would raise at the start of each of these runs."""
-        sizes = {fold: len(held_out) for fold, held_out in self.design.folds.items()}
-        for job in {(job.method, job.setting, sizes[job.fold]): job for job in jobs}.values():
+        sizes = {job: len(self.design.held_out(job)) for job in jobs}
+        for job in {(job.method, job.setting, sizes[job]): job for job in jobs}.values():
             try:
                 prepare_run(self.run_config(self.folder, job), self.kit.registry().names)
             except UserError as error:
@@ -151,7 +152,7 @@ class NodePlanner(Planner):
                     summed=training if collector_of(config) is not PlainCollector else 0,
                 )
             )
-        columns = [self.study.group_by] if self.study.group_by else []
+        columns = columns_of(self.study.group_by)
         return Study(
             plans=[plan.to_json() for plan in self.plans],
             runs=runs,

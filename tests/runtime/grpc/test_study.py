@@ -292,3 +292,25 @@ def test_a_check_names_problems_and_no_file_patient_or_unshared_class(make_kits,
     sent = "".join((kits.site(name) / "audit.jsonl").read_text() for name in held)
     assert not re.search("Jane|png", printed + sent)
     assert "Jane Roe" in nodes["c"].output
+
+
+@pytest.mark.slow
+def test_sites_that_train_alone_send_no_tensor_and_learn_their_gain(consortium, tmp_path):
+    keys = [*KEYS, "methods=[local,fedavg]", "seeds=[0]", "held_out=[c]", "data.positive_class=ill"]
+    keys += ["group_by=[ward]", "prevalence=0.02"]
+    server = consortium.processes.fedwin("study", *consortium.at_nodes, *keys, f"out={tmp_path / 'study'}")
+    assert server.wait() == 0, server.output
+    run = tmp_path / "study/runs/local/all/seed_0"
+    run_id = json.loads((run / "run.json").read_text())["run_id"]
+    sent = [entry for entry in consortium.kits.audit("a") if entry.get("run") == run_id]
+    assert sent and not any(entry["weights"] for entry in sent)
+    assert all(entry["statistics"] in ({}, {"masked": [20]}) for entry in sent)  # a masked constant
+    assert (consortium.kits.site("a") / "models" / run_id).is_dir() and not (run / "model").exists()
+    twin = simulated(consortium, tmp_path / "twin", keys)
+    real, expected = (pd.read_csv(folder / "tables/gain.csv") for folder in (tmp_path / "study", twin))
+    np.testing.assert_allclose(real["gain"], expected["gain"], atol=1e-5)
+    np.testing.assert_allclose(
+        real[["gain low", "gain high"]], expected[["gain low", "gain high"]], atol=0.06
+    )
+    text = open_page(tmp_path / "study/report.html").text
+    assert all(part in text for part in ("training alone", "Reliability", "gap in AUC", "PPV", MARKUP))
