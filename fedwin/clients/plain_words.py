@@ -15,7 +15,6 @@ READABLE = "The server can read it."
 SUMMED = "Masked: the server can read only its sum with other hospitals'."
 NOISY = "Noise was added here first (differential privacy)."
 
-OVERVIEW = "query.overview"  # it belongs to no run, so every report tells of it
 
 _TRIALS = "Scores and losses by round and threshold, over all validation images"
 _HOLDINGS = "Which parts of the model this hospital already has"
@@ -37,7 +36,7 @@ _WORDS = {
         "The final model's scores, over many images together",
     ),
     protocol.BUNDLE: ("the finished model", _HOLDINGS),
-    OVERVIEW: (
+    protocol.OVERVIEW: (
         "a look at the data",
         "Outside any run, for a check or a study: class names, counts of images and patients, and kinds of "
         "problem in the data",
@@ -65,7 +64,7 @@ def what_left(entries: list[Entry]) -> Outgoing:
     """Count the messages of a run that held each thing, in the order in which those first left."""
     private = is_private(entries)
     counts = Counter(content for entry in entries for content in contents_of(entry, private))
-    sizes = [entry.get("bytes", 0) for entry in entries if entry["kind"] != OVERVIEW]
+    sizes = [entry.get("bytes", 0) for entry in entries if entry["kind"] != protocol.OVERVIEW]
     return Outgoing(len(sizes), sum(sizes), counts)
 
 

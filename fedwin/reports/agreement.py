@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from fedwin.reports import COLOURS
 from fedwin.reports.page import Section
 from fedwin.reports.plotting import GREY, INK, plot_style, publish, shortened
+from fedwin.tasks.evidence import Countable
 from fedwin.tasks.regression import ValueScores
-from fedwin.tasks.scores import ScoreTable
 
 DEVIATIONS = 1.96  # either side of the bias, they hold 95% of normally distributed errors
 CELLS = 24  # across a panel
@@ -28,7 +28,7 @@ def limits_of_agreement(errors: np.ndarray) -> tuple[float, float, float]:
     return bias - reach, bias, bias + reach
 
 
-def agreement_section(sites: Mapping[str, Sequence[ScoreTable]], whose: str = "") -> Section:
+def agreement_section(sites: Mapping[str, Sequence[Countable]], whose: str = "") -> Section:
     """Draw a panel for each site whose labels are numbers, with the images of all its runs."""
     pairs = {
         name: np.concatenate([np.c_[one.targets, one.predicted] for one in tables])

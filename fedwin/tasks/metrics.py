@@ -69,6 +69,11 @@ def smallest(name: str) -> float:
     return _RANGES.get(name.partition("/")[0], (0.0, 1.0))[0]
 
 
+def span(name: str) -> float:
+    """The furthest apart that two values of the metric can lie."""
+    return largest(name) - smallest(name)
+
+
 def is_possible(name: str, value: float) -> bool:
     """Whether the metric can have this value, and sums of such values stay finite."""
     return max(smallest(name), -1e100) <= value <= min(largest(name), 1e100)

@@ -96,7 +96,7 @@ class Fitter:
         for number, probes in enumerate(self._probes(moves, fitted)):
             logits = probes.logits(self._features[scored])
             if (network := found[number]) is not None:
-                logits = averaged(torch.from_numpy(network), logits, probes, self.findings)
+                logits = averaged(torch.from_numpy(network), logits, probes, self.task)
             found[number] = logits.numpy()
         return [outputs for outputs in found if outputs is not None]
 
