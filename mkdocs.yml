@@ -45,6 +45,7 @@ nav:
       - flower.md
       - CONTRIBUTING.md
   - Reference:
+      - glossary.md
       - configuration.md
       - keys.md
       - api.md
