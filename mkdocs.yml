@@ -46,6 +46,7 @@ nav:
       - flower.md
       - CONTRIBUTING.md
   - Reference:
+      - glossary.md
       - configuration.md
       - keys.md
       - api.md

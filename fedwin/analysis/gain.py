@@ -9,6 +9,7 @@ from fedwin.analysis.intervals import Estimate, difference, estimate, resampled_
 from fedwin.errors import UserError
 from fedwin.store.site_runs import SiteRun, stored_runs
 from fedwin.tasks import build_task
+from fedwin.tasks.metrics import smallest
 from fedwin.tasks.scores import ScoreTable
 
 logger = logging.getLogger(__name__)
@@ -53,8 +54,9 @@ def _gain(federated: SiteRun, together: ScoreTable, local: SiteRun, alone: Score
     one, other = (
         {0: resampled_metrics(table, federated.site, only=metric)[metric]} for table in (together, alone)
     )
-    scores = estimate(one, bounded=True), estimate(other, bounded=True)
-    return Gain(federated, local, *scores, estimate(difference(one, other)))
+    least = smallest(metric)
+    scores = estimate(one, bounded=True, least=least), estimate(other, bounded=True, least=least)
+    return Gain(federated, local, *scores, estimate(difference(one, other), least=least))
 
 
 def _question(run: SiteRun) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """From a study's runs to estimates: by site, over sites, and against another method."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fedwin.analysis.evidence import SentGroups, sent_draws
 from fedwin.analysis.intervals import (
     Draws,
     Estimate,
@@ -20,8 +22,10 @@ from fedwin.analysis.intervals import (
     resampled_metrics,
 )
 from fedwin.configs.plan import Plan
-from fedwin.store.image_scores import read_image_scores, scores_path
+from fedwin.configs.schema import GroupBy
+from fedwin.store.image_scores import read_evidence, read_image_scores, scores_path
 from fedwin.store.study_folder import (
+    ALONE,
     DEEPALL,
     MANY_IMAGES,
     POOLED,
@@ -33,9 +37,12 @@ from fedwin.store.study_folder import (
 )
 from fedwin.store.summary import absences, saw_held_out_images
 from fedwin.tasks import build_task
+from fedwin.tasks.evidence import Countable, Evidence
 from fedwin.tasks.metrics import BY_PATIENT, largest, smallest
 from fedwin.tasks.scores import ScoreTable
 from fedwin.words import counted
+
+logger = logging.getLogger(__name__)
 
 Place = tuple[str, str]  # a fold, and one of its held-out sites
 _KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
@@ -43,11 +50,17 @@ _KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
 
 @dataclass(frozen=True)
 class Scored:
-    """One run at one held-out site. `images` is None where its per-image scores are gone."""
+    """One run at one held-out site. A simulated site has `images`, and a real one has `sent` evidence."""
 
     run: Run
     site: str
     images: ScoreTable | None
+    sent: Evidence | None = None
+
+    @property
+    def counted(self) -> Countable | None:
+        """What its curves and its confusion matrix are drawn from."""
+        return self.sent.counts if self.sent else self.images
 
 
 class Analysis:
@@ -59,12 +72,15 @@ class Analysis:
         candidates: list[Candidate],
         compare_to: str,
         resamples: int,
-        group_by: str | None,
+        group_by: GroupBy,
+        prevalence: float | None = None,
     ) -> None:
         self.design, self.candidates, self.resamples = design, candidates, resamples
         self.runs = chosen_runs(candidates)
-        self.methods = sorted(design.arms, key=lambda name: _KINDS.index(design.arms[name].kind))
-        self.reference = compare_to if compare_to in design.arms and len(design.arms) > 1 else None
+        self.prevalence = prevalence
+        self.baselines = [name for name, arm in design.arms.items() if arm.kind == ALONE]
+        self.methods = [name for kind in _KINDS for name, arm in design.arms.items() if arm.kind == kind]
+        self.reference = compare_to if compare_to in self.methods and len(self.methods) > 1 else None
         faults = {name: _fault([run for run in self.runs if run.job.method == name]) for name in self.methods}
         self.unranked = {name: fault for name, fault in faults.items() if fault}  # each with the reason
         self.deepall = DEEPALL if DEEPALL in design.arms else None
@@ -78,11 +94,9 @@ class Analysis:
                 if run.summary["sites"][site]["metrics"]:  # it had enough images to be scored
                     path, least = scores_path(run.folder, site), design.shared["min_images"]
                     images = read_image_scores(path, task, least) if path.is_file() else None
-                    self.scored.append(Scored(run, site, images))
+                    self.scored.append(Scored(run, site, images, read_evidence(run.folder, site)))
         self.positive_class = " or ".join(sorted(filter(None, positives))) or None
-        self.groups = (
-            Groups(group_by, [one.images for one in self.scored if one.images]) if group_by else None
-        )
+        self.groups = self._groups(group_by) if group_by and self.scored else None
         self._draws: dict[str, dict[tuple[str, Place], Draws]] = defaultdict(lambda: defaultdict(dict))
         self._resample()
 
@@ -149,6 +163,14 @@ class Analysis:
         name = self.metric if metric.partition("/")[0] in (BY_PATIENT, "group") else metric
         return {"least": smallest(name), "most": largest(name)}
 
+    def _groups(self, group_by: GroupBy) -> Groups | SentGroups | None:
+        if tables := [one.images for one in self.scored if one.images]:
+            return Groups(group_by, tables)
+        groups = SentGroups(group_by, [one.sent for one in self.scored if one.sent])
+        if not groups.names:
+            logger.warning(f"There is no table by {group_by}: no site sent such groups when it was scored.")
+        return groups if groups.names else None
+
     def _at(self, method: str, metric: str, place: Place) -> Draws:
         return self._draws.get(metric, {}).get((method, place), {})
 
@@ -166,27 +188,38 @@ class Analysis:
                 self._keep(one, resampled_metrics(one.images, one.site, self.resamples))
                 self._keep(one, patient_draws(one.images, self.metric, one.site, self.resamples))
             else:
-                entry, blank = one.run.summary["sites"][one.site], np.full(self.resamples, np.nan)
-                stated = entry["metrics"] | {BY_PATIENT: entry.get("patient_score")}
-                self._keep(
-                    one, {name: np.r_[value, blank] for name, value in stated.items() if value is not None}
-                )
+                self._keep(one, sent_draws(one.run.summary["sites"][one.site], one.sent, self.resamples))
+            if one.sent and isinstance(self.groups, SentGroups):
+                for name, group in self.groups.divide(one.sent).items():
+                    self._keep(one, {f"group/{name}": group.score.values(self.resamples)})
         parts = [
-            (one, name, part)
+            (one, name, rows)
             for one in ordered
-            if self.groups and one.images and not one.run.deepall
-            for name, part in self.groups.divide(one.images).items()
-            if len(part) >= least
+            if isinstance(self.groups, Groups) and one.images and not one.run.deepall
+            for name, rows in self.groups.rows(one.images).items()
+            if len(rows) >= least
         ]
-        for one, name, part in sorted(parts, key=lambda item: (item[0].site, item[1])):
-            draws = resampled_metrics(part, one.site, self.resamples, only=self.metric)
+        for one, name, rows in parts:
+            assert one.images
+            draws = resampled_metrics(one.images, one.site, self.resamples, only=self.metric, rows=rows)
             self._keep(one, {f"group/{name}": draws[self.metric]})
 
     def _keep(self, one: Scored, metrics: dict[str, np.ndarray]) -> None:
         for name, values in metrics.items():
             if np.isfinite(values[0]) and (
                 "/" not in name
-                or name.startswith(("auc/", "dice/", "hd95/", "hd95_mm/", "recall/", "group/"))
+                or name.startswith(
+                    (
+                        "auc/",
+                        "dice/",
+                        "hd95/",
+                        "hd95_mm/",
+                        "recall/",
+                        "group/",
+                        "sensitivity/",
+                        "specificity/",
+                    )
+                )
             ):
                 self._draws[name][one.run.job.method, (one.run.fold, one.site)][one.run.job.seed] = values
 

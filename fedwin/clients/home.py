@@ -17,10 +17,10 @@ from fedwin.clients import probing
 from fedwin.clients.audit import entries_of, timestamp
 from fedwin.clients.client import Client, Refusal
 from fedwin.clients.folder import SiteFolder
-from fedwin.clients.plain_words import OVERVIEW, what_left
+from fedwin.clients.plain_words import what_left
 from fedwin.configs.plan import PLUG_IN_KINDS
 from fedwin.errors import UserError, os_errors
-from fedwin.federation.protocol import Delivery, Packet, Part, Receipt
+from fedwin.federation.protocol import OVERVIEW, Delivery, Packet, Part, Receipt
 from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.files import make_folder
 from fedwin.methods import held_weights

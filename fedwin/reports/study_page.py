@@ -11,15 +11,15 @@ from matplotlib.ticker import MaxNLocator
 from fedwin.analysis.intervals import Estimate
 from fedwin.analysis.study import Analysis
 from fedwin.data.bags import BAGS_NOTE
-from fedwin.reports import COLOURS, plotting, sections
+from fedwin.reports import COLOURS, curves, plotting, sections
 from fedwin.reports.agreement import agreement_section
 from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import GREY, INK, Panel, print_files, shortened
 from fedwin.reports.study_tables import method_sections, printed_names
 from fedwin.reports.table import Difference, Table, shown
 from fedwin.store.study_folder import SINGLE_IMAGE, Run, StudyFolder, undecided
+from fedwin.tasks.evidence import Countable
 from fedwin.tasks.metrics import LABELS
-from fedwin.tasks.scores import ScoreTable
 from fedwin.words import counted
 
 FEATURED = 6  # methods in a plot of curves; more could not be told apart
@@ -44,8 +44,11 @@ def write_study_report(
 ) -> None:
     """Write `report.html`, `chart.png` and `figures/`."""
     design, figures = analysis.design, folder.path / "figures"
-    for earlier in [*print_files(figures / "curves"), *print_files(figures / "roc")]:
+    for earlier in (
+        file for stem in ("chart", "curves", *curves.STEMS) for file in print_files(figures / stem)
+    ):
         earlier.unlink(missing_ok=True)
+    (folder.path / "chart.png").unlink(missing_ok=True)
     ranked = sorted(
         analysis.ranked(analysis.methods), key=lambda name: design.arms[name].kind != SINGLE_IMAGE
     )
@@ -56,7 +59,7 @@ def write_study_report(
     reference = [analysis.reference] if analysis.reference else []
     featured = [name for name in runs if name not in reference][: FEATURED - len(reference)] + reference
     names = printed_names(design.arms)
-    chart = _chart(analysis, [folder.path / "chart.png", *print_files(figures / "chart")])
+    chart = _chart(analysis, [folder.path / "chart.png", *print_files(figures / "chart")]) if runs else None
     content = [
         Section(
             picture=chart,
@@ -66,7 +69,9 @@ def write_study_report(
         *(table for stem, table in tables.items() if stem not in ("sweep", "data")),
         *_curves(analysis, runs, {name: names[name] for name in featured}, figures),
         *_insides(runs, names, [names[name] for name in featured]),
-        sections.examples_section(_examples(analysis, next(iter(runs)), example_images), design.synthetic),
+        sections.examples_section(
+            _examples(analysis, next(iter(runs), ""), example_images), design.synthetic
+        ),
         tables.get("sweep"),
         tables["data"],
         sections.settings_section(
@@ -131,7 +136,7 @@ def _advice(best: str, rival: str, lead: Estimate) -> str:
     if lead.sign > 0:
         return f"{margin}, which is clear: of the two, use {best}."
     if lead.low is None:
-        return f"{margin}, with too few patients for an interval."
+        return f"{margin}, with too few patients for an interval, or a site that sent none."
     return f"{margin}, which may be chance: these data do not show that either is better."
 
 
@@ -214,14 +219,18 @@ def _curves(
         Panel("Training", "round", "loss", losses),
         Panel("Validation at the training sites", "round", LABELS[analysis.metric], validation),
     ]
-    scored = {one.site for one in analysis.scored if one.images}
+    scored = {one.site for one in analysis.scored if one.counted}
     sites = [site for site in analysis.design.sites if site in scored][: plotting.MOST_PANELS]
-    images: dict[str, dict[str, list[ScoreTable]]] = {method: {site: [] for site in sites} for method in runs}
+    images: dict[str, dict[str, list[Countable]]] = {method: {site: [] for site in sites} for method in runs}
     for one in analysis.scored:
-        if one.images and one.site in sites:
-            images[one.run.job.method][one.site].append(one.images)
-    rocs = {
-        site: sections.mean_rocs({featured[name]: images[name][site] for name in featured}) for site in sites
+        if one.counted and one.site in sites:
+            images[one.run.job.method][one.site].append(one.counted)
+    readings = {
+        site: {
+            printed: [one for run in images[name][site] for one in curves.readings_by_class(run).values()]
+            for name, printed in featured.items()
+        }
+        for site in sites
     }
     selection = "Only the best methods and the reference are drawn." if len(featured) < len(runs) else ""
     matrices = [
@@ -235,10 +244,12 @@ def _curves(
             note=f"Means over sites, folds and seeds. Methods differ in their losses. {selection}",
         ),
         agreement_section(images[next(iter(featured))], f" of {next(iter(featured.values()))}"),
-        Section(
-            "ROC curves at unseen sites",
-            picture=plotting.roc_figure(rocs, analysis.positive_class, print_files(figures / "roc")),
-            note=f"Means over seeds, and over findings or more than two classes. {selection}",
+        *curves.curve_sections(
+            readings,
+            analysis.positive_class,
+            f"Means over seeds, and over findings or more than two classes. {selection}",
+            " at unseen sites",
+            figures,
         ),
         Section(
             "Confusion matrices at unseen sites",
@@ -274,12 +285,13 @@ def _held_out(runs: list[Run]) -> list[dict[str, Any]]:
 
 def _facts(analysis: Analysis) -> dict[str, object]:
     design = analysis.design
-    images = sum(site["images"] for site in design.sites.values())
+    sizes = [site["images"] for site in design.sites.values()]
+    images = "" if None in sizes else f"{sum(sizes):,} "
     rounds = ("up to " if design.shared.get("patience") else "") + counted(design.shared["rounds"], "round")
     seeds = "seeds" if len(design.seeds) > 1 else "seed"
     facts: dict[str, object] = {
         "protocol": PROTOCOLS[design.protocol],
-        "data": f"{images:,} images at {', '.join(design.sites)}",
+        "data": f"{images}images at {', '.join(design.sites)}",
         "model": sections.model_of(design.shared),
         "training": f"{rounds}; {seeds} {', '.join(map(str, design.seeds))}",
     }
@@ -295,11 +307,19 @@ def _notes(folder: StudyFolder, analysis: Analysis) -> list[str]:
             f"Only {len(jobs) - len(missing)} of {len(jobs)} runs have finished. A method's mean over sites "
             "uses the seeds that it has finished in every fold."
         )
+    if any(one.sent for one in analysis.scored):
+        notes.append("The sites sent only aggregates, and withheld small counts, so their curves are coarse.")
     if failed := [str(job) for job in missing if folder.error_file(job).is_file()]:
         notes.append(
             f"These runs failed: {'; '.join(failed[:10])}{'; and more' if len(failed) > 10 else ''}."
         )
     notes += [f"The sweep chose no setting for {each}." for each in undecided(analysis.candidates)]
+    if not analysis.methods:
+        notes.append(
+            "A site that trains alone has no model for an unseen one. Add a federated method to methods=."
+        )
+    elif analysis.prevalence and "sensitivity" not in analysis.metrics:
+        notes.append(sections.NO_PREDICTIVE_VALUES)
     for run in analysis.runs:
         for site in run.held_out:
             if run.job.method not in analysis.unranked and run.collapsed([site]):
@@ -315,7 +335,7 @@ def _notes(folder: StudyFolder, analysis: Analysis) -> list[str]:
 def _own_settings(analysis: Analysis) -> dict[str, str]:
     """Return each method's keys that differ from the shared ones, apart from those swept."""
     design, own = analysis.design, {}
-    for name in analysis.methods:
+    for name in [*analysis.methods, *analysis.baselines]:
         label, keys = next(iter(design.arms[name].settings.items()))
         changed = {k: v for k, v in keys.items() if v != design.shared.get(k) and f",{k}=" not in f",{label}"}
         own[name] = " ".join(f"{key}={value}" for key, value in sections.shown_settings(changed).items())

@@ -23,6 +23,7 @@ from fedwin.store.bundle.files import stored_probes
 from fedwin.store.checkpoint import ServerState, load_checkpoint, save_checkpoint
 from fedwin.store.run_folder import RunFolder
 from fedwin.store.summary import NO_REPLY, write_metrics, write_summary
+from fedwin.strategies.alone import server_for
 from fedwin.strategies.attendance import Attendance, Census, revoked_sites
 from fedwin.strategies.delivery import deliver, recipients
 from fedwin.strategies.exchange import Exchange
@@ -72,7 +73,7 @@ def _start(
             folder.store_config(config)
     if config.probe.enabled:
         fetch_weights(config.probe)  # so that a server without internet stops before it trains
-    server = Server(config, roster, state, exchange, attendance)
+    server = server_for(config, roster, state, exchange, attendance)
     server.summary()
     if saved is None:
         server.begin()
@@ -140,6 +141,8 @@ def _train(server: Server, folder: RunFolder, tracking: Tracking, watch: Watch) 
 def unscored(folder: RunFolder) -> list[str]:
     """The unseen sites of a finished run that have not answered yet, with those that never came to train."""
     sites, roster = folder.summary()["sites"], folder.roster()
+    if folder.summary().get("alone"):
+        return []
     never_trained = [name for name in roster.clients if name in sites and sites[name]["role"] == "unseen"]
     unseen = [*roster.unseen, *never_trained]
     return [name for name in unseen if name not in sites or sites[name]["reason"] == NO_REPLY]
@@ -171,7 +174,7 @@ def _score_late_sites(server: Server, folder: RunFolder, names: list[str]) -> li
     probes = stored_probes(folder.bundle) if summary.get("probes") else {}
     if probes and (trained := [name for name in names if name in server.clients]):
         hand_over(server.exchange, server.state.best.round, server.plan.probe, trained, unseen=False)
-    entries = server.score(Release(decision, probes), names, quorum=False)
+    entries = server.score(Release(decision, probes), names, quorum=False, folder=folder)
     scored = [name for name in names if entries[name]["reason"] != NO_REPLY]
     if not scored:
         return []

@@ -283,3 +283,12 @@ def test_a_kits_readme_gives_a_dry_run_that_leads_with_a_summary(tmp_path, monke
     summary = capsys.readouterr().out.partition("Every message, in full")[0]
     assert summary.startswith("Summary for a.") and len(summary.split()) < 300
     assert all(text in summary for text in ("127.0.0.1:9092", "7 rounds", SUMMED, Plan.of(keys).digest()))
+
+
+def test_a_local_run_and_a_federated_one_give_the_gain(nodes):
+    federated = nodes.run("federated", *SMALL)
+    local = nodes.run("local", *SMALL[1:], "method=local")
+    together, alone = (run.summary()["sites"]["north"]["score"] for run in (federated, local))
+    assert f"{together - alone:+.3f}" in (nodes.root / "north/report.html").read_text()
+    assert weights(nodes.model("north", local)) != weights(nodes.model("south", local))
+    assert local.undelivered() == []

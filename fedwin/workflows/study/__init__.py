@@ -1,5 +1,6 @@
 """A study: methods x folds x seeds, each an ordinary run, and then the tables and the report."""
 
+import contextlib
 import functools
 import logging
 import time
@@ -21,6 +22,7 @@ from fedwin.reports.tracking import track_afterwards
 from fedwin.runtime.pool import Job, WorkerLost, log_here
 from fedwin.runtime.simulation import local_pool, place
 from fedwin.store.study_folder import (
+    ALONE,
     DEEPALL,
     Candidate,
     Design,
@@ -61,6 +63,10 @@ def run_study(config: StudyConfig) -> Outcome:
         _check_reference(config, design)
         return _report(folder, design, config, [])
     folder = StudyFolder.at(config.out)
+    if config.dry_run:
+        raise UserError("dry_run=true only prints what sites approve. Give it to the command fedwin study.")
+    if config.kit:
+        return _study_at_nodes(config, folder)
     planner = Planner(config, folder.design() if folder.started else None)
     design = planner.design
     _check_reference(config, design)
@@ -77,9 +83,64 @@ def run_study(config: StudyConfig) -> Outcome:
         return _report(folder, design, config, _run(folder, planner, jobs, devices))
 
 
+def _study_at_nodes(config: StudyConfig, folder: StudyFolder) -> Outcome:
+    """Nothing is stored, and nothing trains, until every site has accepted every run that is left."""
+    from fedwin.workflows.serve import open_link  # a simulation need not load gRPC's server
+    from fedwin.workflows.study.nodes import NodePlanner
+
+    planner = NodePlanner(config, folder)
+    _check_reference(config, planner.design)
+    jobs, failures = planner.unfinished(), list[str]()
+    if planner.stored and all(planner.design.sites.values()):
+        joined(folder, planner.stored, planner.design)
+    planner.check(jobs)
+    with folder.lock():
+        with open_link(planner.kit, config.listen) if jobs else contextlib.nullcontext() as link:
+            design = planner.admit(link, jobs) if link else planner.design
+            folder.store(joined(folder, folder.design(), design) if folder.started else design)
+            if link:
+                failures = _run_at_nodes(folder, design, jobs, functools.partial(planner.conduct, link))
+        return _report(folder, design, config, failures)
+
+
+def _run_at_nodes(
+    folder: StudyFolder, design: Design, jobs: list[RunKey], conduct: Callable[[RunKey], None]
+) -> list[str]:
+    """Do the jobs one after another, and return a line for the first that fails.
+
+    The rest then wait for a resume: the cause is most often at a site, and each try spends of its limits.
+    """
+    total, estimate = len(design.jobs()), TimeLeft(jobs, 1)
+    logger.info(f"Study folder: {folder.path}")
+    logger.info(f"{counted(total, 'run')} at {', '.join(design.sites)}: {len(jobs)} to do.")
+    for job in jobs:
+        estimate.advance(job, 0)
+        try:
+            conduct(job)
+        except UserError as error:
+            write_atomically(folder.error_file(job), f"{error}\n")
+            return [f"{job}: {error}"]
+        except KeyboardInterrupt:
+            logger.info(f"To go on with the whole study: fedwin study resume={folder.path}")
+            raise
+        folder.error_file(job).unlink(missing_ok=True)
+        _gather(folder, design)
+        _log_end(estimate, total, job, finished=True)
+    return []
+
+
+def _log_end(estimate: "TimeLeft", total: int, job: RunKey, *, finished: bool) -> None:
+    estimate.end(job, finished)
+    left = estimate.remaining() if estimate.left else None
+    logger.info(
+        f"[{total - len(estimate.left)}/{total}] {job}: {'done' if finished else 'failed'}."
+        + (f" About {duration_text(left)} left." if left else "")
+    )
+
+
 def _check_reference(config: StudyConfig, design: Design) -> None:
     """The default reference may be absent, and the report then has no differences."""
-    paired = [name for name in design.arms if name != DEEPALL]
+    paired = [name for name in design.arms if design.arms[name].kind not in (DEEPALL, ALONE)]
     if config.compare_to not in (*paired, StudyConfig.compare_to):
         raise UserError(f"compare_to={config.compare_to} must be one of {', '.join(paired)}.")
 
@@ -99,7 +160,9 @@ def _report(folder: StudyFolder, design: Design, config: StudyConfig, failures: 
         raise UserError(f"No run of {folder.path} has finished yet, so there is nothing to report.")
     if not chosen_runs(candidates):
         raise_problems(NO_CHOICE, undecided(candidates))
-    analysis = Analysis(design, candidates, config.compare_to, config.resamples, config.group_by)
+    analysis = Analysis(
+        design, candidates, config.compare_to, config.resamples, config.group_by, config.prevalence
+    )
     tables = study_tables(analysis)
     with folder.reporting():
         write_tables(folder.path / "tables", analysis, tables)
@@ -128,12 +191,7 @@ def _run(folder: StudyFolder, planner: Planner, jobs: list[RunKey], devices: lis
                     logger.warning(f"Failed: {failure}")
                 else:
                     _gather(folder, design)
-                estimate.end(job.key, finished=not failure)
-                left = estimate.remaining() if estimate.left else None
-                logger.info(
-                    f"[{total - len(estimate.left)}/{total}] {job.key}: {'failed' if failure else 'done'}."
-                    + (f" About {duration_text(left)} left." if left else "")
-                )
+                _log_end(estimate, total, job.key, finished=not failure)
     return failures
 
 
