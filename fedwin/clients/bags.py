@@ -38,7 +38,7 @@ def telling_pictures(learner: Learner, domain: int, source: Source, banks: Tenso
         logits = torch.cat([model(batch).float() for batch in batches.of(rows)]).cpu()
         evidence = attention.evidence(logits.nan_to_num(0, 0, 0).double())
         weights = (SHARPNESS * standing(evidence)).softmax(0).numpy()
-        present = np.flatnonzero(target == 1) if target.ndim else []
+        present = np.flatnonzero(target == 1) if target.ndim else np.empty(0, int)
         for column in rng.choice(present if len(present) else weights.shape[1], DRAWS):
             drawn.append(rng.choice(rows, p=weights[:, column]))
             findings.append(column)

@@ -17,7 +17,7 @@ from fedwin.data.cache import Cache, Decoded, digest
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.labels import name_key
 from fedwin.data.listing import Listing, Store, some
-from fedwin.data.remarks import Flag
+from fedwin.data.remarks import Flag, Remark
 from fedwin.data.site import Site
 from fedwin.errors import UserError
 
@@ -147,7 +147,7 @@ class BagSite(Site):
             title=f"Reading {self.name}",
         )
         places = {name: row for row, name in enumerate(names)}
-        remarks = {
+        remarks: dict[Remark, list[int]] = {
             remark: sorted({places[name] for name in owners.iloc[rows]})
             for remark, rows in whole.remarks.items()
             if remark != Flag.LIKE_A_MASK  # as the empty tiles of any slide are

@@ -186,7 +186,7 @@ class Bundle:
                 f"{FEWEST_TO_ADAPT} of one hospital at once, not {images}. Give the whole folder."
             )
 
-    def view(self, images: np.ndarray | Volumes | None = None) -> nn.Module:
+    def view(self, images: np.ndarray | Volumes | Bags | None = None) -> nn.Module:
         """Return the whole model that predicts. A method that adapts does so to the decoded `images`."""
         seen = np.empty(0) if images is None else images
         self.require_enough(len(seen))
@@ -402,7 +402,7 @@ class Bundle:
         structures = self.task.structures.values() if isinstance(self.task, Segmentation) else []
         return picture, [np.isin(shown, classes) for classes in structures]
 
-    def _unseen_view(self, images: np.ndarray | Volumes) -> nn.Module:
+    def _unseen_view(self, images: Any) -> nn.Module:
         def batches() -> Iterable[Tensor]:
             """Those that adaptation read in the run, whatever a prediction's `batch_size` is."""
             found = batches_of(images, np.arange(len(images)), self.device)
