@@ -27,19 +27,22 @@ def print_dry_run(result: DryRun) -> None:
 
 
 def _print_summary(result: DryRun) -> None:
-    plan = result.plan
+    plans = result.plans
     console.print(f"Summary for {result.site}. This was a rehearsal: nothing was sent.\n", style="bold")
     _say(
         f"The node connects out to {result.address} over TLS. It opens no port, and runs no code from there."
     )
     _say(f"{NEVER} leaves. Each message is first recorded in audit.jsonl.")
     if result.training:
-        rounds = counted(plan.rounds, "round") if plan.has_network else "no rounds"
-        console.print(f"\nIf this hospital trains ({plan.method.name}, {rounds}), this leaves:", style="bold")
+        most = max((plan.rounds for plan in plans if plan.has_network), default=0)
+        methods = ", ".join(dict.fromkeys(plan.method.name for plan in plans))
+        rounds = counted(most, "round") if most else "no rounds"
+        console.print(f"\nIf this hospital trains ({methods}, {rounds}), this leaves:", style="bold")
         _print_by_protection(result.training)
         if updates := [entry["bytes"] for entry in result.training if entry.get("weights")]:
-            each, total = size_text(updates[0]), size_text(updates[0] * plan.rounds)
-            _say(f"The weights take {each} a round, and {total} in all.", "  ")
+            each, total = size_text(max(updates)), size_text(max(updates) * most)
+            span = "at most in each of the study's runs" if result.is_study else "in all"
+            _say(f"The weights take {each} a round, and {total} {span}.", "  ")
     if result.unseen:
         console.print("\nIf it is held out, and only tests the model, this leaves:", style="bold")
         _print_by_protection(result.unseen)
@@ -57,7 +60,8 @@ def _print_by_protection(entries: list[dict[str, Any]]) -> None:
     """Print each thing that leaves once, under who can read it."""
     groups: dict[str, dict[str, None]] = {}
     for entry in entries:
-        for what, how in contents_of(entry, is_private(entries)):
+        private = is_private([other for other in entries if other["run"] == entry["run"]])
+        for what, how in contents_of(entry, private):
             groups.setdefault(how, {})[what] = None
     for how in sorted(groups, key=lambda how: how == READABLE):
         _say(how, "  ")

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from fedwin import __version__
@@ -26,7 +27,10 @@ def answer(client: Client) -> Packet[Overview]:
     dp.admit_study(client, runs)
     plan = plans[0] if plans else client.plan
     # The server's keys choose columns of the manifest, so a site that approves settings takes no others.
-    data = plan.site_data(client.setup.data) if plans or not policy.approved_config else client.setup.data
+    # The kind of label chooses none, and without it each number would pass for a class.
+    data = plan.site_data(client.setup.data)
+    if policy.approved_config and not plans:
+        data = replace(client.setup.data, label_kind=data.label_kind)
     site = open_site(data, client.setup.name)
     _check_data(client, site, runs)
     header: dict[str, Any] = {"nonce": client.request.nonce, "version": __version__}

@@ -102,6 +102,8 @@ def _description(entry: Entry, private: bool) -> Iterator[str]:
         yield "Keyed hashes, to compare class names with other hospitals'"
     if any(site.get("classes") for site in _sites(entry)):
         yield "The names of the classes"
+    if any(site.get("label_scale") for site in _sites(entry)):
+        yield "The mean and deviation of the labels, rounded, over all training images"
 
 
 def _contribution(entry: Entry, private: bool) -> Iterator[Content]:

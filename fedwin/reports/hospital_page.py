@@ -27,6 +27,10 @@ STILL_EXPOSED = (
 )
 _MEANINGS = {
     "auc": "How often an image of a class ranks above one of another. 0.5 is chance, and 1 is perfect.",
+    "kappa": "How well the grades agree, with a far miss counted more. 0 is chance, and 1 is perfect.",
+    "r2": "1 is perfect, and 0 is no better than always giving this hospital's mean. It can be below 0.",
+    "mae": "How far an answer is from its label on average, in the label's units or in grades.",
+    "bias": "The mean of the answer less the label. Above 0, the model's answers are too high.",
     BY_PATIENT: "The same, with each patient counted once.",
     "accuracy": "The share of answers that were right.",
     "balanced_accuracy": "The share of right answers, with every class counted equally.",
@@ -107,7 +111,8 @@ def _facts(run: SiteRun, table: ScoreTable | None, task: Task) -> Iterator[tuple
     trained = "it trained a model of its own" if run.alone else "it trained the model, with the others"
     yield "this hospital's part", trained if run.role == "train" else "it was held out of training"
     yield "method", printed_name(run.plan.method.name)
-    yield "classes", ", ".join(task.classes)
+    if task.outcomes:
+        yield "classes", ", ".join(task.classes)
     if table:
         patients = f", of {counted(len(set(table.patients())), 'patient')}" if table.has_patients else ""
         yield "scored on", counted(len(table), task.unit) + patients

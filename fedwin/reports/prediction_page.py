@@ -35,7 +35,7 @@ MOST_LETTERS = 120  # of a name
 EXPLANATION_WIDTH = 1170  # pixels
 
 UNREADABLE, UNFAMILIAR, CLOSE = "Could not be read", "Unfamiliar", "Close call"
-OTHERS, NOTHING = "Other results", "Nothing found"
+OTHERS, NOTHING, NUMBERS = "Other results", "Nothing found", "Predicted values"
 _DOUBTS = {
     UNREADABLE: "The model has said nothing of these.",
     UNFAMILIAR: "These are unlike the images that the model learnt from, so its answer may be wrong however "
@@ -58,6 +58,7 @@ class PatientRow(NamedTuple):
     images: Counter[str]
     unreadable: int
     unfamiliar: int
+    disagree: bool | None  # None for numbers, which always differ
 
 
 class Figure(NamedTuple):
@@ -107,7 +108,7 @@ class PredictionPage:
         self.findings, self.doubts = Counter[str](), Counter[str]()
         self._doubtful = {doubt: Pile(doubt, text) for doubt, text in _DOUBTS.items()}
         self._by_finding: dict[str, Pile] = {}
-        self._others, self._has_bars = Pile(OTHERS), False
+        self._others, self._has_bars = Pile(OTHERS if bundle.task.outcomes else NUMBERS), False
 
     def add(self, name: str, patient: str, result: Prediction | UnreadableImage) -> None:
         """Count a result, and draw its picture if it is among the first of its part."""
@@ -246,7 +247,7 @@ class PredictionPage:
             doubts = [
                 f"{count} {what}" for what in ("unreadable", "unfamiliar") if (count := getattr(row, what))
             ]
-            doubts += ["their images disagree"] if len(row.images) > 1 else []
+            doubts += ["their images disagree"] if row.disagree else []
             doubts += [CLOSE.lower()] if found and found.close_call else []
             cells = [
                 readable(row.name),

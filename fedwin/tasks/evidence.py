@@ -122,7 +122,7 @@ class Drawn:
     """
 
     value: float
-    step: Annotated[float, Field(ge=0, le=1e9)] = 0.0
+    step: Annotated[float, Field(ge=0, le=1e100)] = 0.0
     draws: Annotated[str, Field(pattern=r"^([0-9a-f]{2})*$")] = ""
 
     @classmethod
@@ -132,7 +132,10 @@ class Drawn:
         if np.isfinite(offsets).mean() <= 0.975:
             return cls(value)
         offsets = np.nan_to_num(offsets)  # how often a class is not drawn would tell its size
-        step = float(f"{offsets.std() / STEPS_A_DEVIATION:.2g}") if offsets.std() > 1e-12 else 0.0
+        # R² has no lower bound, and a few wild draws must not round all the others to one value.
+        reach = np.ptp(np.quantile(offsets, [0.025, 0.975])) / 2
+        deviation = min(offsets.std(), reach) if reach > 1e-12 else offsets.std()
+        step = float(f"{deviation / STEPS_A_DEVIATION:.2g}") if deviation > 1e-12 else 0.0
         rounded = (offsets / (step or np.inf)).round().clip(-127, 127)
         return cls(value, step, rounded.astype(np.int8).tobytes().hex())
 

@@ -22,7 +22,7 @@ from fedwin.clients.setup import Setup
 from fedwin.configs.command_schema import NodeConfig, ServeConfig
 from fedwin.configs.plan import LabelScale, Plan, study_digest
 from fedwin.configs.resume import compose_run
-from fedwin.configs.schema import RunConfig, TrainingKeys
+from fedwin.configs.schema import PrivacyConfig, RunConfig, TrainingKeys
 from fedwin.data import merge_classes, open_site
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -33,11 +33,13 @@ from fedwin.federation.protocol import (
     Delivery,
     MaskedUpdate,
     NamingKey,
+    Overview,
     Packet,
     Receipt,
     Request,
     SiteFacts,
     StepReply,
+    Study,
     Update,
 )
 from fedwin.federation.secure.cohort import AUTHORITY, SITE_KEY, context_of
@@ -70,7 +72,8 @@ class DryRun:
     joins_pairs: bool  # whether the site would add to a secure sum of only two
     site: str
     address: str  # of the server
-    plan: Plan
+    plans: list[Plan]  # those that were rehearsed
+    is_study: bool
 
 
 def dry_run(config: NodeConfig) -> DryRun:
@@ -80,7 +83,7 @@ def dry_run(config: NodeConfig) -> DryRun:
     plan, study = plans[0], [each.digest() for each in plans]
     for each in plans:
         check_settings(each, policy, trains="train" in policy.roles, study=study)
-    shown = [_server_settings(each) for each in plans if each.seed == plan.seed]  # seeds send the same kinds
+    shown = [each for each in plans if each.seed == plan.seed]  # seeds send the same kinds
     context = Context(0, 0, replace(setup, folder=None, dry_run=True).node_config(), RecordDict(), {})
     store = ContextFolder(context)
     for name in (POLICY, LEDGER, BUDGET):
@@ -110,17 +113,23 @@ def dry_run(config: NodeConfig) -> DryRun:
     level = server_log.level
     server_log.setLevel(logging.ERROR)  # it would tell of the invented sites
     try:
-        for settings in shown if "train" in policy.roles else ():
-            federation.run(settings, trains=True)
+        if is_study := digest != plan.digest():
+            federation.ask_overview(plans)
+        overview = read_audit(store)
+        for each in shown if "train" in policy.roles else ():
+            federation.run(_server_settings(each), trains=True)
         training = read_audit(store)
-        if {"evaluate", "predict"} & set(policy.roles):
-            federation.run(shown[0], trains=False)
+        for each in shown if {"evaluate", "predict"} & set(policy.roles) else ():
+            if not each.trains_alone:  # which asks nothing of an unseen site
+                federation.run(_server_settings(each), trains=False)
     finally:
         server_log.setLevel(level)
     masks = any(entry["kind"] == protocol.KEYS for entry in training)
-    unseen = read_audit(store)[len(training) :]
+    unseen = overview + read_audit(store)[len(training) :]
+    training = training if "train" in policy.roles else []
     joins_pairs = masks and policy.min_summed_sites < SAFE_SITES
-    return DryRun(digest, training, unseen, joins_pairs, kit.name, config.address or kit.address, plan)
+    address = config.address or kit.address
+    return DryRun(digest, training, unseen, joins_pairs, kit.name, address, shown, is_study)
 
 
 class _Federation(Worker):
@@ -134,6 +143,14 @@ class _Federation(Worker):
         self._namers = {name: Namer(secrets.token_bytes(32), facts.classes) for name in self.names}
         self._parts: dict[str, Participant] = {}
         self._start = "0" * 64  # the digest of the site's inputs, which the peers' masks must share
+
+    def ask_overview(self, plans: list[Plan]) -> None:
+        """Ask the site what a study asks before its first run. The peers are taken to share its classes."""
+        keys = Plan(task=plans[0].task, data=plans[0].data, privacy=PrivacyConfig(secure_aggregation=True))
+        study = Study(plans=[each.to_json() for each in plans], runs=[], folds=1, group_by=[])
+        asked = {"plan": Plan.of(keys, self.facts.classes).to_json(), "study": study}
+        exchange = Exchange(SimulationGrid([Setup(self.site)], Pool([self])), secrets.token_hex(8), None)
+        exchange.ask(protocol.OVERVIEW, 0, {self.site: asked}, Overview)
 
     def run(self, config: RunConfig, *, trains: bool) -> None:
         """Hold a run in which the site trains for a round, or else only scores the model."""

@@ -217,9 +217,9 @@ def _by_patient(bundle: Bundle, results: list[tuple[str, Prediction | None]]) ->
     for name, every in sorted(groups.values(), key=lambda group: group[0]):
         read = [found for found in every if found]
         said, unfamiliar = Counter(found.prediction for found in read), sum(bool(f.unfamiliar) for f in read)
-        rows.append(
-            PatientRow(name, bundle.mean_of(read) if read else None, said, len(every) - len(read), unfamiliar)
-        )
+        mean = bundle.mean_of(read) if read else None
+        disagree = len(said) > 1 if bundle.task.outcomes else None
+        rows.append(PatientRow(name, mean, said, len(every) - len(read), unfamiliar, disagree))
     return rows
 
 
@@ -232,7 +232,7 @@ def _patients_text(bundle: Bundle, patients: list[PatientRow]) -> str:
         named = (_said(found) if found else {}) | {
             "patient": row.name,
             "images": row.images.total(),
-            "images_disagree": _flag(len(row.images) > 1),
+            "images_disagree": _flag(row.disagree),
             "unreadable_images": row.unreadable,
             "unfamiliar_images": None if bundle.decision.unfamiliar_above is None else row.unfamiliar,
             "close_call": _flag(found.close_call if found else None),

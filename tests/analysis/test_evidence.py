@@ -9,9 +9,11 @@ from support import tap
 
 from fedwin.analysis.evidence import evidence_of
 from fedwin.analysis.intervals import RESAMPLES, estimate, resampled_metrics
+from fedwin.federation.protocol import SiteEvaluation
 from fedwin.reports.sections import confusion
 from fedwin.tasks import Classification, Decision, Multilabel
 from fedwin.tasks.evidence import Counts, Curve, Drawn, Evidence, without_small
+from fedwin.tasks.regression import ValueScores
 
 PAIRING = "0" * 32
 
@@ -154,3 +156,25 @@ def test_the_gate_withholds_evidence_by_policy_and_in_a_private_run(
     }
     assert len(scored) == 4
     assert {name for name, site in scored.items() if site.evidence} == senders
+
+
+def test_a_few_wild_draws_of_r_squared_do_not_blur_its_interval():
+    """As with calcium scores, a resample that misses the four high labels has almost no variance."""
+    rng = np.random.default_rng(0)
+    labels = np.r_[rng.uniform(0, 1, 10), 300, 400, 500, 900]
+    table = ValueScores(labels, labels + rng.normal(0, 60, 14), {})
+    exact = resampled_metrics(table, "secret")["r2"]
+    assert exact.min() < -1000
+    found, expected = (
+        estimate({0: draws}, bounded=True, least=-np.inf)
+        for draws in (Drawn.of(exact).values(RESAMPLES), exact)
+    )
+    assert (found.low, found.high) == pytest.approx((expected.low, expected.high), abs=0.02)
+
+
+def test_the_server_takes_draws_of_the_largest_labels():
+    labels = np.linspace(0, 1e12, 12)
+    table = ValueScores(labels, labels[::-1], {})
+    evidence = evidence_of(table, "r2", least=10, secret="secret", pairing=PAIRING)
+    text = SiteEvaluation(evidence=evidence).model_dump_json()
+    assert SiteEvaluation.model_validate_json(text).evidence == evidence

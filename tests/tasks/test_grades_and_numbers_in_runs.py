@@ -242,3 +242,24 @@ def test_grades_can_be_refitted_and_numbers_cannot(runs, manifest, tmp_path, cap
 
     assert refit("ordinal") == 0 and summary_of(tmp_path / "ordinal")["refit"]["metrics"]["kappa"] > 0.7
     assert refit("regression") != 0 and "task=regression does not have" in capsys.readouterr().err
+
+
+def test_a_patients_numbers_differ_without_raising_a_doubt(runs, manifest, tmp_path):
+    paths = [manifest.parent / f"a{number}.png" for number in range(3)]
+    pd.DataFrame({"path": paths, "patient": "x"}).to_csv(tmp_path / "m.csv", index=False)
+    keys = [f"bundle={runs['regression']}/model", f"images={tmp_path}/m.csv", f"out={tmp_path}/p.csv"]
+    assert predict.main(keys) == 0
+    (patients,) = (pd.read_csv(path) for path in tmp_path.glob("p*patients.csv"))
+    assert patients["prediction"][0] == pytest.approx(pd.read_csv(tmp_path / "p.csv")["prediction"].mean())
+    assert patients["images_disagree"].isna().all()
+    page = (tmp_path / "p.html").read_text()
+    assert "disagree" not in page and "Other results" not in page
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", COLUMNS)
+def test_a_site_alone_with_probes_gets_its_report(keys, task, tmp_path):
+    folder = fedwin.run(*keys(task), "method=local", "probe.enabled=true", out=tmp_path / "run").folder
+    assert summary_of(folder)["train_mean"] > 0.3
+    page = (folder / "sites/a/report.html").read_text()
+    assert {"ordinal": "How well the grades agree", "regression": "It can be below 0"}[task] in page

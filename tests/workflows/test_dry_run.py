@@ -1,8 +1,12 @@
 """A node's dry run, in which the real server works with the site and invented peers."""
 
+import json
+
 import pytest
 
 from fedwin import provision
+from fedwin.cli.outgoing import print_dry_run
+from fedwin.clients.plain_words import NOISY, READABLE
 from fedwin.configs.command_schema import NodeConfig
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
@@ -62,3 +66,24 @@ def test_a_site_that_trains_alone_would_send_no_weights(rehearse):
     result = rehearse(SECURE, "method=local")
     assert {protocol.TRAIN, protocol.SCORE} <= set(answered(result.training))
     assert not any(entry["weights"] for entry in result.training) and not result.unseen
+
+
+def test_a_study_shows_its_overview_and_each_method_by_itself(tiny, tmp_path, capsys):
+    """The first method sends a held-out site nothing, and only the last adds noise."""
+    assert provision.main(["sites=[a]", "host=127.0.0.1", f"out={tmp_path}"]) == 0
+    (tmp_path / "sites/a/policy.yaml").write_text("format: 1\n")
+    methods = ["method=local"], ["method=fedavg"], ["method=group_norm", "privacy.epsilon=2"]
+    plans = [Plan.of(compose(RunConfig, [*tiny, *keys])).to_dict() for keys in methods]
+    (tmp_path / "study.json").write_text(json.dumps({"format": 1, "study": plans}))
+    own = [key for key in tiny if key.startswith("data.synthetic.m")]
+    more = [f"kit={tmp_path}/sites/a", "dry_run=true", f"settings={tmp_path}/study.json"]
+    result = dry_run(compose(NodeConfig, [*own, *more]))
+    assert answered(result.training)[0] == protocol.OVERVIEW
+    assert result.training[0]["header"]["site"]["images"] is None  # as one of its runs is private
+    assert answered(result.unseen) == [protocol.OVERVIEW, *[protocol.SCORE, protocol.BUNDLE] * 2]
+    capsys.readouterr()
+    print_dry_run(result)
+    summary = " ".join(capsys.readouterr().out.partition("Every message, in full")[0].split())
+    noisy, _, exact = summary.partition(NOISY)[2].partition(f"{READABLE} - Outside any run")
+    assert all("The model's weights after training" in part for part in (noisy, exact))
+    assert "(local, fedavg, group_norm, " in summary

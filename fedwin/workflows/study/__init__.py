@@ -95,11 +95,14 @@ def _study_at_nodes(config: StudyConfig, folder: StudyFolder) -> Outcome:
         joined(folder, planner.stored, planner.design)
     planner.check(jobs)
     with folder.lock():
-        with open_link(planner.kit, config.listen) if jobs else contextlib.nullcontext() as link:
-            design = planner.admit(link, jobs) if link else planner.design
+        needs_nodes = jobs or planner.undelivered()
+        with open_link(planner.kit, config.listen) if needs_nodes else contextlib.nullcontext() as link:
+            design = planner.admit(link, jobs) if link and jobs else planner.design
             folder.store(joined(folder, folder.design(), design) if folder.started else design)
-            if link:
+            if link and jobs:
                 failures = _run_at_nodes(folder, design, jobs, functools.partial(planner.conduct, link))
+            if link and not failures:
+                planner.deliver(link)
         return _report(folder, design, config, failures)
 
 

@@ -8,16 +8,16 @@ from typing import Any
 from fedwin.configs.command_schema import ServeConfig, StudyConfig
 from fedwin.configs.plan import Plan, study_digest
 from fedwin.configs.schema import columns_of
-from fedwin.data.labels import name_key
+from fedwin.data.labels import are_grades, name_key
 from fedwin.errors import UserError, raise_problems
-from fedwin.federation.classes import check_positive, run_classes
+from fedwin.federation.classes import check_positive, run_classes, seems_renamed
 from fedwin.federation.protocol import MOST_PLANS, PlannedRun, SiteOverview, Study
 from fedwin.runtime.grpc.kits import ServerKit
 from fedwin.store.checkpoint import load_checkpoint
 from fedwin.store.study_folder import Design, RunKey, StudyFolder
 from fedwin.strategies.attendance import Attendance
 from fedwin.strategies.collector import PlainCollector
-from fedwin.strategies.exchange import SitesLost
+from fedwin.strategies.exchange import Exchange, SitesLost
 from fedwin.strategies.rounds import unscored
 from fedwin.strategies.secure import collector_of
 from fedwin.workflows.serve import (
@@ -78,6 +78,18 @@ class NodePlanner(Planner):
         """Return the runs that have not ended, or whose held-out sites have yet to answer."""
         runs = {job: self.folder.run(job) for job in self.design.jobs()}
         return [job for job, run in runs.items() if not run.finished or unscored(run)]
+
+    def undelivered(self) -> dict[RunKey, set[str]]:
+        """Return the finished runs whose model some sites of the kit have yet to get, with those sites."""
+        runs, registered = (
+            {job: self.folder.run(job) for job in self.design.jobs()},
+            self.kit.registry().names,
+        )
+        return {
+            job: sites
+            for job, run in runs.items()
+            if run.finished and (sites := set(run.undelivered()).intersection(registered))
+        }
 
     def run_config(self, folder: StudyFolder, job: RunKey) -> ServeConfig:
         """Unless `min_sites` says otherwise, a round waits for all its sites, so that runs compare."""
@@ -163,7 +175,7 @@ class NodePlanner(Planner):
     def _class_problems(
         self, config: ServeConfig, sites: dict[str, SiteOverview], folds: set[str]
     ) -> Iterator[str]:
-        """Name the folds whose training sites could not agree on their classes."""
+        """Name the folds whose sites could not agree on their classes."""
         data = config.data
         for fold in (fold for fold in self.design.folds if fold in folds):
             training = {name: site for name, site in sites.items() if name not in self.design.folds[fold]}
@@ -176,8 +188,16 @@ class NodePlanner(Planner):
             if data.classes or data.findings or data.masks:
                 continue
             held = {name: [*site.classes] for name, site in training.items()}
-            check_positive(data, run_classes(data, held))
+            check_positive(data, classes := run_classes(data, held))
+            for name in self.design.folds[fold]:
+                if seems_renamed(own := [*sites[name].classes], classes):
+                    yield (
+                        f"in the fold {fold}, {name} would refuse to score: it has {', '.join(own)}, and the "
+                        f"model would have {', '.join(classes)}. Name the classes in data.classes"
+                    )
             for name in (name for name, site in training.items() if not site.synthetic):
+                if data.label_kind == "grades" and are_grades(held[name]):
+                    continue  # which a site tells without proof, and may be alone in having
                 others = {name_key(label) for other in held.keys() - {name} for label in held[other]}
                 if alone := [label for label in held[name] if name_key(label) not in others]:
                     yield (
@@ -201,6 +221,25 @@ class NodePlanner(Planner):
                 if not resumes_left:
                     raise
                 logger.warning(f"{error}\nThe run will be resumed.")
+
+    def deliver(self, link: Link) -> None:
+        """Bring each run's model to the sites that missed it. One that stays away holds nothing up."""
+        awaited = self.undelivered()
+        attendance = Attendance(grace=min(self.study.grace, self.study.wait))
+        exchange = Exchange(link.grid, "", None)  # it only tells who is connected
+        present = attendance.gather(exchange, set().union(*awaited.values()), 0, patient=True)
+        for job in (job for job, sites in awaited.items() if sites.intersection(present)):
+            config = dataclasses.replace(self.run_config(self.folder, job), wait=0, grace=0)
+            try:
+                with open_journal() as journal:
+                    conduct_run(prepare_run(config, self.kit.registry().names), link, journal)
+            except UserError as error:
+                logger.warning(f"{job}: {error}")
+        if left := sorted(set().union(*self.undelivered().values())):
+            logger.warning(
+                f"Not every model has reached {', '.join(left)}. "
+                f"To send the rest: fedwin study resume={self.folder.path}"
+            )
 
 
 def _facts(site: SiteOverview) -> dict[str, Any]:
