@@ -23,7 +23,7 @@ from fedwin.data import same_data
 from fedwin.data.augmentation import check_transforms
 from fedwin.errors import UserError
 from fedwin.federation import protocol
-from fedwin.federation.classes import classes_at, outside
+from fedwin.federation.classes import FEWEST_PATIENTS, classes_at, outside
 from fedwin.federation.protocol import (
     Evaluation,
     Packet,
@@ -38,6 +38,7 @@ from fedwin.models import count_parameters, from_timm
 from fedwin.probes.episodes import Episode
 from fedwin.probes.model import input_steps
 from fedwin.tasks import Scores
+from fedwin.tasks.scores import patient_numbers
 from fedwin.words import counted
 
 UNSEEN_KINDS = (protocol.BACKBONE, protocol.SCORE, protocol.BUNDLE)  # all that an unseen site answers
@@ -96,7 +97,9 @@ class Disclosure:
     def _aggregates(self, name: str, site: SiteEvaluation) -> SiteEvaluation:
         """Return what may leave of a site's scores: with too few images, only their number."""
         if episode := site.episode:
-            if episode.images < self.policy.min_images:
+            validated = sum(len(source.validation) for source in self.client.sources if source.name == name)
+            scored = "images" if episode.images > validated else "validation"
+            if episode.images < self.policy.min_images or self._shows_numbers(scored, name):
                 episode = Episode(episode.images, episode.left_out)
             elif not self.policy.summaries:  # the distances are statistics of features, as a summary is
                 episode = replace(episode, log_distance=[])
@@ -104,12 +107,20 @@ class Disclosure:
         if not self.policy.report_counts:
             site = site.model_copy(update={"evidence": None})
         part = "images" if self.client.request.unseen else "validation"
-        if site == SiteEvaluation() or self._has_enough(part, name):
+        if site == SiteEvaluation() or (self._has_enough(part, name) and not self._shows_numbers(part, name)):
             return site
         own, unseen = (
             s and Scores(images=s.images, reason="too few images") for s in (site.site, site.unseen)
         )
         return SiteEvaluation(site=own, unseen=unseen, unknown_images=site.unknown_images)
+
+    def _shows_numbers(self, part: str, name: str) -> bool:
+        """Tell whether the labels are numbers of so few patients that scores could be solved for them."""
+        for source in self.client.sources:
+            if source.name == name and source.site.has_numbers:
+                patients = source.patients[source.validation] if part == "validation" else source.patients
+                return len(set(patient_numbers(patients))) < min(FEWEST_PATIENTS, self.policy.min_images)
+        return False
 
     def _has_enough(self, part: str, name: str | None = None) -> bool:
         """Tell whether that `part` of the site of that name, or of all the client's, has `min_images`."""

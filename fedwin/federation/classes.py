@@ -22,7 +22,7 @@ from fedwin.tasks.scores import patient_numbers
 Held = dict[str, list[str]]  # each site's class names
 
 MOST_SHOWN = 20
-FEWEST_PATIENTS = 5  # behind a site's scale
+FEWEST_PATIENTS = 5  # behind a site's scale, and its scores of numbers
 # JSON that Hydra reads the same without its quotes.
 _TYPEABLE = re.compile(r'([{}:,]|"(?!(true|false|null)")[\w +-]+")*', re.ASCII | re.IGNORECASE)
 

@@ -263,3 +263,18 @@ def test_a_site_alone_with_probes_gets_its_report(keys, task, tmp_path):
     assert summary_of(folder)["train_mean"] > 0.3
     page = (folder / "sites/a/report.html").read_text()
     assert {"ordinal": "How well the grades agree", "regression": "It can be below 0"}[task] in page
+
+
+def test_no_score_leaves_that_would_give_a_few_patients_numbers_away(keys, manifest, tmp_path):
+    """The loss and R² give the labels' variance, and of two patients that is their difference."""
+    table = pd.read_csv(manifest, sep=";", decimal=",")
+    few = table["site"] == "new"
+    table["patient"] = table.index.where(~few, -1 - table.index % 2)
+    table.loc[few, "age"] = table["patient"].map({-1: 47, -2: 83})
+    table.to_csv(tmp_path / "m.csv", index=False)
+    own = f"data.path={tmp_path}/m.csv", f"data.image_root={manifest.parent}"
+    shared = [key for key in keys("regression") if not key.startswith(("data.path", "probe."))]
+    folder = fedwin.run(*shared, *own, "method=fedavg", "held_out=[new]", out=tmp_path / "run").folder
+    sent = read_audit(SiteFolder(folder / "sites/new"))[-1]["header"]["sites"]["new"]["unseen"]
+    assert (sent["images"], sent["score"], sent["loss"], sent["metrics"]) == (36, None, None, {})
+    assert summary_of(folder)["train_mean"] is not None
