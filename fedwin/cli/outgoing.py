@@ -28,11 +28,11 @@ def print_dry_run(result: DryRun) -> None:
 
 def _print_summary(result: DryRun) -> None:
     plans = result.plans
-    console.print(f"Summary for {result.site}. This was a rehearsal: nothing was sent.\n", style="bold")
+    console.print(f"Summary for {result.site}. Nothing was sent.\n", style="bold")
     _say(
         f"The node connects out to {result.address} over TLS. It opens no port, and runs no code from there."
     )
-    _say(f"{NEVER} leaves. Each message is first recorded in audit.jsonl.")
+    _say(f"{NEVER} leaves. audit.jsonl records each message.")
     if result.training:
         most = max((plan.rounds for plan in plans if plan.has_network), default=0)
         methods = ", ".join(dict.fromkeys(plan.method.name for plan in plans))
@@ -44,10 +44,15 @@ def _print_summary(result: DryRun) -> None:
             span = "at most in each of the study's runs" if result.is_study else "in all"
             _say(f"The weights take {each} a round, and {total} {span}.", "  ")
     if result.unseen:
-        console.print("\nIf it is held out, and only tests the model, this leaves:", style="bold")
+        console.print("\nIf it only tests the model, this leaves:", style="bold")
         _print_by_protection(result.unseen)
     console.print("\nBefore you agree", style="bold")
     _say(STILL_EXPOSED)
+    if result.is_study:
+        _say(
+            "A study sums overlapping sets of hospitals, so the server can work out this hospital's own "
+            "first update, first statistics and probes' sums."
+        )
     if result.joins_pairs:
         _say(
             "If only two sites are summed, each can work out what the other has masked. "
