@@ -51,6 +51,7 @@ from fedwin.strategies.probing import NoProbes, Probing, hand_over
 from fedwin.strategies.secure import collector_of
 from fedwin.strategies.selection import Selection, sample
 from fedwin.tasks import Decision, Tuning, decide
+from fedwin.tasks.attention import Attention
 from fedwin.tasks.metrics import mean
 from fedwin.words import counted
 
@@ -75,6 +76,8 @@ def first_state(
     """The run's classes, and its first weights, which come from `start` as in `build_model`."""
     classes = run_classes(config.data, {name: facts.classes for name, facts in sites.items()})
     recipe = Recipe.of(config, classes)
+    if config.data.bags:
+        Attention.of(recipe.plan)  # it refuses classes of which none is known to be normal
     first = Snapshot(round=0, weights=shared_weights(recipe.model(start=start), recipe.method))
     scale = run_scale(config.data, [(facts.train_images, facts.label_scale) for facts in sites.values()])
     described = {name: facts.model_dump() for name, facts in sites.items()}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fedwin.configs.plan import Plan
 from fedwin.data import default_positive, match_classes
+from fedwin.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,18 @@ class Attention:
 
     @classmethod
     def of(cls, plan: Plan) -> "Attention":
-        """Take for normal the class beside `data.positive_class`, one named as such, or else the first."""
+        """Take for normal the class beside `data.positive_class`, one so named, or the first listed."""
         classes, positive = plan.classes, plan.data.positive_class
         if plan.task != "classification" or not classes:
             return cls(plan.task, 0)
         if positive and len(classes) == 2:
             return cls(plan.task, 1 - int(match_classes([positive], classes)[0]))
         votes = [sum(default_positive([one, other]) == other for other in classes) for one in classes]
+        if not any(votes) and not plan.data.classes:
+            raise UserError(
+                "With bags, one class must be that in which no picture shows a finding, and the names do not "
+                "say which. Put it first in data.classes=[...], or of two, set data.positive_class."
+            )
         return cls(plan.task, votes.index(max(votes)))
 
     def evidence(self, logits: Tensor) -> Tensor:

@@ -65,11 +65,16 @@ def test_attention_weighs_a_picture_by_its_odds_of_a_finding():
         (["cancer", "normal"], None, 1),
         (["x", "y"], "x", 1),
         (["luad", "lusc", "normal"], None, 2),
-        (["x", "y", "z"], None, 0),
     ],
 )
 def test_which_class_is_normal(classes, positive, normal):
     assert Attention.of(Plan(classes=classes, data=DataConfig(positive_class=positive))).normal == normal
+
+
+def test_names_that_show_no_normal_class_must_be_put_in_order():
+    with pytest.raises(UserError, match=r"first in data\.classes"):
+        Attention.of(Plan(classes=["x", "y", "z"]))
+    assert Attention.of(Plan(classes=["z", "x", "y"], data=DataConfig(classes=["z", "x", "y"]))).normal == 0
 
 
 def test_the_probes_statistics_do_not_depend_on_the_chunks():
