@@ -12,6 +12,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -275,6 +276,9 @@ class Published:
         except RemoteEntryNotFoundError:
             return None
         except Exception as error:  # the hub's client and its HTTP library raise many kinds
+            response = getattr(error.__cause__, "response", None)
+            if name != _CONFIG and getattr(response, "status_code", None) == HTTPStatus.NOT_FOUND:
+                return None  # a mirror's plain 404 lacks the header by which the client knows a missing file
             cause = str(error).strip().partition("\n")[0]
             raise Unfetched(
                 f"Cannot fetch {name} of {repository} from huggingface.co ({cause:.200}).",

@@ -84,7 +84,7 @@ def reliability(runs: Sequence[Readings]) -> Curve:
     """Return the mean probability and the share of positives in equally full bins of all the readings."""
     from sklearn.calibration import calibration_curve
 
-    truth, chance, _ = map(np.concatenate, zip(*runs, strict=True))
+    truth, chance = np.concatenate([one.truth for one in runs]), np.concatenate([one.chance for one in runs])
     bins = int(np.clip(len(runs[0].truth) // BIN_IMAGES, 2, CALIBRATION_BINS))
     observed, predicted = calibration_curve(truth, chance, n_bins=bins, strategy="quantile")
     return Curve(predicted, observed, marker=".")

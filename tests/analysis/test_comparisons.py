@@ -112,5 +112,6 @@ def test_the_curves_of_five_images():
     assert np.interp([0, 0.5, 0.51, 1], curve.x, curve.y) == pytest.approx([1, 1, 2 / 3, 2 / 3])
     assert curve.ring == pytest.approx((1, 2 / 3))
     assert precision_recall([runs[0]._replace(called=(0, 0))]).ring is None
+    assert reliability([runs[0]._replace(called=None)]).y.tolist() == reliability(runs).y.tolist()
     curve = reliability(runs)
     assert (curve.x, curve.y) == (pytest.approx([1.1 / 3, 0.85]), pytest.approx([1 / 3, 0.5]))

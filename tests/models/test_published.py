@@ -315,6 +315,23 @@ def test_an_adapter_that_cannot_be_merged_is_refused(published, tmp_path, change
         both(tmp_path)
 
 
+def test_a_mirror_may_answer_for_an_optional_file_with_a_plain_404(published, monkeypatch):
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    cache, missing = {}, HfHubHTTPError.__new__(HfHubHTTPError)
+    missing.response = argparse.Namespace(status_code=404)
+
+    def download(repository, name, revision):
+        if not (published / name).exists():
+            raise LocalEntryNotFoundError("not in the cache") from missing
+        return cache.setdefault(name, str(published / name))
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda _, name, revision: cache.get(name))
+    for fetched, local in zip(both("owner/base"), both(published), strict=True):
+        close(features(fetched), features(local))
+
+
 def test_an_adapter_on_the_hub_is_fetched_with_its_base_once(published, tmp_path, monkeypatch):
     from huggingface_hub.errors import RemoteEntryNotFoundError
 

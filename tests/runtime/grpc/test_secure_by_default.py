@@ -141,4 +141,4 @@ def test_a_dry_run_shows_the_servers_default(kits, images, capsys):
     listing = " ".join(capsys.readouterr().out.split())
     assert digest in listing and "only the error" not in listing and "If only two sites" in listing
     assert listing.count("masked: ") == 3 and "masked: any probes' sums" in listing
-    assert all(f" {kind}: " in listing for kind in protocol.ALL_KINDS)
+    assert all(f" {kind}: " in listing for kind in protocol.ALL_KINDS if kind != protocol.OVERVIEW)

@@ -23,7 +23,10 @@ def test_a_stock_federation_runs_the_app(make_kits, server_keys, site_keys, simu
         processes.fedwin("node", f"kit={kits.site(trains)}", *site_keys)
         stock.supernode(unseen, *(key.replace("=cpu", "='cpu'") for key in site_keys))
         stock.flwr("run", run.path / "flower", "hospitals")
-        wait_until(lambda: run.finished, lambda: "\n".join(one.output[-3000:] for one in processes.started))
+        wait_until(
+            lambda: run.finished and not run.undelivered(),
+            lambda: "\n".join(one.output[-3000:] for one in processes.started),
+        )
     simulated = simulate(tmp_path / "simulated", *keys, "num_clients=1")
     same_weights(run.path, simulated.path)
     assert run.summary()["sites"] == simulated.summary()["sites"]

@@ -6,7 +6,7 @@ defaults:
 rounds: 30
 select: best
 model:
-  pretrained: timm/${model.name}.tv_in1k  # torchvision's ImageNet weights
+  pretrained: ${model.name}.tv_in1k  # torchvision's ImageNet weights
 method:
   bank: per_site
   episodes:
