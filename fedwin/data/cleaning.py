@@ -88,7 +88,8 @@ def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int
         bad += _read_numbers(result)
     elif not has_classes:  # labels served only to choose rows
         result.table = result.table.assign(label=pd.Series("", result.table.index, object))
-    bad += _drop_repeats(result, data.findings + ["bag"] * (data.bags and "bag" in result.table))
+    bag = ["bag"] if data.bags and "bag" in result.table else []
+    bad += _drop_repeats(result, data.findings + bag)
     paths = result.table["path"].tolist()
     order = sorted(range(len(paths)), key=lambda row: paths[row].replace("\\", "/"))
     table = result.table.iloc[order].reset_index(drop=True)

@@ -54,7 +54,7 @@ class OSNet(nn.Module):
         self.stages = nn.Sequential()
         for stage, (inputs, width) in enumerate(pairwise(widths), 2):
             blocks = OmniScaleBlock(inputs, width), OmniScaleBlock(width, width)
-            pooling = [nn.AvgPool2d(2)] * (stage < len(widths))
+            pooling = [nn.AvgPool2d(2)] if stage < len(widths) else []
             self.stages.append(nn.Sequential(*blocks, *_pointwise(width, width), nn.ReLU(), *pooling))
         self.features = nn.Sequential(nn.Linear(widths[-1], FEATURES), nn.BatchNorm1d(FEATURES), nn.ReLU())
         self.head = nn.Linear(FEATURES, outputs)
