@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fedwin.clients import evaluation, handlers, probing
+from fedwin.clients import evaluation, handlers, home, probing
 from fedwin.clients.client import Client, Refusal
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -26,7 +26,7 @@ _AS_USUAL = (protocol.DESCRIBE, protocol.CALIBRATE, protocol.BACKBONE, protocol.
 def answer(client: Client) -> Packet[Any]:
     """Answer any request of a run whose sites train alone. The server's weights are never scored or kept."""
     if client.kind in _AS_USUAL:
-        return handlers.HANDLERS[client.kind](client)
+        return Packet(handlers.HANDLERS[client.kind](client).header)
     own: dict[str, handlers.Handler] = {
         protocol.TRAIN: _train,
         protocol.VALIDATE: _validate,
@@ -55,7 +55,9 @@ def _score(client: Client) -> Packet[Evaluation]:
         decision = _add_probes(own, decision)
     own = _asked(own, decision=decision)
     handlers.keep_bundle(own)
-    return evaluation.score(own)
+    scores = evaluation.score(own)
+    home.describe_own_model(own)
+    return scores
 
 
 def _add_probes(own: Client, network: Decision) -> Decision:

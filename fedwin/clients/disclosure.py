@@ -69,8 +69,8 @@ class Disclosure:
             raise Refusal("settings", f"round {request.round} is past the run's {plan.rounds}.")
         if not request.unseen and kind != protocol.BUNDLE:
             _check_training(client)
-        if not plan.privacy.secure_aggregation and (request.masking or kind in protocol.STEPS):
-            raise Refusal("masking", f"the request {kind} does not fit privacy.secure_aggregation=False.")
+        if not plan.sums_securely and (request.masking or kind in protocol.STEPS):
+            raise Refusal("masking", f"the request {kind} does not fit a run without secure sums.")
 
     def answer(self, handler: Handler | None = None) -> Packet[Any]:
         """Run the request's handler, or this one, and return what may leave, whatever it put in its reply."""

@@ -70,7 +70,7 @@ def _reply(client: Client, context: Context) -> RecordDict:
         return _logged(client, overview.answer(client), dp.Privacy(client, disclosure).witness())
     protections: list[Protection] = [disclosure, privacy]
     plan = client.plan
-    if plan.privacy.secure_aggregation:
+    if plan.sums_securely:
         protections.append(SecureSum(client, privacy, context.state))
     sizes = f"train.batch_size={plan.train.batch_size} and data.image_size={plan.data.image_size}"
     with privacy.lock():

@@ -4,6 +4,7 @@ The server sends tensors and numbers only. The site names and writes every file 
 that its policy has admitted.
 """
 
+import contextlib
 import hashlib
 import logging
 import shutil
@@ -20,6 +21,7 @@ from fedwin.clients.folder import SiteFolder
 from fedwin.clients.plain_words import what_left
 from fedwin.configs.plan import PLUG_IN_KINDS
 from fedwin.errors import UserError, os_errors
+from fedwin.federation.concerns import SENTENCES
 from fedwin.federation.protocol import OVERVIEW, Delivery, Packet, Part, Receipt
 from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.files import make_folder
@@ -31,6 +33,7 @@ from fedwin.store.bundle.files import (
     BANK,
     CARD,
     DESCRIPTION,
+    MODELS,
     WEIGHTS,
     read_weights,
     save_bundle,
@@ -38,8 +41,9 @@ from fedwin.store.bundle.files import (
 )
 from fedwin.store.bundle.metadata import Training, read_description
 from fedwin.store.bundle.predictor import Bundle
+from fedwin.store.image_scores import scores_name
 from fedwin.store.run_folder import REPORT
-from fedwin.store.site_runs import DIVERGED, MODELS, RUNS, SiteRun
+from fedwin.store.site_runs import RUNS, SiteRun, has_one_answer
 from fedwin.tasks import Decision
 
 logger = logging.getLogger(__name__)
@@ -58,12 +62,13 @@ def receive(client: Client) -> Packet[Receipt]:
         raise Refusal("settings", "the request does not say which model it brings.")
     if client.setup.folder is None:
         return Packet(Receipt(nonce=nonce))
-    run = _this_run(client)
+    run = replace(_this_run(client), synthetic=delivery.synthetic, concerns=delivery.concerns)
     if delivery.weights_sha256 and "predict" in client.policy.roles:
         if not _holds(run.bundle, delivery, client) and (receipt := _take(client, delivery)).lacks:
             return Packet(receipt)
-        _describe_training(client, run.bundle, delivery)
-    run = replace(run, synthetic=delivery.synthetic, diverged=delivery.diverged)
+        _describe_training(run, client.request.round, delivery.last_round)
+    elif run.alone and (own := _training_in(run.bundle)):
+        _describe_training(run, own.round, delivery.last_round)
     report = run.folder / REPORT
     write_report(run, [run.folder / RUNS / run.run / REPORT, report])
     model = f"Model:  {run.bundle}" if (run.bundle / DESCRIPTION).is_file() else "No model was kept."
@@ -79,6 +84,13 @@ def write_report(run: SiteRun, files: list[Path]) -> None:
 def _this_run(client: Client) -> SiteRun:
     folder, request = Path(str(client.setup.folder)).absolute(), client.request
     return SiteRun.at_node(folder, request.run, client.setup.name, client.role, client.plan, timestamp())
+
+
+def _training_in(folder: Path) -> Training | None:
+    try:
+        return read_description(folder / DESCRIPTION).training
+    except UserError:
+        return None
 
 
 def _holds(folder: Path, delivery: Delivery, client: Client) -> bool:
@@ -148,14 +160,28 @@ def _set_aside(folder: Path, model_hash: str) -> None:
         logger.warning(f"The server has sent another model for this run. The earlier one is now in {aside}.")
 
 
-def _describe_training(client: Client, folder: Path, delivery: Delivery) -> None:
+def describe_own_model(client: Client) -> None:
+    """Record how the model that a site has just trained alone and scored was made, if it has a folder."""
+    if client.setup.folder is None:
+        return
+    run, request = _this_run(client), client.request
+    scores = run.folder / scores_name(run.site, run.site)  # a simulated site has no other copy
+    run = replace(run, scores=scores, synthetic=client.sources[0].site.synthetic)
+    _describe_training(run, request.state_round or 0, request.round)
+
+
+def _describe_training(run: SiteRun, kept_round: int, last_round: int) -> None:
     """Add to the description and the card how the run went. Other sites' names and scores never come."""
+    concerns = {*run.concerns}
+    with contextlib.suppress(UserError):  # the report tells of scores that are missing or damaged
+        if has_one_answer(run.table()):
+            concerns.add("one_answer")
     training = Training(
-        round=client.request.round,
-        last_round=delivery.last_round,
-        synthetic=delivery.synthetic,
+        round=kept_round,
+        last_round=last_round,
+        synthetic=run.synthetic,
         sites={},
-        concerns=[DIVERGED] if delivery.diverged else [],
+        concerns=[sentence for concern, sentence in SENTENCES.items() if concern in concerns],
     )
-    description = read_description(folder / DESCRIPTION).model_copy(update={"training": training})
-    write_description(folder, description, Recipe.of(client.plan))
+    description = read_description(run.bundle / DESCRIPTION).model_copy(update={"training": training})
+    write_description(run.bundle, description, Recipe.of(run.plan))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fedwin.federation import protocol
-from fedwin.federation.secure.layout import MASKED
+from fedwin.federation.secure.layout import LONG_BYTES, MASKED
 from fedwin.reports.hospital_page import Outgoing
 
 Entry = dict[str, Any]
@@ -113,7 +113,9 @@ def _contribution(entry: Entry, private: bool) -> Iterator[Content]:
     if entry["weights"]:
         yield _WEIGHTS + (", and any extras that the policy allows" if masked else ""), how
     # A masked reply does not show its parts. Of statistics, a private run has only the probes' sums.
-    if entry["statistics"] and (entry["kind"] == protocol.SUMS or not private):
+    # Its first number is a 1, by which the server sees that the masks cancel, and may be the only one.
+    has_statistics = entry["statistics"] and entry["statistics"] != {MASKED: [LONG_BYTES]}
+    if has_statistics and (entry["kind"] == protocol.SUMS or not private):
         yield _STATISTICS[entry["kind"]] + (", unless withheld" if masked else ""), how
     for term in entry.get("terms", {}):
         yield _TERMS.get(term, f"The method's term {term}"), how

@@ -405,6 +405,11 @@ class TrainingKeys(DataKeys):
         """Whether each site trains a model of its own, so that the run has no common one."""
         return self.method.name == "local" and not self.method._target_
 
+    @property
+    def sums_securely(self) -> bool:
+        """Whether the run holds secure sums. Sites that train alone send nothing that could be summed."""
+        return self.privacy.secure_aggregation and not self.trains_alone
+
     def conflicts(self) -> Iterator[str]:
         if self.method.name in PROBING_METHODS and not self.probe.enabled:
             yield f"method={self.method.name} needs probe.enabled=true; method=fedwin has no probes"

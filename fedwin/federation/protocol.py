@@ -27,6 +27,7 @@ from fedwin import __version__
 from fedwin.configs.plan import LabelScale
 from fedwin.federation.accounting import Spent, Unit
 from fedwin.federation.aggregators import Terms
+from fedwin.federation.concerns import SENTENCES, Concern
 from fedwin.federation.secure.messages import Hex, Key, Masking, Offer
 from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.probes.episodes import Episode
@@ -163,13 +164,13 @@ class Naming(Payload):
 
 
 class Delivery(Payload):
-    """What a site is told of a finished run. It holds nothing of any other site."""
+    """What a site is told of a finished run. It holds no other site's name or score."""
 
     weights_sha256: Key | None  # of the bundle's tensors, if the run has a common model
     has_probes: bool = False
     last_round: Count
     synthetic: bool
-    diverged: bool = False
+    concerns: list[Concern] = Field(default=[], max_length=len(SENTENCES))
 
 
 class PlannedRun(Payload):

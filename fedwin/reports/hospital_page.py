@@ -9,13 +9,13 @@ from typing import NamedTuple
 from fedwin.analysis.gain import Gain, gains_of
 from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
 from fedwin.errors import UserError
+from fedwin.federation.concerns import SENTENCES
 from fedwin.methods import printed_name
 from fedwin.reports.page import Page, Section
 from fedwin.reports.table import Cell, Difference, Table
 from fedwin.store.bundle.files import DESCRIPTION, SITE_MODEL
-from fedwin.store.site_runs import DIVERGED, SiteRun
+from fedwin.store.site_runs import SiteRun, has_one_answer
 from fedwin.tasks import Task, build_task
-from fedwin.tasks.classification import ImageScores
 from fedwin.tasks.metrics import BY_PATIENT, LABELS, headings_of
 from fedwin.tasks.scores import ScoreTable
 from fedwin.words import counted
@@ -25,6 +25,7 @@ STILL_EXPOSED = (
     "Weights and sums are learnt from images, and without differential privacy they can reveal something of "
     "them. docs/privacy.md says what each mode still exposes."
 )
+_EXPOSED_ALONE = "The losses and scores describe a model that has seen only this hospital's images."
 _MEANINGS = {
     "auc": "How often an image of a class ranks above one of another. 0.5 is chance, and 1 is perfect.",
     "kappa": "How well the grades agree, with a far miss counted more. 0 is chance, and 1 is perfect.",
@@ -50,7 +51,7 @@ _SCORED_ON = {
 }
 _VERDICTS = {
     1: "The federated model does better here than this hospital's own.",
-    0: "These images do not show a clear difference from training alone.",
+    0: "These images do not show a clear difference between the federated model and this hospital's own.",
     -1: "The federated model does worse here than this hospital's own.",
 }
 
@@ -82,29 +83,36 @@ def write_hospital_report(run: SiteRun, sent: Outgoing, files: Sequence[Path]) -
         notes += filter(None, [table.gap()])
     else:
         notes.append("This hospital has no scores from this run: it was away, or scored no image.")
-    verdict = []
     if gains and not run.alone and gains[0].gain.value is not None:
         headline["gain over training alone"] = _difference(gains[0])
-        verdict = [_VERDICTS[gains[0].gain.sign]]
     page = Page(
         f"{run.site}: your results",
         dict(_facts(run, table, task)),
-        [scores, _gains(run, gains, task) if table else None, _what_left(sent), _model(run)],
+        [scores, _gains(run, gains, task) if table else None, _what_left(run, sent), _model(run)],
         notes,
-        concerns=list(_concerns(run, table)),
+        concerns=_concerns(run, table),
         headline=headline,
-        verdict=verdict,
+        verdict=_verdict(gains),
         synthetic=run.synthetic,
     )
     for file in files:
         page.write(file)
 
 
-def _concerns(run: SiteRun, table: ScoreTable | None) -> Iterator[str]:
-    if run.diverged:
-        yield DIVERGED
-    if isinstance(table, ImageScores) and len(table) > 1 and (table.predicted == table.predicted[0]).all():
-        yield "The model gives one answer for every image here."
+def _concerns(run: SiteRun, table: ScoreTable | None) -> list[str]:
+    found = {concern: SENTENCES[concern] for concern in run.concerns}
+    if has_one_answer(table):
+        found["one_answer"] = "The model gives one answer for every image here."
+    return [*found.values()]
+
+
+def _verdict(gains: list[Gain]) -> list[str]:
+    """Say in words what each gain shows. Where there are several, each sentence names its federated run."""
+    return [
+        (f"Run {one.federated.run}: " if len(gains) > 1 else "") + _VERDICTS[one.gain.sign]
+        for one in gains
+        if one.gain.value is not None
+    ]
 
 
 def _facts(run: SiteRun, table: ScoreTable | None, task: Task) -> Iterator[tuple[str, object]]:
@@ -173,7 +181,7 @@ def _gains(run: SiteRun, gains: list[Gain], task: Task) -> Section:
     return Section(title, table=Table.of("", headings, rows), note=note)
 
 
-def _what_left(sent: Outgoing) -> Section:
+def _what_left(run: SiteRun, sent: Outgoing) -> Section:
     title = "What left this hospital"
     if not sent.messages:
         return Section(title, "audit.jsonl records no earlier message of this run.")
@@ -184,7 +192,7 @@ def _what_left(sent: Outgoing) -> Section:
         f"{NEVER} is among what fedwin sends. This hospital's own audit.jsonl records {total}, "
         "besides any that acknowledges this page. They held:",
         Table.of("", ["what", "who can read it", "in messages"], rows),
-        note=STILL_EXPOSED,
+        note=_EXPOSED_ALONE if run.alone else STILL_EXPOSED,
         prose=True,
     )
 
@@ -198,8 +206,5 @@ def _model(run: SiteRun) -> Section:
     keys, note = {"folder": str(run.bundle), "to use it": predict}, ""
     if run.role == "train" and (run.folder / SITE_MODEL).is_file() and not run.alone:
         keys["as it was scored above"] = f"{predict} {shlex.quote(f'site_state={run.folder}')}"
-        note = (
-            "site_state adds this hospital's own tensors, where the method has any. Once a later run has "
-            "replaced them, they are in the model's folder."
-        )
+        note = "site_state adds this hospital's own tensors, where the method has any."
     return Section("The model", "Read its MODEL_CARD.md before you use it.", keys=keys, note=note)

@@ -4,25 +4,27 @@ runs/<run>/run.json  runs/<run>/scores.csv  runs/<run>/report.html  models/<run>
 """
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 from fedwin.configs.plan import Plan
 from fedwin.errors import UserError
+from fedwin.federation.concerns import Concern
 from fedwin.files import read_json, write_atomically, write_json
+from fedwin.store.bundle.files import MODELS
 from fedwin.store.image_scores import read_image_scores, scores_path
 from fedwin.store.run_folder import RunFolder
-from fedwin.store.summary import diverged
+from fedwin.store.summary import concerns_by_site
 from fedwin.tasks import build_task
+from fedwin.tasks.classification import ImageScores
 from fedwin.tasks.scores import ScoreTable
 
 logger = logging.getLogger(__name__)
 
 FORMAT = 1
-MODELS, RUNS, RECORD = "models", "runs", "run.json"
-DIVERGED = "Training diverged, so the model may be of no use."
+RUNS, RECORD = "runs", "run.json"
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class SiteRun:
     bundle: Path
     time: str = ""
     synthetic: bool = False
-    diverged: bool = False
+    concerns: Sequence[Concern] = ()  # those that the server knows of
 
     @classmethod
     def at_node(cls, folder: Path, run: str, site: str, role: str, plan: Plan, time: str) -> Self:
@@ -61,6 +63,13 @@ class SiteRun:
         return read_image_scores(self.scores, build_task(self.plan))
 
 
+def has_one_answer(table: ScoreTable | None) -> bool:
+    """Tell whether the model gave several images the same answer, and no image another."""
+    if not isinstance(table, ImageScores) or len(table) < 2:
+        return False
+    return bool((table.predicted == table.predicted[0]).all())
+
+
 def stored_runs(folder: Path) -> list[SiteRun]:
     """Return the runs that a node has scored, the oldest first. A damaged record is passed over."""
     runs = []
@@ -79,9 +88,9 @@ def stored_runs(folder: Path) -> list[SiteRun]:
 def simulated_runs(folder: RunFolder) -> Iterator[SiteRun]:
     """Yield a finished simulation as each of its sites knows it. Pooled sites have no folder of their own."""
     summary, run = folder.summary(), folder.roster().run_id
-    plan = Plan.of(folder.config(), summary["classes"])
+    plan, concerns = Plan.of(folder.config(), summary["classes"]), concerns_by_site(summary, folder)
     for name, entry in summary["sites"].items():
         if (scores := scores_path(folder, name)).parent == (own := folder.site(name)) and own.is_dir():
             bundle = folder.bundle if folder.bundle.exists() else own / MODELS / run
-            about = {"synthetic": summary["synthetic"], "diverged": diverged(summary)}
+            about = {"synthetic": summary["synthetic"], "concerns": concerns[name]}
             yield SiteRun(own, run, name, entry["role"], plan, scores, bundle, **about)

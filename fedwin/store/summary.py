@@ -4,7 +4,7 @@ import csv
 import dataclasses
 import io
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fedwin.configs.plan import Plan
@@ -12,6 +12,7 @@ from fedwin.configs.schema import columns_of
 from fedwin.data.checks import ACROSS_SITES, OF_HELD_OUT, SHARED_PATIENTS
 from fedwin.data.listing import some
 from fedwin.errors import os_errors
+from fedwin.federation.concerns import SENTENCES, Concern
 from fedwin.files import csv_text, open_regular, write_atomically, write_json
 from fedwin.store.bundle.files import record_run
 from fedwin.store.bundle.metadata import ProbesRecord
@@ -30,26 +31,43 @@ NO_REPLY = "no reply"  # a stored `reason`: such a site can still be scored late
 
 def concerns(summary: dict[str, Any], folder: RunFolder | None = None) -> list[str]:
     """What would change a reader's trust in the model, in sentences. `folder` is the run's, if any."""
-    sites, found = summary["sites"], []
+    return [sentence for _, sentence in _concerns(summary, folder)]
+
+
+def concerns_by_site(summary: dict[str, Any], folder: RunFolder) -> dict[str, list[Concern]]:
+    """Name the concerns about the model that each site keeps. If it trained alone, that is its own."""
+
+    def named(part: dict[str, Any]) -> list[Concern]:
+        return [*dict.fromkeys(concern for concern, _ in _concerns(summary | part, folder) if concern)]
+
+    if not summary.get("alone"):
+        return dict.fromkeys(summary["sites"], named({}))
+    return {name: named({"sites": {name: own}, "data_notes": []}) for name, own in summary["sites"].items()}
+
+
+def _concerns(summary: dict[str, Any], folder: RunFolder | None) -> Iterator[tuple[Concern | None, str]]:
+    """Yield each sentence after its name for the hospitals. One about attendance has none."""
+    sites, data_notes = summary["sites"], summary.get("data_notes", [])
     if diverged(summary):
-        found.append("Training diverged, so the model may be of no use.")
+        yield "diverged", SENTENCES["diverged"]
     if blind := [name for name in sites if predicts_one_class(folder, summary, [name])]:
-        found.append(f"The model gives one answer for every image at {some(blind, 10)}.")
+        yield "one_answer", f"The model gives one answer for every image at {some(blind, 10)}."
     if idle := [name for name, site in sites.items() if site.get("rounds_trained") == 0]:
-        found.append(
-            f"The network learnt nothing from {some(idle, 10)}, which trained in none of its rounds."
-        )
+        names = some(idle, 10)
+        yield "idle_site", f"The network learnt nothing from {names}, which trained in none of its rounds."
     for name, missed in absences(summary).items():
-        found.append(f"{name} failed or was absent in: {some(missed, 5)}.")
+        yield None, f"{name} failed or was absent in: {some(missed, 5)}."
     if skipped := sum(" leaves the model as it is: " in note for note in summary["notes"]):
-        found.append(f"{counted(skipped, 'round')} left the model as it was.")
-    found += [
-        note for note in summary["notes"] if note.startswith(("The model has no probes", "The probes "))
-    ]
-    for note in summary.get("data_notes", []):
+        yield "skipped_round", f"{counted(skipped, 'round')} left the model as it was."
+    for note in summary["notes"]:
+        if note.startswith("The model has no probes"):
+            yield "no_probes", note
+        elif note.startswith("The probes "):
+            yield "partial_probes", note
+    for note in data_notes:
         if note.startswith(ACROSS_SITES):
-            found.append(f"{note} Its score is no independent test." if OF_HELD_OUT in note else note)
-    return found + [note for note in summary.get("data_notes", []) if note.startswith(SHARED_PATIENTS)]
+            yield "shared_data", f"{note} Its score is no independent test." if OF_HELD_OUT in note else note
+    yield from (("shared_data", note) for note in data_notes if note.startswith(SHARED_PATIENTS))
 
 
 def diverged(summary: dict[str, Any]) -> bool:

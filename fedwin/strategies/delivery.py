@@ -9,7 +9,7 @@ from fedwin.federation.tensors import Tensors
 from fedwin.store.bundle.files import BACKBONE, BANK, DESCRIPTION, read_tensors
 from fedwin.store.bundle.metadata import read_description
 from fedwin.store.run_folder import RunFolder
-from fedwin.store.summary import diverged
+from fedwin.store.summary import concerns_by_site
 from fedwin.strategies.attendance import revoked_sites
 from fedwin.strategies.server import Server
 
@@ -43,9 +43,12 @@ def deliver(server: Server, folder: RunFolder) -> None:
         has_probes=bool(description and description.has_probes),
         last_round=server.state.latest.round,
         synthetic=summary["synthetic"],
-        diverged=diverged(summary),
     )
-    told = {"delivery": delivery, "decision": description.decision if description else None}
+    decision = description.decision if description else None
+    told = {
+        name: {"delivery": delivery.model_copy(update={"concerns": concerns}), "decision": decision}
+        for name, concerns in concerns_by_site(summary, folder).items()
+    }
 
     lacking, causes = dict.fromkeys(awaited, frozenset[Part]()), dict[str, str]()
     for _ in range(STEPS):
@@ -54,7 +57,7 @@ def deliver(server: Server, folder: RunFolder) -> None:
             for lacks in set(lacking.values())
         }
         asked = {
-            name: told | {"unseen": name not in server.clients, "weights": packed[lacks]}
+            name: told[name] | {"unseen": name not in server.clients, "weights": packed[lacks]}
             for name, lacks in lacking.items()
         }
         found = server.exchange.ask(protocol.BUNDLE, server.state.best.round, asked, Receipt)

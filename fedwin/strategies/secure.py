@@ -42,7 +42,7 @@ class Repeated(Breach):
 
 def collector_of(config: RunConfig) -> type[Collector]:
     """The collector of a run. Nothing else in the server asks whether its sums are secure."""
-    return SecureCollector if config.privacy.secure_aggregation else PlainCollector
+    return SecureCollector if config.sums_securely else PlainCollector
 
 
 class SecureCollector(Collector):

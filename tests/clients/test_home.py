@@ -13,7 +13,7 @@ from browser import MARKUP, open_page
 from support import tap, write_sites
 
 import fedwin
-from fedwin import node, provision
+from fedwin import node, predict, provision
 from fedwin.analysis.gain import gains_of
 from fedwin.clients.folder import SiteFolder
 from fedwin.clients.home import write_report
@@ -216,6 +216,12 @@ def test_the_gain_is_paired_and_needs_the_same_images(tmp_path):
     assert f"{MARKUP}: your results" in text and f"{MARKUP}, well" in text
     assert "+0.400" in text and "The federated model does better here" in text
 
+    stored(tmp_path, "no better", "fedavg", [0.9] * 7 + [0.1] * 13, well, "2")
+    write_report(local, [tmp_path / "report.html"])
+    page = (tmp_path / "report.html").read_text()
+    assert "Run no better: These images do not show a clear difference" in page
+    assert "Run federated: The federated model does better here" in page
+
 
 def test_the_report_warns_of_a_model_that_gives_one_answer(tmp_path):
     for name, well, warned in (("blind", 0.6, True), ("seeing", 0.4, False)):
@@ -238,16 +244,17 @@ def test_the_plain_words_follow_the_log():
     log = [
         entry("train", ["w"], train_loss=None),
         entry("train", ["masked"], ["masked"], train_loss=0.5),
+        entry("train", ["masked"], {"masked": [20]}),  # only the number that checks the masks
         entry("query.future"),
         entry("query.future"),
         entry("query.overview"),
         {"kind": "train", "error": {"code": 101, "reason": "max_rounds"}},
     ]
     found = what_left(log)
-    assert (found.messages, found.size) == (5, 40)
+    assert (found.messages, found.size) == (6, 50)
     assert [(what[:19], how, count) for (what, how), count in found.contents.items()] == [
         ("The model's weights", READABLE, 1),
-        ("The model's weights", SUMMED, 1),
+        ("The model's weights", SUMMED, 2),
         ("Means and spreads o", SUMMED, 1),
         ("The mean training l", READABLE, 1),
         ("Replies of the kind", READABLE, 2),
@@ -285,9 +292,31 @@ def test_a_kits_readme_gives_a_dry_run_that_leads_with_a_summary(tmp_path, monke
     assert all(text in summary for text in ("127.0.0.1:9092", "7 rounds", SUMMED, Plan.of(keys).digest()))
 
 
-def test_a_local_run_and_a_federated_one_give_the_gain(nodes):
-    federated = nodes.run("federated", *SMALL)
+def concerns_in(bundle):
+    return json.loads((bundle / "bundle.json").read_text())["training"]["concerns"]
+
+
+def test_a_concern_at_one_site_reaches_the_others_without_its_name(nodes, monkeypatch, tmp_path):
+    monkeypatch.setattr("fedwin.store.summary.predicts_one_class", lambda _, __, sites: sites == ["south"])
+    for module in ("clients.home", "reports.hospital_page"):
+        monkeypatch.setattr(f"fedwin.{module}.has_one_answer", lambda _: False)
+    run = nodes.run("run", *SMALL)
+    assert concerns_in(run.bundle) == ["The model gives one answer for every image at south."]
+    model, images = nodes.model("west", run), nodes.root / "data/west/ill"
+    assert predict.main([f"bundle={model}", f"images={images}", f"out={tmp_path}/p.csv", "device=cpu"]) == 0
+    cards = [nodes.model(name, run) / "MODEL_CARD.md" for name in ("north", "west")]
+    for file in (*cards, nodes.root / "north/report.html", tmp_path / "p.html"):
+        text = file.read_text()
+        assert "one answer for every image at one or more hospitals" in text and "south" not in text
+
     local = nodes.run("local", *SMALL[1:], "method=local")
+    assert [len(concerns_in(nodes.model(name, local))) for name in ("north", "south")] == [0, 1]
+
+
+def test_a_local_run_and_a_federated_one_give_the_gain(nodes):
+    federated = nodes.run("federated", *SMALL[1:], "method=fedwin")
+    local = nodes.run("local", *SMALL[1:], "method=local")
+    assert fedwin.load(nodes.model("north", federated), site_state=nodes.root / "north").in_site_view
     together, alone = (run.summary()["sites"]["north"]["score"] for run in (federated, local))
     assert f"{together - alone:+.3f}" in (nodes.root / "north/report.html").read_text()
     assert weights(nodes.model("north", local)) != weights(nodes.model("south", local))

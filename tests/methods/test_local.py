@@ -74,6 +74,16 @@ def test_a_secure_run_that_is_cut_short_resumes_to_the_plain_runs_models(simulat
     for site in secure.roster().clients:
         one, other = (load_file(run.bundle_at(site) / "weights.safetensors") for run in (plain, secure))
         assert all(one[name].equal(other[name]) for name in one)
+        sent = [json.loads(line) for line in (secure.site(site) / "audit.jsonl").read_text().splitlines()]
+        assert not any(entry["weights"] or entry["statistics"] or "terms" in entry for entry in sent)
+        assert not {entry["kind"] for entry in sent} & set(protocol.STEPS)
+        page = (secure.site(site) / "report.html").read_text()
+        assert not any(words in page for words in ("Means and spreads", "Masked", "Weights and sums"))
+        card, entry = (secure.bundle_at(site) / "MODEL_CARD.md").read_text(), secure.summary()["sites"][site]
+        assert "trained on synthetic images" in card
+        assert f"| 3, of which round {entry['selected_round']} was kept" in card
+        answers = pd.read_csv(scores_path(secure, site))["prediction"].nunique()
+        assert ("one answer for every image" in card) == (answers == 1)
     text = open_page(secure.path / "report.html").text
     assert "hospital_04 has no score: no model was trained for it" in text and "no common one" in text
 

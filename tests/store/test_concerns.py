@@ -8,7 +8,7 @@ from support import tap, write_sites
 import fedwin
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Packet
-from fedwin.store.summary import concerns
+from fedwin.store.summary import concerns, concerns_by_site
 
 
 def card_of(run):
@@ -33,6 +33,7 @@ def test_a_site_that_failed_every_round_is_not_called_trained(simulate, tmp_path
     assert [site.get("rounds_trained") for site in summary["sites"].values()] == [2, 0, 2, None]
     assert "hospital_02 failed or was absent in: round 1, round 2." in summary["concerns"]
     assert "learnt nothing from hospital_02" in top_of(run)
+    assert "idle_site" in concerns_by_site(summary, run)["hospital_01"]
     assert "| `hospital_02` | asked, but never trained | 0 |" in card_of(run)
 
 

@@ -1,5 +1,6 @@
 """Writing and reading a bundle's three files, and a training hospital's own tensors, which never leave it."""
 
+import contextlib
 import hashlib
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -36,6 +37,7 @@ BANK, PROBES, BACKBONE = "/bank", "/probes", "/backbone"  # no tensor of a model
 
 SITE_FORMAT = 1
 SITE_MODEL = "site_state.safetensors"
+MODELS = "models"  # in a hospital's folder: each run's bundle and, once another has followed, its site state
 
 
 def save_bundle(
@@ -188,7 +190,7 @@ def run_of(content: bytes) -> str | None:
 
 
 def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> SiteModel:
-    """Load the state in the hospital's folder `place`, if it belongs with the `shared` weights."""
+    """Load the state in the hospital's folder `place` that belongs with the `shared` weights."""
     path = Path(place) / SITE_MODEL if Path(place).is_dir() else Path(place)
     with os_errors(
         f"site_state={place}: cannot read {path}",
@@ -197,13 +199,8 @@ def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> Sit
     ):
         content = read_tensor_file(path)
     header, own = load(content, SITE_FORMAT, path)
-    if isinstance(names := header.get("shared"), list):
-        shared = {name: tensor for name, tensor in shared.items() if name in names}
-    if header.get("shared_sha256") != _hash(shared):
-        raise UserError(
-            f"{path} is from another run than the bundle. Give the folder that the hospital used in "
-            "this bundle's run, or leave site_state out."
-        )
+    if not _belongs(header, shared):
+        path, header, own = _earlier_state(path, shared)
     sites = header.get("sites")
     if not (isinstance(sites, list) and sites and all(isinstance(name, str) for name in sites)):
         raise UserError(f"{path} is damaged: it names no site.")
@@ -211,6 +208,26 @@ def load_site_model(place: str | Path, shared: Tensors, site: str | None) -> Sit
     if domain < 0:
         raise UserError(f"{path} holds pooled sites. Choose one with site=NAME, from {', '.join(sites)}.")
     return SiteModel(own, domain, len(sites), _hash(own))
+
+
+def _belongs(header: dict[str, Any], shared: Tensors) -> bool:
+    if isinstance(names := header.get("shared"), list):
+        shared = {name: tensor for name, tensor in shared.items() if name in names}
+    return header.get("shared_sha256") == _hash(shared)
+
+
+def _earlier_state(latest: Path, shared: Tensors) -> tuple[Path, dict[str, Any], Tensors]:
+    """Find the state for these weights among those that a node has put aside, and give it with its path."""
+    for path in sorted(latest.parent.glob(f"{MODELS}/*/{SITE_MODEL}")):
+        with contextlib.suppress(OSError, UserError):  # another run's may be damaged
+            header, own = load(read_tensor_file(path), SITE_FORMAT, path)
+            if _belongs(header, shared):
+                return path, header, own
+    raise UserError(
+        f"{latest} is from another run than the bundle, and no usable state under {latest.parent / MODELS} "
+        "is from the bundle's. Leave site_state out if the hospital did not train in that run, or if its "
+        "method keeps nothing at a site. Otherwise give the folder that the hospital had then."
+    )
 
 
 def _hash(named: Tensors) -> str:

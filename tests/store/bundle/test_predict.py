@@ -188,6 +188,7 @@ def test_a_later_run_keeps_the_earlier_site_state(run, simulate, tmp_path, monke
     monkeypatch.setattr(RunFolder, "start", start_in_a_used_folder)
     later = simulate(tmp_path / "later", "rounds=1")
     assert Bundle(later.bundle, site_state=later.site("hospital_01")).in_site_view
+    assert Bundle(run.bundle, site_state=later.site("hospital_01")).in_site_view
     assert Bundle(
         run.bundle, site_state=later.site("hospital_01") / "models" / run.roster().run_id
     ).in_site_view
