@@ -49,6 +49,7 @@ def print_study(tables: dict[str, Table], verdict: list[str], folder: Path) -> N
     if gain := tables.get("gain"):
         fitting = gain.cells.columns.intersection(["baseline", "site", "method", "gain"], sort=False)
         print_table(replace(gain, cells=gain.cells[fitting]) if "gain" in fitting else gain)
+        console.print(Text(gain.note), soft_wrap=False)
     console.print(f"Report: {folder / 'report.html'}\nTables: {folder / 'tables'}")
     if "unseen_sites" in tables:
         console.print(f"Plots:  {folder / 'figures'}")

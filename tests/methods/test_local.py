@@ -100,7 +100,9 @@ def test_a_study_trains_each_site_alone_once_and_never_ranks_it(keys, tmp_path, 
 
     keys = [*keys, "rounds=1", "seeds=[0]", "held_out=[a,c]", "resamples=100", f"out={tmp_path}"]
     assert main([*keys, "methods=[local]"]) == 0
-    assert "over training alone" in capsys.readouterr().out
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "over training alone" in printed
+    assert (tmp_path / "tables/gain.md").read_text().splitlines()[-1] in printed  # the table's caveats
     summary = json.loads((tmp_path / "runs/local/all/seed_0/summary.json").read_text())
     alone = {name: site["score"] for name, site in summary["sites"].items()}
     assert {row["site"]: float(row["alone"]) for row in rows("tables/gain.csv")[:3]} == alone
