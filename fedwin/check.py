@@ -130,7 +130,11 @@ def _print(report: "CheckReport", detail: str) -> None:
         console.print(_table(["site", "lowest label", "median", "highest"], rows, 3))
     _print_findings(report)
     if skipped := sum(site.skipped for site in sites.values()):
-        console.print(f"Left out of the tables: {skipped}. Training stops at them unless data.skip_bad=true.")
+        lost = ", ".join(_shown(name) for name, site in sites.items() if site.skipped > site.images)
+        way = (
+            f", and skipping them would lose most or all of {lost}" if lost else " unless data.skip_bad=true"
+        )
+        console.print(f"Left out of the tables: {skipped}. Training stops at them{way}.")
     if report.contact_sheet:
         console.print(f"Contact sheet: {_shown(report.contact_sheet)}")
 

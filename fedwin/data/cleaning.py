@@ -22,6 +22,7 @@ from fedwin.data.labels import (
     name_key,
     numbers_of,
     patient_named,
+    site_key,
     spellings,
     tidy,
 )
@@ -33,8 +34,11 @@ def fields_of(pattern: str | None) -> set[str]:
     return {"patient", "label"} & {*name_pattern(pattern).groupindex} if pattern else set()
 
 
-def read_names(listing: Listing, data: DataConfig) -> None:
-    """Drop the excluded rows. Then fill the patients and labels that the listing leaves blank."""
+def read_names(listing: Listing, data: DataConfig, site: str = "") -> None:
+    """Drop the excluded rows. Then fill the patients and labels that the listing leaves blank.
+
+    Each name that does not fit the pattern is a problem. Where most of a `site`'s do not, that is one.
+    """
     if data.exclude:
         excluded = listing.table["path"].map(lambda path: is_excluded(path, data.exclude)).astype(bool)
         if excluded.any():
@@ -43,7 +47,7 @@ def read_names(listing: Listing, data: DataConfig) -> None:
     if not data.pattern:
         return
     pattern, fields, table = name_pattern(data.pattern), sorted(fields_of(data.pattern)), listing.table
-    rows, example = {}, ""
+    rows, misfits, example = {}, [], ""
     for row, path, *given in table[["path", *fields]].itertuples(name=None):
         if all(given):
             rows[row] = given
@@ -52,9 +56,18 @@ def read_names(listing: Listing, data: DataConfig) -> None:
             rows[row] = [old or new for old, new in zip(given, taken, strict=True)]
             example = example or f"{path} has {' and '.join(f'the {name} {found[name]}' for name in fields)}"
         else:
-            listing.problems.append(
-                f"{listing.where(row)}: its name does not fit data.pattern={data.pattern}."
-            )
+            misfits.append(row)
+    if site and len(misfits) > max(len(rows), 1):
+        listing.misfits = len(misfits)
+        listing.problems.append(
+            f"{site}: data.pattern={data.pattern} does not fit {len(misfits)} of its {len(table)} names, "
+            f"such as {table.at[misfits[0], 'path']}. Correct the pattern, or give this site its own with "
+            f"{site_key(site, 'pattern')}, where null means none."
+        )
+    else:
+        listing.problems += [
+            f"{listing.where(row)}: its name does not fit data.pattern={data.pattern}." for row in misfits
+        ]
     filled = pd.DataFrame(list(rows.values()), list(rows), fields, dtype=object)
     listing.table = table.loc[filled.index].assign(**filled)
     listing.example = example and f"by data.pattern, {example}."
@@ -83,7 +96,7 @@ def cleaned(name: str, listing: Listing, data: DataConfig) -> tuple[Listing, int
     has_classes = has_classes and data.label_kind != "numbers"
     if data.label_kind == "grades":
         _write_decimals_alike(result, mapping)
-    bad = len(listing.problems) + _map_labels(result, mapping, has_classes)
+    bad = len(listing.problems) + max(listing.misfits - 1, 0) + _map_labels(result, mapping, has_classes)
     if data.label_kind == "numbers":
         bad += _read_numbers(result)
     elif not has_classes:  # labels served only to choose rows

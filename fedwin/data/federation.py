@@ -91,8 +91,8 @@ def one_listing(catalogue: Catalogue, name: str) -> Listing:
 
 def _read(data: DataConfig, alone: str | None) -> Catalogue:
     catalogue = _listed(data, alone)
-    for listing in catalogue.sites.values():
-        read_names(listing, data)
+    for name, listing in catalogue.sites.items():
+        read_names(listing, data, name)
     return catalogue
 
 
@@ -281,7 +281,8 @@ def _opened(catalogue: Catalogue, names: list[str], data: DataConfig) -> dict[st
     sites = {name: site_of(name, catalogue.sites[name], data) for name in names}
     problems = [] if data.skip_bad else [*catalogue.problems]
     problems += [text for site in sites.values() if not site.data.skip_bad for text in site.listing.problems]
-    raise_problems(f"Some images cannot be used ({SKIP_HINT})", problems)
+    hint = "" if any(site.listing.misfits for site in sites.values()) else f" ({SKIP_HINT})"
+    raise_problems(f"Some images cannot be used{hint}", problems)
     for name, site in sites.items():
         if site.listing.table.empty:
             causes = site.listing.problems + site.listing.notes + site.listing.asked or ["it lists none."]

@@ -42,13 +42,14 @@ class Listing:
 
     table: pd.DataFrame
     origin: str = ""
-    problems: list[str] = field(default_factory=list)  # one for each row that is not in the table
+    problems: list[str] = field(default_factory=list)  # why rows are not in the table, as a rule one for each
     notes: list[str] = field(default_factory=list)
     store: Store = field(default_factory=Store)
     doubts: list[str] = field(default_factory=list)  # what may have been misread, and the key that settles it
     lost_classes: list[str] = field(default_factory=list)  # labels that only bad rows have
     asked: list[str] = field(default_factory=list)  # what the user's own keys left out, which is no warning
     example: str = ""  # of what `data.pattern` takes from a name. It may give a patient's id
+    misfits: int = 0  # if `data.pattern` fits few names, the rows that it does not. They share one problem
 
     def where(self, *rows: int) -> str:
         if not self.origin:

@@ -74,6 +74,22 @@ def test_bad_rows_are_problems_and_strict_fails_on_them(tmp_path, capsys):
     assert all(part in text for part in ("[red]a", "[b]x", "16 x 16", "row 3: the file 1.png is missing"))
 
 
+def test_a_pattern_that_fits_few_of_a_sites_names_is_one_problem(tmp_path, check, capsys):
+    put(tmp_path, *(f"a/{name}.png" for name in ("x/1", "x/2", "y/3", "y/p_4")))
+    put(tmp_path, *(f"b/{name}.png" for name in ("x/q_1", "x/2", "y/r_3", "y/4")))
+    pattern = "data.pattern={patient}_*"
+    report = check(tmp_path, pattern)
+    common, *single = [problem for problem in report["problems"] if "not fit" in problem]
+    assert f"3 of its 4 names, such as {tmp_path / 'a/x/1.png'}" in common
+    assert "data.sites.a.pattern" in common and len(single) == 2
+    assert [site["skipped"] for site in report["sites"].values()] == [3, 2]
+    for command, status in ((["check"], 0), (["simulate", "method=fedavg"], 1)):
+        assert main([*command, f"data.path={tmp_path}", pattern]) == status
+        printed = "".join(capsys.readouterr())
+        assert "data.sites.a.pattern" in printed and "data.skip_bad" not in printed
+    assert check(tmp_path, pattern, "data.sites.a.pattern=null")["sites"]["a"]["images"] == 4
+
+
 def test_one_sites_folder_and_findings(tmp_path, check):
     class_folders(tmp_path)
     assert check(tmp_path / "a")["sites"]["a"]["classes"] == {"benign": 3, "malignant": 3}
