@@ -8,12 +8,14 @@ A function that no import path reaches, such as a lambda, is held here under a n
 
 import copy
 import functools
+import hashlib
 import inspect
 import pickle
 import re
 import sys
 from collections.abc import Callable, Iterable
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 from fedwin.errors import UserError
@@ -58,6 +60,26 @@ def by_target(key: str, target: str) -> Any:
     except (ImportError, ValueError) as error:
         cause = error.__cause__ or error
         raise UserError(f"{key}={target} cannot be imported: {cause}") from error
+
+
+def source_digest(key: str, target: str) -> str | None:
+    """Return a digest of the file that defines `target`, or None for fedwin's code or without a source.
+
+    In the caller's script only the definition counts, as the rest of that file says what to run.
+    """
+    if target.startswith((HELD, "fedwin.")):
+        return None
+    code = inspect.unwrap(by_target(key, target))
+    if not (inspect.isclass(code) or inspect.isroutine(code)):  # such as a partial, which knows no file
+        code = sys.modules.get(target.rpartition(".")[0])
+    try:
+        if target.startswith("__main__."):
+            source = inspect.getsource(code).encode()
+        else:
+            source = Path(inspect.getfile(code)).read_bytes()
+    except (OSError, TypeError):
+        return None
+    return hashlib.sha256(source.replace(b"\r\n", b"\n")).hexdigest()
 
 
 def import_path(code: Any) -> str | None:

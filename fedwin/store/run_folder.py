@@ -17,6 +17,7 @@ from fedwin.configs.typed import field_types, parse
 from fedwin.errors import UserError, os_errors
 from fedwin.files import append_line, make_folder, read_json, safe_name, write_atomically, write_json
 from fedwin.migrations import upgrade_settings
+from fedwin.store.checkpoint import LATEST, PREVIOUS
 from fedwin.trees import read_yaml, to_yaml
 
 FORMAT = 1
@@ -105,6 +106,16 @@ class RunFolder(OutputFolder):
     @property
     def finished(self) -> bool:
         return (self.path / "summary.json").is_file()
+
+    @property
+    def has_trained(self) -> bool:
+        """Whether it has stored a round. The first checkpoint holds only the starting weights."""
+        return self.finished or (self.path / PREVIOUS).exists()
+
+    def forget_start(self) -> None:
+        """Have a run that has not trained make its starting weights anew."""
+        if not self.has_trained:
+            (self.path / LATEST).unlink(missing_ok=True)
 
     @property
     def bundle(self) -> Path:

@@ -7,7 +7,7 @@ runs/<method>/[<swept setting>/]<fold>/seed_<n>/     an ordinary run folder
 import dataclasses
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -37,6 +37,7 @@ class Arm:
 
     kind: str
     settings: dict[str, dict[str, Any]]
+    code: dict[str, str] = field(default_factory=dict)  # the digest of each `_target_`'s source
 
 
 class RunKey(NamedTuple):
@@ -64,6 +65,7 @@ class Design:
     shared: dict[str, Any]  # the dotted keys that every arm starts from
     sweep: dict[str, list[Any]]
     given: dict[str, Any]  # the user's own keys
+    code: dict[str, str] = field(default_factory=dict)  # as an arm's, for the `_target_`s in `shared`
 
     def job(self, method: str, setting: str, fold: str, seed: int) -> RunKey:
         """The run that scores this fold's held-out sites."""

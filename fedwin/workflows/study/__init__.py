@@ -79,6 +79,8 @@ def run_study(config: StudyConfig) -> Outcome:
         for job in design.jobs():
             if config.track and folder.run(job).finished:
                 track_afterwards(folder.run(job), config.track)
+            if design.arms[job.method].code:  # which may have been mended since it failed
+                folder.run(job).forget_start()
         folder.store(joined(folder, folder.design(), design) if folder.started else design)
         return _report(folder, design, config, _run(folder, planner, jobs, devices))
 

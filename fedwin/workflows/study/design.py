@@ -6,10 +6,11 @@ import functools
 import itertools
 import logging
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from fedwin import plugins
 from fedwin.analysis.intervals import check_column
 from fedwin.configs.command_schema import ServeConfig, StudyConfig
 from fedwin.configs.compose import compose_values, group_options, read_arguments
@@ -26,7 +27,7 @@ from fedwin.data import (
     split_site,
     warn_of_data,
 )
-from fedwin.data.labels import name_key
+from fedwin.data.labels import name_key, site_key
 from fedwin.data.synthetic.hospitals import hospital_names
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.classes import check_own_sites
@@ -121,7 +122,25 @@ def describe_arm(name: str, configs: dict[str, RunConfig], shared: RunConfig) ->
         kind = POOLED
     else:
         kind = SINGLE_IMAGE
-    return Arm(kind, {label: settings_of(config) for label, config in configs.items()})
+    return Arm(
+        kind, {label: settings_of(config) for label, config in configs.items()}, code_of(configs.values())
+    )
+
+
+def code_of(configs: Iterable[RunConfig]) -> dict[str, str]:
+    """Return the digest of each `_target_`'s source: a method's, a model's, a transform's or a reader's."""
+    keys: dict[str | None, str] = {}
+    for config in configs:
+        data = config.data
+        keys |= {own.get("_target_"): site_key(site, "_target_") for site, own in data.site_keys.items()}
+        keys |= {
+            config.method._target_: "method._target_",
+            config.model._target_: "model._target_",
+            data.augment.transform._target_: "data.augment.transform._target_",
+            data._target_: "data._target_",
+        }
+    digests = {target: plugins.source_digest(key, target) for target, key in keys.items() if target}
+    return {target: digest for target, digest in digests.items() if digest}
 
 
 def settings_of(config: RunConfig) -> Tree:
@@ -247,6 +266,7 @@ class Planner:
             shared=settings_of(shared),
             sweep=flatten(study.sweep),
             given=portable(study.given),
+            code=code_of([shared]),
         )
 
     def _meet_sites(self, study: StudyConfig) -> tuple[dict[str, dict[str, Any]], bool]:
@@ -320,6 +340,7 @@ def joined(folder: StudyFolder, old: Design, new: Design) -> Design:
         f"{folder.path} holds a study with other settings or data (name a new out= for this one)",
         _differences(old, new),
     )
+    raise_problems(f"{folder.path} holds runs of code that has since changed", _edits(folder, old, new))
     return dataclasses.replace(
         new,
         folds=old.folds | new.folds,
@@ -355,6 +376,25 @@ def _differences(old: Design, new: Design) -> Iterator[str]:
         for label, settings in new.arms[name].settings.items():
             own = changes(old.arms[name].settings.get(label, settings), settings)
             yield from (f"in {name}, {change}" for change in own if change.key not in shared)
+
+
+def _edits(folder: StudyFolder, old: Design, new: Design) -> Iterator[str]:
+    """Name the code that has changed since it trained. Code that failed before any round may be mended."""
+
+    def edited(stored: dict[str, str], now: dict[str, str]) -> list[str]:
+        return [target for target, digest in now.items() if stored.get(target, digest) != digest]
+
+    trained = {job.method for job in old.jobs() if folder.run(job).has_trained}
+    ways = "name a new out=, or undo the edit. report_only=true reports on the old runs."
+    if trained and (shared := edited(old.code, new.code)):
+        yield f"the source of {', '.join(shared)} was edited, and the whole study uses it. To go on, {ways}"
+        return
+    for name, arm in new.arms.items():
+        if name in trained and (own := edited(old.arms[name].code, arm.code)):
+            yield (
+                f"the source of {', '.join(own)} was edited after {name} ran. To go on, give the variant a "
+                f"new name, {ways}"
+            )
 
 
 def _open_sites(study: StudyConfig) -> dict[str, Site]:

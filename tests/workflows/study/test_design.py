@@ -1,5 +1,8 @@
 """Which runs a command asks for. Nothing here trains."""
 
+import json
+import sys
+
 import pytest
 from support import write_sites
 
@@ -9,6 +12,7 @@ from fedwin.configs.compose import compose, read_arguments
 from fedwin.configs.resume import compose_study
 from fedwin.configs.schema import RunConfig
 from fedwin.errors import UserError
+from fedwin.store.checkpoint import LATEST, PREVIOUS
 from fedwin.store.study_folder import RunKey, StudyFolder
 from fedwin.study import main
 from fedwin.workflows.study import TimeLeft
@@ -116,6 +120,55 @@ def test_a_folder_takes_more_runs_but_no_other_settings_or_data(data, tmp_path):
     (tmp_path / "data/b/x/scan0.png").rename(tmp_path / "data/b/y/moved.png")
     with pytest.raises(UserError, match="images or labels of b have changed"):
         again()
+
+
+OWN_CODE = """
+from fedwin.methods import Method
+
+class Mine(Method):
+    pass
+
+def read(path):
+    files = sorted(path.glob("*/*/*.png"))
+    return [{"path": str(file), "site": file.parts[-3], "label": file.parts[-2]} for file in files]
+"""
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (["variants.v=method=win method._target_=own_code.Mine"], "after v ran.* a new name, name a new out"),
+        (["variants.v=method=win model._target_=own_code.read"], "after v ran"),
+        (["variants.v=method=win data.augment.transform._target_=own_code.read"], "after v ran"),
+        (["variants.v=method=win", "data._target_=own_code.read"], "whole study.* go on, name a new out"),
+        (["variants.v=method=win", "data.sites.a._target_=own_code.read"], "whole study"),
+    ],
+)
+def test_runs_of_code_that_was_edited_are_not_continued(data, tmp_path, monkeypatch, keys, cause):
+    source, folder = tmp_path / "own_code.py", StudyFolder(tmp_path / "study")
+    source.write_text(OWN_CODE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "own_code", raising=False)
+
+    def planned():
+        return Planner(study(data, "methods=[v]", *keys)).design
+
+    folder.store(first := planned())
+    source.write_text(f"{OWN_CODE}WEIGHT = 2")
+    edited = planned()
+    run = folder.run(first.jobs()[0]).path
+    run.mkdir(parents=True)
+    (run / LATEST).touch()
+    assert joined(folder, folder.design(), edited).arms == edited.arms != first.arms  # no round is stored
+    (run / PREVIOUS).touch()
+    joined(folder, folder.design(), first)
+    with pytest.raises(UserError, match=f"the source of own_code.* was edited.*{cause}"):
+        joined(folder, folder.design(), edited)
+
+    stored = json.loads((folder.path / "study.json").read_text())
+    del stored["code"], stored["arms"]["v"]["code"]
+    (folder.path / "study.json").write_text(json.dumps(stored))
+    assert joined(folder, folder.design(), edited).arms == edited.arms
 
 
 def test_only_an_unchanged_command_gets_the_stored_settings(data, tmp_path, monkeypatch):

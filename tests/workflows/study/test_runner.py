@@ -140,3 +140,19 @@ def test_a_multilabel_study(small, findings_data, tmp_path):
     shared = found.keys() & stated.keys()
     assert {name: found[name] for name in shared} == pytest.approx({name: stated[name] for name in shared})
     assert "AUC by finding" in (tmp_path / "report.html").read_text()
+
+
+def test_a_method_may_be_mended_until_it_has_trained(small, tmp_path, monkeypatch, capsys):
+    def study_of(loss, *more):
+        source = "from fedwin.methods import Method\nclass Mine(Method):\n    def loss(self, m, x, c):\n"
+        (tmp_path / "edited_method.py").write_text(f"{source}        return {loss}\n")
+        monkeypatch.delitem(sys.modules, "edited_method", raising=False)
+        variant = "variants.mine=method=fedavg method._target_=edited_method.Mine"
+        return main([*small, "rounds=1", "methods=[mine]", variant, f"out={tmp_path / 'study'}", *more])
+
+    monkeypatch.syspath_prepend(tmp_path)
+    assert study_of("misspelt") == 1
+    assert study_of("c(m(x))") == 0
+    assert study_of("2 * c(m(x))") == 1
+    assert "edited_method.Mine was edited after mine ran" in capsys.readouterr().err
+    assert study_of("2 * c(m(x))", "report_only=true") == 0
