@@ -1,7 +1,7 @@
 """A layer's random draws: WIN's regions and lambdas, and the bank's noise.
 
 Boxes and blocks come from a table of draws made once, so that choosing one is a look-up by an index
-that lives on the device. A region of under two pixels has no variance, and gives way to the whole map.
+that lives on the device. A region too small to have a sound variance gives way to the whole map.
 
 They are made on the map's device, from a few whole numbers that live and advance there. So a step never
 waits for the host, and a CUDA graph of it draws afresh at each replay.
@@ -21,6 +21,7 @@ from fedwin.nn.base import Window
 from fedwin.nn.statistics import scale_shift_draws
 
 GRID = 7
+SMALLEST_WINDOW = 4  # pixels. Fewer can be nearly equal, and their variance then blows the others up
 TABLE = 1 << 14  # regions of one kind for one size of map
 POOL = 1 << 17  # places at which a run of values can start
 
@@ -55,8 +56,9 @@ def _boxes(kind: str, ratio: float, size: Size) -> tuple[np.ndarray, np.ndarray]
         starts = np.random.default_rng(0).integers(0, np.array(size) - hole + 1, (TABLE, len(size)))
         boxes = np.stack([starts, starts + hole], 2).reshape(TABLE, -1)
         areas = np.full(TABLE, math.prod(size) - hole.prod())
-    boxes[areas < 2] = [end for side in size for end in (0, side)] if kind == "window" else 0
-    return boxes, np.where(areas < 2, math.prod(size), areas)
+    small = areas < (SMALLEST_WINDOW if kind == "window" else 2)
+    boxes[small] = [end for side in size for end in (0, side)] if kind == "window" else 0
+    return boxes, np.where(small, math.prod(size), areas)
 
 
 def _cell_of_pixel(size: Size) -> np.ndarray:

@@ -42,6 +42,13 @@ def test_small_maps_are_not_always_covered_whole():
     assert min(Draws().mix(Window(), 1, torch.empty(1, 1, 4, 4)).area for _ in range(50)) < 16
 
 
+def test_a_window_never_takes_its_variance_from_two_pixels_of_a_map():
+    layer, x = WindowNorm2d(1, window=Window(mix=False)), torch.tensor([[[[0.0, 0.0], [1.0, 1.0]]]])
+    seed_layers(layer, 0)
+    for _ in range(300):  # one row alone has no variance, and would send the other to 316
+        assert layer(x).flatten().tolist() == pytest.approx([-1, -1, 1, 1], abs=1e-3)
+
+
 def test_blocks_are_whole_cells_of_a_grid_of_seven():
     cells = (
         Draws()
