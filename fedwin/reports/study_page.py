@@ -243,7 +243,7 @@ def _curves(
             picture=plotting.line_figure(panels, [*featured.values()], print_files(figures / "curves")),
             note=f"Means over sites, folds and seeds. Methods differ in their losses. {selection}",
         ),
-        agreement_section(images[next(iter(featured))], f" of {next(iter(featured.values()))}"),
+        *(agreement_section(images[name], f" of {featured[name]}") for name in list(featured)[:1]),
         *curves.curve_sections(
             readings,
             analysis.positive_class,

@@ -431,7 +431,7 @@ def test_a_site_that_joins_during_training_is_scored_at_the_end(federation, tmp_
     assert server.wait() == 0, server.output
     site = RunFolder(run).summary()["sites"][late]
     assert (site["role"], site["score"] is not None) == ("unseen", True)
-    assert [entry["kind"] for entry in federation.kits.audit(late)] == [protocol.SCORE]
+    assert [entry["kind"] for entry in federation.kits.audit(late)] == [protocol.SCORE, protocol.BUNDLE]
     node.popen.terminate()
     assert node.wait() == 0
 
