@@ -112,7 +112,7 @@ def test_a_study_trains_each_site_alone_once_and_never_ranks_it(keys, tmp_path, 
     assert main([*keys, "methods=[local]"]) == 0
     printed = " ".join(capsys.readouterr().out.split())
     assert "over training alone" in printed
-    assert (tmp_path / "tables/gain.md").read_text().splitlines()[-1] in printed  # the table's caveats
+    assert "so the gain may be too high at" in printed  # the table's caveat
     summary = json.loads((tmp_path / "runs/local/all/seed_0/summary.json").read_text())
     alone = {name: site["score"] for name, site in summary["sites"].items()}
     assert {row["site"]: float(row["alone"]) for row in rows("tables/gain.csv")[:3]} == alone
