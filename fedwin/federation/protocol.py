@@ -6,11 +6,9 @@ going out and summaries coming back, by site name); and `terms`, if the method h
 
 import hashlib
 import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Annotated, Any, Generic, Literal, TypeVar
-from weakref import WeakValueDictionary
 
 import safetensors.torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -21,7 +19,6 @@ from pydantic import (
     ValidationError,
 )
 from safetensors import SafetensorError
-from torch import Tensor
 
 from fedwin import __version__
 from fedwin.configs.plan import LabelScale
@@ -310,26 +307,11 @@ def pack_terms(terms: Terms) -> ArrayRecord:
     return pack({key: tensor for name in terms for key, tensor in prefixed(name, terms[name]).items()})
 
 
-class _Unpacked(dict[str, Tensor]):
-    content: bytes  # held, so that no other takes its id
-
-
-_in_use: WeakValueDictionary[int, _Unpacked] = WeakValueDictionary()
-
-
-def _unpack_once(content: bytes) -> Tensors:
-    """Requests in one process share their weights, so a site that holds them on a GPU knows them again."""
-    if (found := _in_use.get(id(content))) is None:
-        found = _in_use[id(content)] = _Unpacked(safetensors.torch.load(content))
-        found.content = content
-    return found
-
-
-def unpack(record: object, load: Callable[[bytes], Tensors] = safetensors.torch.load) -> Tensors:
+def unpack(record: object) -> Tensors:
     if not isinstance(record, ArrayRecord) or set(record) - {"flat"}:
         raise ProtocolError("its tensors are not one flat array")
     try:
-        return load(record["flat"].data) if record else {}
+        return safetensors.torch.load(record["flat"].data) if record else {}
     except (SafetensorError, KeyError, RuntimeError) as error:
         raise ProtocolError("its tensors cannot be read") from error
 
@@ -389,8 +371,7 @@ def decode(content: RecordDict, kind: type[H]) -> Packet[H]:
     if len(names) > MOST_TERMS:
         raise ProtocolError("it holds too many terms")
     terms = {name: under(name, flat) for name in sorted(names)}
-    weights = unpack(content["weights"], _unpack_once) if kind is Request else unpack(content["weights"])
-    return Packet(header, weights, unpack(content["statistics"]), terms)
+    return Packet(header, unpack(content["weights"]), unpack(content["statistics"]), terms)
 
 
 def compatible(version: str) -> bool:
