@@ -21,7 +21,7 @@ from cryptography.hazmat.primitives.serialization import (
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from fedwin.errors import UserError, os_errors
-from fedwin.files import load_json, make_folder, owner_only, read_file, write_json
+from fedwin.files import make_folder, owner_only, read_file, read_json, write_json
 
 FORMAT = 1
 DESCRIPTION, AUTHORITY = "kit.json", "ca.crt"
@@ -40,17 +40,13 @@ def describe_kit(folder: Path, kind: str, host: str, port: int, **more: str) -> 
 
 def read_description(folder: Path, kind: str, **types: type) -> dict[str, Any]:
     path = folder / DESCRIPTION
-    values = read_json(path) if path.is_file() else {}
+    values = read_json(path, FORMAT) if path.is_file() else {}
     if values.get("kind") != kind:
         raise UserError(f"{folder} is not a {kind}'s kit. Name {_WHERE[kind]}, which fedwin.provision makes.")
     for key, wanted in {"host": str, "port": int, **types}.items():
         if not isinstance(values.get(key), wanted):
             raise UserError(f"{path} is damaged: it has no {key}.")
     return values
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    return load_json(read_file(path), FORMAT, path)
 
 
 def read_secret(path: Path) -> bytes:

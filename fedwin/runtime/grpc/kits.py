@@ -9,9 +9,9 @@ from cryptography import x509
 from cryptography.x509 import load_pem_x509_certificate
 
 from fedwin.errors import UserError
-from fedwin.files import read_file, write_json
+from fedwin.files import read_file, read_json, write_json
 from fedwin.runtime.grpc import keys
-from fedwin.runtime.grpc.keys import AUTHORITY, FORMAT, address_of, ip_of, read_description, read_json
+from fedwin.runtime.grpc.keys import AUTHORITY, FORMAT, address_of, ip_of, read_description
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
@@ -127,7 +127,7 @@ class ServerKit:
                     keys.parse_public_key(site["key"].encode(), path),
                     site["revoked"],
                 )
-                for site in read_json(path)["sites"]
+                for site in read_json(path, FORMAT)["sites"]
             ]
         except (KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{path} is damaged: each site needs a name, a key and `revoked`.") from error

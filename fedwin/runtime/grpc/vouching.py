@@ -17,7 +17,7 @@ from fedwin.configs.schema import OR_PLAIN
 from fedwin.errors import UserError, raise_problems
 from fedwin.federation.secure.cohort import AUTHORITY, SITE_KEY, SITE_NAME, SITE_USAGE, certified_key
 from fedwin.federation.secure.messages import Breach
-from fedwin.files import read_file, write_json
+from fedwin.files import read_file, read_json, write_json
 from fedwin.runtime.grpc import keys as certificates
 from fedwin.runtime.grpc.keys import (
     AUTHORITY_DAYS,
@@ -25,7 +25,6 @@ from fedwin.runtime.grpc.keys import (
     Authority,
     PrivateKey,
     PublicKey,
-    read_json,
     write_secret,
 )
 from fedwin.runtime.grpc.kits import ServerKit
@@ -117,4 +116,4 @@ def _signed_now(kit: ServerKit, keys: dict[str, PublicKey]) -> dict[str, str]:
 
 def _stored(kit: ServerKit) -> dict[str, str]:
     path = kit.folder / CERTIFICATES
-    return dict(read_json(path).get("sites", {})) if path.exists() else {}
+    return dict(read_json(path, FORMAT).get("sites", {})) if path.exists() else {}
