@@ -19,17 +19,17 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.resume import compose_run, compose_study
 from fedwin.configs.schema import RunConfig
 from fedwin.configs.typed import hint_of
-from fedwin.data import open_federation, same_data
+from fedwin.data import open_federation
 from fedwin.data.cache import digest
 from fedwin.data.datasets import is_dataset, stored_datasets, stored_frame
-from fedwin.errors import UserError, raise_problems
+from fedwin.errors import UserError
 from fedwin.files import plain_cell
 from fedwin.methods import build_method, build_model
 from fedwin.reports.study_page import study_verdict
 from fedwin.store.bundle.metadata import Adaptation
 from fedwin.store.run_folder import RunFolder
 from fedwin.workflows.adapt import adapt_bundle
-from fedwin.workflows.run import run_simulation
+from fedwin.workflows.run import require_same_data, run_simulation
 from fedwin.workflows.study import run_study
 from fedwin.workflows.study.design import shared_config
 
@@ -87,7 +87,7 @@ class FinishedStudy:
 def run(arguments: Sequence[str], keys: dict[str, Any]) -> FinishedRun:
     config = compose_keys(arguments, _without_objects(arguments, keys))
     if _is_data(keys.get("data")):
-        _require_same_data(config)
+        _check_finished_run(config)
     folder = run_simulation(config)
     return FinishedRun(folder.path, folder.summary())
 
@@ -119,17 +119,15 @@ def compose_keys(arguments: Sequence[str], keys: dict[str, Any]) -> RunConfig:
     return compose_run(RunConfig, _listed(RunConfig, read_arguments(RunConfig, arguments) | _plain(keys)))
 
 
-def _require_same_data(config: RunConfig) -> None:
+def _check_finished_run(config: RunConfig) -> None:
     """Refuse to give back a finished run for other data. An unfinished one compares its own."""
     if not (config.resume and (folder := RunFolder(Path(config.resume).expanduser())).finished):
         return
     found = open_federation(
         config.data, seed=config.seed, num_clients=config.num_clients, held_out=config.held_out
     )
-    then = folder.roster().fingerprints
     now = {name: site.fingerprint() for name, site in (found.train | found.unseen).items()}
-    changed = (name for name in sorted(then | now) if not same_data(then.get(name, ""), now.get(name, "")))
-    raise_problems(f"Cannot resume {folder.path}, as these sites' images or labels have changed", changed)
+    require_same_data(folder, now)
 
 
 def _study_config(arguments: Sequence[str], keys: dict[str, Any]) -> StudyConfig:

@@ -270,16 +270,19 @@ def _roster(config: RunConfig, federation: Federation) -> Roster:
     )
 
 
+def require_same_data(folder: RunFolder, now: dict[str, str]) -> None:
+    """Refuse to resume a run unless each site's fingerprint `now` is of the data that the run had."""
+    then = folder.roster().fingerprints
+    changed = (name for name in sorted(then | now) if not same_data(then.get(name, ""), now.get(name, "")))
+    raise_problems(f"Cannot resume {folder.path}, as these sites' images or labels have changed", changed)
+
+
 def _resumed_roster(folder: RunFolder, now: Roster) -> Roster:
     """The stored roster with today's form of the fingerprints, if the sites' data are the same `now`."""
     then = folder.roster()
     if not then.simulated:
         raise UserError(f"{folder.path} is a deployed run. Resume it with fedwin.serve.")
-    names = sorted(then.fingerprints.keys() | now.fingerprints.keys())
-    changed = (
-        name for name in names if not same_data(*(one.fingerprints.get(name, "") for one in (then, now)))
-    )
-    raise_problems(f"Cannot resume {folder.path}, as these sites' images or labels have changed", changed)
+    require_same_data(folder, now.fingerprints)
     return dataclasses.replace(then, fingerprints=now.fingerprints)
 
 
