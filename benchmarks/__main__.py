@@ -1,25 +1,49 @@
-"""A device's benchmarks: the layers, then whole runs. Each has further options of its own."""
+"""Time fedwin's features, each as a ratio to a peer or a floor. It needs an idle Linux machine.
+
+Every input is synthetic. docs/performance.md says what each row compares.
+"""
 
 import argparse
-import subprocess
+import os
 import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import deployment, growth, layers, predicting, rounds, runs
+from benchmarks.bench import Bench
+from benchmarks.timing import HEADING
+
+GROUPS = {
+    "run": runs.against_flower,
+    "study": runs.studies,
+    "probes": runs.probes,
+    "layers": layers.against_batch_norm,
+    "one_image": predicting.one_image,
+    "photographs": predicting.photographs,
+    "volumes": predicting.volumes,
+    "private": rounds.private,
+    "secure": rounds.secure,
+    "deployment": deployment.against_stock,
+    "growth": growth.ten_times,
+}
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--threads", nargs="+", help="default: each benchmark's own")
+    parser.add_argument("--only", nargs="+", choices=GROUPS, default=list(GROUPS))
+    parser.add_argument("--turns", type=int, default=1, help="how often each side of a slow row runs")
+    parser.add_argument("--device", default="cpu", help="cuda runs benchmarks.gpu in place of these rows")
     options = parser.parse_args()
-    arguments, modules = ["--device", options.device], ["benchmarks.gpu"]
-    if not options.device.startswith("cuda"):
-        arguments += ["--threads", *options.threads] if options.threads else []
-        modules = ["benchmarks.layers", "benchmarks.runs"]
-    for module in modules:
-        if status := subprocess.call([sys.executable, "-m", module, *arguments]):
-            return status
-        print(flush=True)
-    return 0
+    if options.device != "cpu":
+        os.execv(sys.executable, [sys.executable, "-m", "benchmarks.gpu", "--device", options.device])
+    print(HEADING)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FEDWIN_CACHE"] = str(Path(folder, "cache"))
+        bench = Bench(Path(folder), options.turns)
+        for name in options.only:
+            for line in GROUPS[name](bench):
+                print(line, flush=True)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

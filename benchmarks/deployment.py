@@ -1,33 +1,32 @@
 """A ResNet-18 round on fedwin's server and resident nodes, against stock Flower processes.
 
-    python -m benchmarks.deployment [--sites 2] [--rounds 2]
-
 Both sides run the same ServerApp and ClientApp over TLS on loopback. A site trains on one batch of
 32-pixel images, so a round (from one checkpoint to the next) is nearly all overhead. The little
 computing that remains is the same on both sides and is not subtracted, so the ratio errs high.
 """
 
-import argparse
 import itertools
 import os
 import statistics
-import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
+from benchmarks.bench import Bench, Cost, anonymous_memory, watching_memory
 from benchmarks.federations import Processes, StockFederation, free_port, wait_until
+from benchmarks.timing import format_row
 from fedwin.clients.policy import POLICY, Policy
 from fedwin.configs.command_schema import ProvisionConfig
 from fedwin.workflows.provision import provision
 
-TARGET = 0.5
 TRAINING = ["model=resnet18", "data.image_size=32", "method.episodes.every=0", "min_contributors=2"]
 SITE = ["data.synthetic.min_images=16", "data.synthetic.max_images=16"]
 
 
-def time_rounds(processes: Processes, run: Path, rounds: int) -> tuple[float, float]:
-    """The median wall seconds of a round, and the median CPU seconds of all processes."""
+def time_rounds(processes: Processes, run: Path, rounds: int) -> float:
+    """The median seconds of a round."""
     checkpoint, marks, written = run / "checkpoint.safetensors", [], [0]
 
     def rewritten() -> bool:
@@ -39,12 +38,12 @@ def time_rounds(processes: Processes, run: Path, rounds: int) -> tuple[float, fl
 
     for _ in range(rounds + 1):  # the first checkpoint follows calibration
         wait_until(rewritten, lambda: "\n".join(process.output[-2000:] for process in processes.started))
-        marks.append((time.perf_counter(), processes.cpu_seconds()))
-    steps = [(end[0] - start[0], end[1] - start[1]) for start, end in itertools.pairwise(marks)]
-    return statistics.median(step[0] for step in steps), statistics.median(step[1] for step in steps)
+        marks.append(time.perf_counter())
+    return statistics.median(end - start for start, end in itertools.pairwise(marks))
 
 
-def measure(names: list[str], rounds: int, *, stock: bool) -> tuple[float, float]:
+def measure(names: list[str], rounds: int, *, stock: bool) -> Cost:
+    own = anonymous_memory(os.getpid())
     with tempfile.TemporaryDirectory() as place, Processes(Path(place)) as processes:
         kits, run, port = Path(place, "kits"), Path(place, "run"), free_port()
         provision(ProvisionConfig(str(kits), names, "127.0.0.1", port, passphrase_file=f"{place}/passphrase"))
@@ -63,28 +62,11 @@ def measure(names: list[str], rounds: int, *, stock: bool) -> tuple[float, float
         else:
             for name in names:
                 processes.fedwin("node", f"kit={kits / 'sites' / name}", *SITE, "device=cpu")
-        return time_rounds(processes, run, rounds)
+        with watching_memory(os.getpid()) as samples:
+            return Cost(time_rounds(processes, run, rounds), max(samples) - own)
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--sites", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=2)
-    options = parser.parse_args()
-    names = [f"site_{number}" for number in range(options.sites)]
-    print(f"{options.sites} sites, {options.rounds} rounds, {os.cpu_count()} cores")
-    print(f"{'a round':<20}{'wall s':>10}{'CPU s':>10}{'load':>8}")
-    results = []
-    for label, stock in (("fedwin.node", False), ("flower-supernode", True)):
-        results.append(measure(names, options.rounds, stock=stock))
-        print(
-            f"{label:<20}{results[-1][0]:>10.1f}{results[-1][1]:>10.1f}{os.getloadavg()[0]:>8.1f}", flush=True
-        )
-    wall, cpu = (own / theirs for own, theirs in zip(*results, strict=True))
-    met = max(wall, cpu) <= TARGET
-    print(f"{'ratio':<20}{wall:>10.2f}{cpu:>10.2f}    at most {TARGET}: {'met' if met else 'MISSED'}")
-    return 0 if met else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+def against_stock(bench: Bench) -> Iterator[str]:
+    names = ["north", "south"]
+    ratio = bench.ratio(partial(measure, names, 2, stock=False), partial(measure, names, 2, stock=True))
+    yield format_row("Deployed round, ResNet-18, 2 sites / Flower's own programs", ratio, 0.5)

@@ -84,11 +84,6 @@ class Process:
             found += [child for child, parent in parents.items() if parent == pid]
         return found
 
-    def cpu_seconds(self) -> float:
-        """Of the whole family, with the children that have ended."""
-        ticks = sum(int(value) for pid in self.family() for value in _status(pid)[11:15])
-        return ticks / os.sysconf("SC_CLK_TCK")
-
     def kill(self) -> None:
         for pid in self.family():
             with contextlib.suppress(ProcessLookupError):
@@ -116,9 +111,6 @@ class Processes:
 
     def fedwin(self, command: str, *arguments: object) -> Process:
         return self.start(command, sys.executable, "-m", f"fedwin.{command}", *arguments)
-
-    def cpu_seconds(self) -> float:
-        return sum(process.cpu_seconds() for process in self.started)
 
 
 class StockFederation:

@@ -9,9 +9,8 @@ of noise, so the figures show the reader's own cost and not the disk's. One in a
 import argparse
 import logging
 import multiprocessing
-import re
+import os
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +20,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks.bench import watching_memory
 from fedwin.configs.data_schema import DataConfig
 from fedwin.data import Preprocessing, open_federation, split_site, warn_of_data
 
@@ -43,24 +43,6 @@ def make_data(root: Path, count: int) -> None:
             manifest.write(f"{path},{site},{label},{patient:05d}\n")
 
 
-def anonymous_megabytes() -> float:
-    """Resident memory that is not page cache."""
-    return int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0]) * 1024 / 1e6
-
-
-@contextmanager
-def watching_memory() -> Iterator[list[float]]:
-    samples, done = [anonymous_megabytes()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.05):
-            samples.append(anonymous_megabytes())
-
-    threading.Thread(target=watch, daemon=True).start()
-    yield samples
-    done.set()
-
-
 def measure(root: Path) -> dict[str, float]:
     data = DataConfig(path=str(root), cache=str(root / ".cache"), image_size=SIDE, decode_threads=1)
     preprocessing, results = Preprocessing.of(data), {}
@@ -72,7 +54,7 @@ def measure(root: Path) -> dict[str, float]:
         yield
         results[f"{name}, CPU s"] = time.process_time() - start
 
-    with watching_memory() as samples:
+    with watching_memory(os.getpid()) as samples:
         with timed("list"):
             federation = open_federation(data, seed=0, num_clients=None, held_out=[])
         with timed("decode into the cache"):

@@ -16,6 +16,8 @@ class Ratio:
     baseline_seconds: float
     value: float
     turns: int
+    megabytes: float | None = None  # the peak of each side, where they run in processes of their own
+    baseline_megabytes: float | None = None
 
 
 def interleaved_ratio(
@@ -51,12 +53,17 @@ def interleaved_ratio(
     return Ratio(statistics.median(own), statistics.median(fastest), value, turns)
 
 
-HEADING = f"{'work':<46}{'threads':>8}{'ms':>10}{'baseline':>10}{'ratio':>8}{'at most':>9}"
+HEADING = f"{'work':<66}{'seconds':>9}{'against':>9}{'ratio':>7}{'MB':>7}{'against':>9}{'at most':>9}"
 
 
-def format_row(name: str, threads: int | str, ratio: Ratio, target: float) -> str:
+def format_row(name: str, ratio: Ratio, target: float | None = None) -> str:
     """A line under `HEADING`."""
-    return (
-        f"{name:<46}{threads:>8}{1e3 * ratio.seconds:>10.2f}{1e3 * ratio.baseline_seconds:>10.2f}"
-        f"{ratio.value:>8.3f}{target:>9.2f}  {'met' if ratio.value <= target else 'MISSED'}"
+    own, other = (
+        "" if peak is None else f"{peak:.0f}" for peak in (ratio.megabytes, ratio.baseline_megabytes)
     )
+    line = (
+        f"{name:<66}{ratio.seconds:>9.3g}{ratio.baseline_seconds:>9.3g}{ratio.value:>7.2f}{own:>7}{other:>9}"
+    )
+    if target is None:
+        return line.rstrip()
+    return f"{line}{target:>9.2f}  {'met' if ratio.value <= target else 'MISSED'}"

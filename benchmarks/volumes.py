@@ -14,11 +14,11 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-import nibabel
 import numpy as np
 import torch
 
-from benchmarks.reading import watching_memory
+from benchmarks.bench import watching_memory
+from benchmarks.inputs import write_volume
 from fedwin.clients.learner import Learner
 from fedwin.clients.sources import load_source
 from fedwin.clients.training import train_round
@@ -29,14 +29,6 @@ from fedwin.data import open_site
 from fedwin.models.running import batches_of, logits_of
 
 PATCHES = ([48, 48, 16], [96, 96, 16])
-
-
-def make_volume(folder: Path, shape: list[int]) -> None:
-    x, y, z = np.ogrid[tuple(slice(-1, 1, count * 1j) for count in shape)]
-    mask = ((x - 0.2) ** 2 + y**2 < 0.05 - z**2 / 8).astype(np.uint8)
-    image = np.random.default_rng(0).integers(-60, 60, shape, np.int16) + mask * np.int16(200)
-    for name, values in (("images", image), ("masks", mask)):
-        nibabel.Nifti1Image(values, np.diag([0.8, 0.8, 1, 1])).to_filename(folder / f"{name}.nii")
 
 
 def link_site(folder: Path, count: int) -> Path:
@@ -69,7 +61,7 @@ def measure(stage: str, site: Path, patch: list[int]) -> float:
         "train": lambda: train_round(learner, [source], {}, 1, 0),
         "score": score,
     }
-    with watching_memory() as samples:
+    with watching_memory(os.getpid()) as samples:
         source = load_source(open_site(plan.data, "site"), plan.data, 0)
         stages[stage]()
     return max(samples) - samples[0]
@@ -86,7 +78,7 @@ def main() -> None:
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["fedwin.clients.training", "monai"])
     with tempfile.TemporaryDirectory() as name:
-        make_volume(Path(name), options.shape)
+        write_volume(Path(name, "images.nii"), Path(name, "masks.nii"), options.shape)
         for count in sorted(options.counts):
             site = link_site(Path(name), count)
             for stage, patch in lines:

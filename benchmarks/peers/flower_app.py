@@ -1,4 +1,4 @@
-"""The default run with `method=fedavg` as a plain Flower app: stock `FedAvg` on the Ray simulation engine.
+"""A run of `method=fedavg` or `fedprox` as a plain Flower app: a stock strategy on the Ray simulation engine.
 
 Data, splits, network, augmentation, loss, optimiser, schedule and rounds are fedwin's. Every hospital is
 validated in every round, and the best round is scored at every hospital, the unseen ones too. Ray gets
@@ -9,15 +9,13 @@ reply, writes no checkpoint, tunes no threshold and draws no report.
 import functools
 import json
 import os
-import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
-from flwr.serverapp.strategy import FedAvg
+from flwr.serverapp.strategy import FedAvg, FedProx
 from torch import Tensor, nn
 
 from fedwin.clients.batches import draw_batches, rate_factor
@@ -29,20 +27,25 @@ from fedwin.models.running import batches_of, logits_of, pick_device
 from fedwin.models.small import SmallNet
 from fedwin.tasks.classification import Classification
 
-HOSPITALS = 7
-
 client = ClientApp()
 
 
 @functools.cache
 def _job() -> tuple[RunConfig, Classification, list, torch.device]:
     """The settings, the task, the sites (training ones first) and the device."""
-
     config = parse(RunConfig, json.loads(os.environ["BENCHMARK_CONFIG"]))
     torch.set_num_threads(config.threads)
-    federation = open_federation(config.data, seed=config.seed, num_clients=HOSPITALS, held_out=[])
+    federation = open_federation(
+        config.data, seed=config.seed, num_clients=config.num_clients, held_out=config.held_out
+    )
     sites = [*federation.train.values(), *federation.unseen.values()]
     return config, Classification(sites[0].classes), sites, pick_device(config.device)
+
+
+def _hospitals() -> int:
+    """How many sites train."""
+    config, _, sites, _ = _job()
+    return config.num_clients or len(sites) - len(config.held_out)
 
 
 @functools.cache
@@ -51,7 +54,7 @@ def _site(index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
     config, task, sites, _ = _job()
     site = sites[index]
     train, validation = split_site(site, val_fraction=config.data.val_fraction, seed=config.seed)
-    scored = validation if index < HOSPITALS else np.arange(len(site))
+    scored = validation if index < _hospitals() else np.arange(len(site))
     return site.images(Preprocessing.of(config.data)), task.targets(site), train, scored
 
 
@@ -87,14 +90,19 @@ def train(message: Message, context: Context) -> Message:
         foreach=True,
     )
     criterion = task.loss(targets[rows], keys.balance, device)
-    generator = torch.Generator().manual_seed(number * HOSPITALS + index)
+    generator = torch.Generator().manual_seed(number * _hospitals() + index)
     batches = draw_batches([rows], keys, np.random.default_rng([number, index]))
     total = torch.zeros((), device=device)
+    mu = message.content.config_records["config"].get("proximal-mu")
+    start = [parameter.detach().clone() for parameter in model.parameters()] if mu else []
     model.train()
     for step, (_, batch) in enumerate(batches):
         changes = draw_changes(len(batch), config.data.augment, generator).to(device)
         inputs = apply_changes(torch.from_numpy(images[batch]).to(device), changes, config.data.augment)
         loss = criterion(model(inputs), torch.from_numpy(targets[batch]).to(device))
+        if mu:
+            pairs = zip(model.parameters(), start, strict=True)
+            loss = loss + mu / 2 * sum((now - then).square().sum() for now, then in pairs)
         optimiser.zero_grad()
         loss.backward()
         if keys.clip:
@@ -116,7 +124,7 @@ def evaluate(message: Message, context: Context) -> Message:
 
 
 def main() -> None:
-    """Run with the settings in $BENCHMARK_CONFIG, and write the scores to the file that is named."""
+    """Run with the settings in $BENCHMARK_CONFIG, and print each site's score."""
     import joblib
     from flwr.simulation import run_simulation
 
@@ -127,14 +135,13 @@ def main() -> None:
         raise SystemExit(
             "The Flower app trains the small net with SGD, and the run that it mirrors does not."
         )
-    server = ServerApp()
+    server, scores = ServerApp(), {}
 
     @server.main()
     def federate(grid: Grid, context: Context) -> None:
         by_round: dict[int, ArrayRecord] = {}
-        strategy = FedAvg(
-            min_available_nodes=HOSPITALS, min_train_nodes=HOSPITALS, min_evaluate_nodes=HOSPITALS
-        )
+        nodes = {f"min_{kind}_nodes": _hospitals() for kind in ("available", "train", "evaluate")}
+        strategy = FedProx(**nodes, proximal_mu=0.01) if config.method.name == "fedprox" else FedAvg(**nodes)
         result = strategy.start(
             grid,
             ArrayRecord(_model().state_dict()),
@@ -146,11 +153,13 @@ def main() -> None:
         validated = result.evaluate_metrics_clientapp
         best = max(range(config.rounds, 0, -1), key=lambda number: validated[number]["auc"])
         weights = by_round[best].to_torch_state_dict()
-        scores = {site.name: _score(weights, index)["auc"] for index, site in enumerate(sites)}
-        Path(sys.argv[1]).write_text(json.dumps(scores))
+        scores.update({site.name: _score(weights, index)["auc"] for index, site in enumerate(sites)})
 
     cores = max(joblib.cpu_count(), config.threads)
     resources = {"num_cpus": config.threads, "num_gpus": float(device.type == "cuda")}
     ray = {"client_resources": resources, "init_args": {"address": "local", "num_cpus": cores, **PRIVATE}}
     with on_loopback(), head_environment() as variables, environment(variables):
-        run_simulation(server, client, HOSPITALS, backend_config=ray)  # type: ignore[arg-type]
+        run_simulation(server, client, _hospitals(), backend_config=ray)  # type: ignore[arg-type]
+    if not scores:
+        raise SystemExit("The Flower app did not finish.")
+    print(scores)
