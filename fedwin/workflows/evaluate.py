@@ -198,6 +198,8 @@ def _notes(
         yield "The bundle was trained on synthetic images."
     if training and site.name in training.sites and training.sites[site.name].role == "train":
         yield f"A site called {site.name} trained this model. Its own training images flatter the score."
+    if site.name in bundle.description.adapted_to:
+        yield f"The bundle was adapted to images of {site.name}. Those same images flatter the score."
     if refit and refit.site == site.name:
         yield f"The bundle was refitted on images of {site.name}. Those same images flatter all but the AUC."
 

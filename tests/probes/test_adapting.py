@@ -83,6 +83,17 @@ def adapt(bundle, path, out, **keys):
     return fedwin.adapt_bundle(bundle=bundle, data={"path": path}, out=out, **keys)
 
 
+def evaluated(bundle, path, out):
+    assert main(["evaluate", f"bundle={bundle}", f"data.path={path}", f"out={out}"]) == 0
+    return json.loads((out / "summary.json").read_text())
+
+
+def test_a_score_on_the_images_of_an_adaptation_says_so(probed, odd, tmp_path):
+    adapt(probed().bundle, odd[0], tmp_path / "new")
+    own, other = (str(evaluated(tmp_path / "new", path, tmp_path / path.name)["notes"]) for path in odd)
+    assert "adapted to images of few" in own and "adapted" not in other
+
+
 def test_adapted_probes_work_on_the_hospitals_other_images(probed, odd, tmp_path, capsys):
     old, new = probed().bundle, tmp_path / "new"
     before = digests(old)
