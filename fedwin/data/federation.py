@@ -26,6 +26,7 @@ from fedwin.errors import UserError, raise_problems
 from fedwin.words import counted
 
 _MANIFESTS = ("manifest.csv", "manifest.tsv", "manifest.xlsx")
+_ANY_SITES = {"manifest", "labels", "metadata", "data", "images", "train", "val", "test"}  # files' names
 _AFTER_LISTING = {"mask_values", "snap_masks", "mask_orientation", "skip_bad", "window", "bit_depth"}
 
 DEALT = "data.partition="  # how the note on dealt sites starts
@@ -215,8 +216,20 @@ def _dealt_federation(data: DataConfig, clients: int, held_out: list[str]) -> Fe
     return Federation(train, {TEST_SITE: test}, [note, *unused_entries(data, catalogue)])
 
 
-def open_site(data: DataConfig, name: str) -> Site:
-    """Open one site. Where the data hold several, it is the one called `name`, or that of `data.sites`."""
+def name_by_path(data: DataConfig) -> str:
+    """What to call data that name no site: after their folder, or their file if its name is its own."""
+    path = absolute(str(data.path))
+    if not os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises where it may not look)
+        return path.name
+    return path.parent.name if path.stem.lower() in _ANY_SITES else path.stem
+
+
+def open_site(data: DataConfig, called: str | None) -> Site:
+    """Open one site. Where the data hold several, it is the one so `called`, or that of `data.sites`.
+
+    Without `called`, it has the name that its data give it, or else that of their path.
+    """
+    name = called or name_by_path(data)
     if data.partition:
         raise UserError("data.partition is for a simulation or a study. Here the data are one site's.")
     if data.is_synthetic:
@@ -230,7 +243,7 @@ def open_site(data: DataConfig, name: str) -> Site:
     if own_keys(data, name):
         data = keys_at(data, name)
     site = _opened(Catalogue({found: one_listing(catalogue, found)}), [found], data)[found]
-    site.name = name
+    site.name = called or found
     return site
 
 

@@ -18,6 +18,7 @@ from fedwin.data.federation import (
     Federation,
     chosen_names,
     matched_sites,
+    name_by_path,
     open_federation,
     read_catalogue,
     site_of,
@@ -298,8 +299,7 @@ def _open_leniently(
     except OneSiteError:
         if data.site_keys:
             raise
-        path = absolute(str(data.path))
-        catalogue = read_catalogue(data, alone=path.name if path.is_dir() else path.parent.name)
+        catalogue = read_catalogue(data, alone=name_by_path(data))
         catalogue.notes.append(
             "the data name no sites, so they are read as one site's, as a node reads them."
         )

@@ -130,12 +130,10 @@ def open_labelled(config: EvaluateConfig | AdaptConfig, bundle: Bundle) -> Site:
                 f"data.findings names {some(new)}; the bundle knows {some(data.findings, 30) or 'none'}."
             )
         data.findings = [data.findings[place] for place in places]
-    path = absolute(str(own.path))
     named = own.chosen_sites or [*own.site_keys]
     if not (config.site or own.path or len(named) == 1):
         raise UserError(f"data.sites names {some(named, 30)}. Choose one with site=NAME.")
-    name = config.site or (named[0] if len(named) == 1 else path.stem if path.is_file() else path.name)
-    return open_site(data, name)
+    return open_site(data, config.site or (named[0] if len(named) == 1 else None))
 
 
 def _nothing_to_score(config: EvaluateConfig, site: Site, bundle: Bundle) -> str:

@@ -94,6 +94,16 @@ def test_a_score_on_the_images_of_an_adaptation_says_so(probed, odd, tmp_path):
     assert "adapted to images of few" in own and "adapted" not in other
 
 
+@pytest.mark.parametrize(("file", "site"), [("a/manifest.csv", ""), ("x/a.csv", ""), ("x/y.csv", "a")])
+def test_a_manifest_is_known_as_the_site_that_trained(probed, images, tmp_path, file, site):
+    rows = [["path", "label", "site"], *([p, p.parent.name, site] for p in images.glob("a/*/*.png"))]
+    (tmp_path / file).parent.mkdir()
+    with (tmp_path / file).open("w", newline="") as stream:
+        csv.writer(stream).writerows(row if site else row[:2] for row in rows)
+    summary = evaluated(probed().bundle, tmp_path / file, tmp_path / "out")
+    assert summary["site"] == "a" and "A site called a trained this model" in str(summary["notes"])
+
+
 def test_adapted_probes_work_on_the_hospitals_other_images(probed, odd, tmp_path, capsys):
     old, new = probed().bundle, tmp_path / "new"
     before = digests(old)
