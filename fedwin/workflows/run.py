@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -33,7 +34,7 @@ from fedwin.data import (
 )
 from fedwin.data.augmentation import check_transforms
 from fedwin.devices import OutOfMemory
-from fedwin.errors import UserError, raise_problems
+from fedwin.errors import UserError, os_errors, raise_problems
 from fedwin.federation.classes import check_named, check_own_sites
 from fedwin.files import read_file, write_atomically
 from fedwin.methods import build_method
@@ -93,9 +94,18 @@ def run_simulation(config: RunConfig, *, plots: bool = True) -> RunFolder:
             example_images=config.example_images,
         )
         _write_hospital_reports(folder)
-    if config.evaluate_on and not (folder.evaluation / "summary.json").is_file():
-        _evaluate(config, folder)
+    if awaits_evaluation(config, folder):
+        with folder.lock():
+            _make_way(config, folder)
+            _evaluate(config, folder)
     return folder
+
+
+def awaits_evaluation(config: RunConfig, folder: RunFolder) -> bool:
+    """Whether a finished run lacks its scores on `evaluate_on`. Those it has are of its stored settings'."""
+    wanted = with_absolute_paths(config).evaluate_on
+    is_there = (folder.evaluation / "summary.json").is_file()
+    return bool(wanted) and not (is_there and wanted == folder.config().evaluate_on)
 
 
 def open_folder(config: RunConfig) -> RunFolder:
@@ -211,6 +221,19 @@ def _write_hospital_reports(folder: RunFolder) -> None:
     """Give each simulated site the report that its node would write. The run's one bundle serves them all."""
     for run in simulated_runs(folder):
         write_report(run, [run.folder / REPORT])
+
+
+def _make_way(config: RunConfig, folder: RunFolder) -> None:
+    """Move the scores on other data aside, and only then store which data the next are of."""
+    if (folder.evaluation / "summary.json").is_file():
+        places = (folder.evaluation.with_suffix(f".old-{number}") for number in itertools.count(1))
+        aside = next(place for place in places if not place.exists())
+        with os_errors(f"Cannot write to {folder.path}"):
+            folder.evaluation.rename(aside)
+        logger.info(f"The earlier evaluation is now in {aside}")
+    stored = folder.config()
+    if stored.evaluate_on != config.evaluate_on and folder.roster().simulated:  # serve refuses the key
+        folder.store_config(dataclasses.replace(stored, evaluate_on=config.evaluate_on))
 
 
 def _evaluate(config: RunConfig, folder: RunFolder) -> None:

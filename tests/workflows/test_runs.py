@@ -184,3 +184,19 @@ def test_a_run_on_a_gpu_predicts_on_a_cpu(simulate, tmp_path, precision):
     image = np.full((32, 32, 3), 100, np.uint8)
     on_cpu, on_gpu = (fedwin.load(folder.bundle, device=device).predict(image) for device in ("cpu", "cuda"))
     assert on_cpu.probabilities == pytest.approx(on_gpu.probabilities, abs=1e-2)
+
+
+def test_a_resume_evaluates_other_data_and_keeps_the_earlier_scores(tiny, tmp_path):
+    write_sites(tmp_path / "data", {name: {"ill": 10, "well": 10} for name in "ab"})
+    write_sites(tmp_path, {name: {"ill": 3, "well": 3} for name in "xy"}, seed=1)
+    run, keys = tmp_path / "run", [key for key in tiny if not key.startswith(("num_c", "data.synthetic"))]
+
+    def scored(*arguments):
+        assert main(list(arguments)) == 0
+        return {p.parent.name: json.loads(p.read_text())["site"] for p in run.glob("eval*/summary.json")}
+
+    keys += ["method=fedavg", "rounds=1", f"data.path={tmp_path / 'data'}"]
+    assert scored(*keys, f"evaluate_on={tmp_path / 'x'}", f"out={run}") == {"evaluation": "x"}
+    both = {"evaluation": "y", "evaluation.old-1": "x"}
+    assert scored(f"resume={run}", f"evaluate_on={tmp_path / 'y'}") == both
+    assert scored(f"resume={run}") == both
