@@ -237,9 +237,10 @@ def _make_way(config: RunConfig, folder: RunFolder) -> None:
 
 
 def _evaluate(config: RunConfig, folder: RunFolder) -> None:
+    kept = {key: getattr(config.data, key) for key in ("cache", "label_map", "mask_values")}
     keys = EvaluateConfig(
         bundle=str(folder.bundle),
-        data=DataConfig(path=config.evaluate_on, cache=config.data.cache),
+        data=DataConfig(path=config.evaluate_on, **kept),
         out=str(folder.evaluation),
         device=config.device if config.runtime.address is None else "auto",
     )

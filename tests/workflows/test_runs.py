@@ -200,3 +200,13 @@ def test_a_resume_evaluates_other_data_and_keeps_the_earlier_scores(tiny, tmp_pa
     both = {"evaluation": "y", "evaluation.old-1": "x"}
     assert scored(f"resume={run}", f"evaluate_on={tmp_path / 'y'}") == both
     assert scored(f"resume={run}") == both
+
+
+def test_evaluate_on_renames_classes_as_the_run_does(tiny, tmp_path):
+    write_sites(tmp_path / "data", {name: {"0": 10, "1": 10} for name in "ab"})
+    write_sites(tmp_path, {"x": {"0": 3, "1": 3}}, seed=1)
+    keys = [key for key in tiny if not key.startswith(("num_c", "data.synthetic"))]
+    keys += ["method=fedavg", "rounds=1", f"data.path={tmp_path / 'data'}", "data.label_map={0:well,1:ill}"]
+    assert main([*keys, f"evaluate_on={tmp_path / 'x'}", f"out={tmp_path / 'run'}"]) == 0
+    summary = json.loads((tmp_path / "run/evaluation/summary.json").read_text())
+    assert (summary["images"], summary["positive_class"]) == (6, "ill")
