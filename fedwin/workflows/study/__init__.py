@@ -34,7 +34,7 @@ from fedwin.store.study_folder import (
     write_results,
 )
 from fedwin.words import counted, duration_text
-from fedwin.workflows.run import run_simulation
+from fedwin.workflows.run import awaits_evaluation, run_simulation
 from fedwin.workflows.study.design import NO_CHOICE, Planner, joined, narrowed
 
 logger = logging.getLogger(__name__)
@@ -72,7 +72,11 @@ def run_study(config: StudyConfig) -> Outcome:
     _check_reference(config, design)
     if folder.started:
         joined(folder, folder.design(), design)
-    jobs = [job for job in design.jobs() if not folder.run(job).finished]
+    jobs = [
+        job
+        for job in design.jobs()
+        if not folder.run(job).finished or awaits_evaluation(planner.run_config(folder, job), folder.run(job))
+    ]
     planner.check(jobs)
     devices = place(config.device, config.workers, config.threads, len(jobs))
     with folder.lock():

@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support import identical, weights_of
+from support import identical, weights_of, write_sites
 
 from fedwin.store.study_folder import RunKey, StudyFolder
 from fedwin.study import main
@@ -156,3 +156,14 @@ def test_a_method_may_be_mended_until_it_has_trained(small, tmp_path, monkeypatc
     assert study_of("2 * c(m(x))") == 1
     assert "edited_method.Mine was edited after mine ran" in capsys.readouterr().err
     assert study_of("2 * c(m(x))", "report_only=true") == 0
+
+
+def test_a_failed_evaluation_is_tried_again(small, tmp_path, capsys):
+    folder, other = StudyFolder(tmp_path / "study"), tmp_path / "other"
+    other.mkdir()
+    keys = [*small, "methods=[fedavg]", f"evaluate_on={other}", f"out={folder.path}"]
+    assert main(keys) == 1 and "tries these again" in capsys.readouterr().err
+    job = RunKey("fedavg", "", "hospital_01", 0)
+    write_sites(tmp_path, {"other": dict.fromkeys(folder.run(job).summary()["classes"], 3)})
+    assert main(keys) == 0
+    assert (folder.run(job).evaluation / "summary.json").is_file() and not folder.error_file(job).exists()
