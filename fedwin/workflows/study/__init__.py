@@ -231,10 +231,10 @@ def _record_outcome(folder: StudyFolder, job: Job) -> str | None:
 
 
 def _follow(estimate: "TimeLeft", key: RunKey, record: logging.LogRecord) -> None:
-    """Time a run by its log, and show only what concerns the GPU. A run's notes stand in its summary."""
+    """Time a run by its rounds, and show only what concerns the GPU. A run's notes stand in its summary."""
     if record.name.startswith("fedwin.devices"):
         log_here(record)
-    elif progress := getattr(record, "progress", None):
+    elif record.name == "fedwin.strategies.progress" and (progress := getattr(record, "progress", None)):
         done, rounds = progress
         estimate.advance(key, done / (rounds + 1))  # scoring costs about a round
         if not estimate.announced and done >= min(3, rounds) and (left := estimate.remaining()):
