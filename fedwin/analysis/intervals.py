@@ -315,7 +315,10 @@ class _Column:
         finite = numbers[np.isfinite(numbers)]
         if len(np.unique(finite)) > MOST_GROUPS:
             edges = np.unique(np.quantile(finite, [0, 0.25, 0.5, 0.75, 1], method="inverted_cdf"))
-            self.names = [f"over {low:g} to {high:g}" for low, high in pairwise(edges)]
+            texts = [f"{edge:g}" for edge in edges]
+            if len(set(texts)) < len(texts) or abs(edges).max() >= 1e6:  # six digits do not tell dates apart
+                texts = [np.format_float_positional(edge, trim="-") for edge in edges]
+            self.names = [f"over {low} to {high}" for low, high in pairwise(texts)]
             self.names[0] = self.names[0].removeprefix("over ")
             places = np.searchsorted(edges[1:-1], numbers)
             self.group_of = {

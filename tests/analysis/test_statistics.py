@@ -239,6 +239,11 @@ def test_distances_are_in_deviations_of_the_pool():
             [*map(str, range(1, 21)), "old"],
             {"1 to 5": 5, "over 5 to 10": 5, "over 10 to 15": 5, "over 15 to 20": 5, "(others)": 1},
         ),
+        (
+            [*map(str, range(20210301, 20210321))],
+            {"20210301 to 20210305": 5}
+            | {f"over {day} to {day + 5}": 5 for day in (20210305, 20210310, 20210315)},
+        ),
         ([*"abcdefghijk" * 2, *"xyz"], {**dict.fromkeys("abcdefghijk", 2), "(others)": 3}),
     ],
 )
