@@ -223,10 +223,15 @@ def _counts(site: str, seed: int, patients: int, resamples: int) -> Iterator[np.
 
 @functools.lru_cache(maxsize=2)
 def _block(seed: int, patients: int, start: int, width: int) -> np.ndarray:
+    return _drawn(seed, patients, start, width).astype(float)
+
+
+@functools.lru_cache(maxsize=16)  # as bytes, so that all the blocks of some 30,000 patients fit in 64 MB
+def _drawn(seed: int, patients: int, start: int, width: int) -> np.ndarray:
     """Columns `start` onwards. Column 0 counts each patient once."""
     drawn = np.random.default_rng([seed, start]).integers(max(patients, 1), size=(patients, width))
     flat = np.bincount((drawn * width + np.arange(width)).ravel(), minlength=patients * width)
-    counts = flat.reshape(patients, width).astype(float)
+    counts = flat.reshape(patients, width).astype(np.uint8)
     if start == 0:
         counts[:, 0] = 1
     return counts
