@@ -74,8 +74,9 @@ def with_certificates(roster: Roster, folder: str | Path | None) -> Roster:
         except Breach as error:
             problems.append(str(error))
     raise_problems(
-        "Secure aggregation needs the CA's certificate for each site's key. Run fedwin.provision out=KITS "
-        f"renew=true and use KITS/server anew (the sites' kits stay as they are), or {OR_PLAIN}. As it is",
+        "The server needs the CA's certificate for each site's key. Run fedwin.provision out=KITS renew=true "
+        "and use KITS/server anew (the sites' kits stay as they are). A check or a study has no other way. "
+        f"For a single run, you may instead {OR_PLAIN}. As it is",
         problems,
     )
     issued = dict.fromkeys(names, "") | {name: stored[name] for name in keys}
