@@ -131,6 +131,11 @@ def retrieval_metrics(places: list[np.ndarray]) -> dict[str, float]:
 
 def measure_retrieval(config: EvaluateConfig, bundle: Bundle, root: Path) -> tuple[dict[str, Any], Table]:
     """The mean average precision and the ranks of the queries in the gallery, as a summary and a table."""
+    if not bundle.plan.has_network:
+        raise UserError(
+            f"Retrieval measures a trained network's features, and method={bundle.plan.method.name} trains "
+            "none. Evaluate a bundle of another method."
+        )
     folder, steps = people_folder(root), Preprocessing.of(bundle.plan.data)
     queries, gallery = sightings(folder / QUERY), sightings(folder / GALLERY)
 
@@ -149,6 +154,8 @@ def measure_retrieval(config: EvaluateConfig, bundle: Bundle, root: Path) -> tup
     if not (matched := [own for own in ranks if len(own)]):
         raise UserError(f"No person of {folder / QUERY} is in {GALLERY} from another camera.")
     metrics, notes = retrieval_metrics(matched), []
+    if bundle.probed:
+        notes.append("Retrieval measures the trained network's features. The bundle's probes take no part.")
     if lone := len(ranks) - len(matched):
         notes.append(
             f"{counted(lone, 'query has', 'queries have')} no match from another camera: not scored."

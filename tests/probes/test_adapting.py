@@ -247,3 +247,15 @@ def test_adapters_are_folded_into_the_start(common, backbone, tmp_path):
         new = fedwin.run(*keys, f"model.tune={tune}", out=tmp_path / tune)
         found = (fedwin.load(run.bundle).predict(image).probabilities["spot"] for run in (old, new))
         assert next(found) == pytest.approx(next(found), abs=1e-3)
+
+
+def test_retrieval_says_that_it_leaves_the_probes_out(probed, common, tmp_path, capsys):
+    people = tmp_path / "people"
+    for name in ("query/0001_c1s1_000001_00", "bounding_box_test/0001_c2s1_000002_00"):
+        (people / name).parent.mkdir(parents=True)
+        Image.new("L", (64, 128), 100).save(people / f"{name}.jpg")
+    keys = ["method=fedavg", "probe.enabled=true", "model.args.widths=[8,8,8]"]
+    both = fedwin.run(*common, *keys, out=tmp_path / "run").bundle
+    assert "probes take no part" in str(evaluated(both, people, tmp_path / "a")["notes"])
+    assert main(["evaluate", f"bundle={probed().bundle}", f"data.path={people}", f"out={tmp_path / 'b'}"])
+    assert "method=probe trains none" in capsys.readouterr().err
