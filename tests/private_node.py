@@ -7,7 +7,7 @@ import numpy as np
 from flwr.app import Context, RecordDict
 from scipy.optimize import brentq
 from scipy.stats import norm
-from support import REPLY_KINDS
+from support import REPLY_KINDS, local_message
 
 from fedwin.clients.app import app as client_app
 from fedwin.clients.policy import Policy
@@ -15,7 +15,6 @@ from fedwin.clients.setup import Setup
 from fedwin.configs.data_schema import DataConfig
 from fedwin.federation.protocol import Evaluation, Request, decode, encode, pack
 from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.runtime.grpc.flower import local_message
 
 KEYS = ["method=group_norm", "privacy.epsilon=4", "rounds=2", "data.image_size=16", "model.args.widths=[8,8]"]
 

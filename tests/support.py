@@ -1,11 +1,14 @@
 """Helpers that several folders of tests share."""
 
 import dataclasses
+import time
 
 import numpy as np
 import pytest
 import torch
-from flwr.app import Message
+from flwr.app import Message, Metadata
+from flwr.app.message import make_message
+from flwr.common.constant import SUPERLINK_NODE_ID
 from PIL import Image
 from safetensors.torch import load_file
 
@@ -27,6 +30,11 @@ REPLY_KINDS = {
 def slow_but(names, *quick):
     """Parameters of which `make test` runs only `quick`."""
     return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+def local_message(content, kind):
+    """A request that travels nowhere, and so needs no `TaskIdentity`."""
+    return make_message(Metadata(0, "local", SUPERLINK_NODE_ID, 0, "", "", time.time(), 86400, kind), content)
 
 
 def weights_of(folder):

@@ -5,6 +5,7 @@ import json
 import pytest
 from flwr.app import Context, RecordDict
 from flwr.clientapp import ClientApp
+from support import local_message
 
 from fedwin.clients.app import app as client_app
 from fedwin.clients.client import Refusal
@@ -16,7 +17,6 @@ from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.federation.protocol import DESCRIBE, Failure, Request, encode
 from fedwin.flower import Hospital, add_hospital
-from fedwin.runtime.grpc.flower import local_message
 
 
 def error_of(app, node_config):

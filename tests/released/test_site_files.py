@@ -6,6 +6,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from flwr.app import Context, RecordDict
+from support import local_message
 
 from fedwin import provision
 from fedwin.clients.app import app as client_app
@@ -14,7 +15,6 @@ from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.federation import protocol
-from fedwin.runtime.grpc.flower import local_message
 from fedwin.runtime.grpc.kits import ServerKit, SiteKit
 
 pytestmark = pytest.mark.usefixtures("released")

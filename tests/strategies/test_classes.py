@@ -6,7 +6,7 @@ import secrets
 
 import pytest
 from flwr.app import Context, RecordDict
-from support import write_sites
+from support import local_message, write_sites
 
 from fedwin import node, provision, study
 from fedwin.clients.app import app as client_app
@@ -26,7 +26,6 @@ from fedwin.federation.classes import check_own_sites, disagreement, rival_names
 from fedwin.federation.protocol import DataReport, Naming, NamingKey, Request, decode, encode
 from fedwin.federation.secure.names import DIGITS, Namer, proofs_for
 from fedwin.runtime.grid import SimulationGrid
-from fedwin.runtime.grpc.flower import local_message
 from fedwin.runtime.grpc.vouching import certify_simulated
 from fedwin.runtime.pool import Pool, Worker
 from fedwin.store.run_folder import Roster, RunFolder

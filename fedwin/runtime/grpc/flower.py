@@ -9,15 +9,14 @@
 """
 
 import json
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import grpc
 from cryptography.hazmat.primitives.asymmetric import ec
-from flwr.app import Message, Metadata, RecordDict
-from flwr.app.message import make_message, remove_content_from_message
+from flwr.app import Message
+from flwr.app.message import remove_content_from_message
 from flwr.common.constant import (
     FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE,
     NOOP_ACCOUNT_NAME,
@@ -119,11 +118,6 @@ def _array_sizes(contents: dict[str, bytes]) -> Iterator[int]:
         if kind == "Array":
             order = json.loads(content[-length:])["arraychunk_ids"]
             yield from (len(contents[chunks[index]]) for index in order)
-
-
-def local_message(content: RecordDict, kind: str) -> Message:
-    """A request that travels nowhere, and so needs no `TaskIdentity`."""
-    return make_message(Metadata(0, "local", SUPERLINK_NODE_ID, 0, "", "", time.time(), 86400, kind), content)
 
 
 class _Signer(grpc.UnaryUnaryClientInterceptor):

@@ -6,6 +6,7 @@ import json
 import pytest
 import torch
 from flwr.app import Context, RecordDict
+from support import local_message
 
 from fedwin import node, serve
 from fedwin.clients.app import app as client_app
@@ -33,7 +34,6 @@ from fedwin.federation.protocol import (
     pack,
 )
 from fedwin.methods import build_method, build_model, shared_weights
-from fedwin.runtime.grpc.flower import local_message
 
 PLAIN = "privacy.secure_aggregation=false"
 
