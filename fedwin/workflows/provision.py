@@ -9,10 +9,11 @@ from pathlib import Path
 from fedwin.clients.policy import POLICY, Policy
 from fedwin.configs.command_schema import ProvisionConfig
 from fedwin.errors import UserError, raise_problems
+from fedwin.federation.secure.cohort import AUTHORITY, SITE_KEY
 from fedwin.files import read_file, safe_name, write_atomically
 from fedwin.runtime.grpc import keys as certificates
 from fedwin.runtime.grpc import kits
-from fedwin.runtime.grpc.keys import AUTHORITY, Authority, PrivateKey, PublicKey, describe_kit, write_secret
+from fedwin.runtime.grpc.keys import Authority, PrivateKey, PublicKey, describe_kit, write_secret
 from fedwin.runtime.grpc.kits import NOTICE, Registration, Registry, ServerKit
 from fedwin.runtime.grpc.vouching import certify_sites
 from fedwin.words import counted
@@ -151,6 +152,6 @@ def _site_kit(kit: ServerKit, folder: Path, name: str, key: PublicKey | None) ->
 
 def _new_key_pair(folder: Path) -> PublicKey:
     key = certificates.new_key()
-    write_secret(folder / kits.SITE_KEY, certificates.private_bytes(key, ssh=True))
+    write_secret(folder / SITE_KEY, certificates.private_bytes(key, ssh=True))
     write_atomically(folder / kits.PUBLIC_KEY, certificates.public_text(key.public_key()) + "\n")
     return key.public_key()

@@ -24,7 +24,7 @@ from fedwin.errors import UserError, os_errors
 from fedwin.files import make_folder, owner_only, read_file, read_json, write_json
 
 FORMAT = 1
-DESCRIPTION, AUTHORITY = "kit.json", "ca.crt"
+DESCRIPTION = "kit.json"
 _WHERE = {"server": "KITS/server", "site": "KITS/sites/<name>"}
 
 PrivateKey = ec.EllipticCurvePrivateKey

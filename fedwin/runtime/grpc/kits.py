@@ -9,9 +9,10 @@ from cryptography import x509
 from cryptography.x509 import load_pem_x509_certificate
 
 from fedwin.errors import UserError
+from fedwin.federation.secure.cohort import AUTHORITY, SITE_KEY
 from fedwin.files import read_file, read_json, write_json
 from fedwin.runtime.grpc import keys
-from fedwin.runtime.grpc.keys import AUTHORITY, FORMAT, address_of, ip_of, read_description
+from fedwin.runtime.grpc.keys import FORMAT, address_of, ip_of, read_description
 from fedwin.words import counted
 
 logger = logging.getLogger(__name__)
@@ -20,7 +21,7 @@ NOTICE = timedelta(days=30)
 
 CERTIFICATE, SERVER_KEY, REGISTRY = "server.crt", "server.key", "sites.json"
 
-SITE_KEY, PUBLIC_KEY = "site.key", "site.pub"
+PUBLIC_KEY = "site.pub"
 
 
 def ending(what: str, end: datetime, remedy: str, then: str = "no node can connect") -> str | None:
