@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedwin.analysis.intervals import Estimate, difference, estimate, resampled_metrics
+from fedwin.analysis.intervals import Estimate, compared, resampled_metrics
 from fedwin.errors import UserError
 from fedwin.store.site_runs import SiteRun, stored_runs
 from fedwin.tasks import build_task
@@ -54,9 +54,7 @@ def _gain(federated: SiteRun, together: ScoreTable, local: SiteRun, alone: Score
     one, other = (
         {0: resampled_metrics(table, federated.site, only=metric)[metric]} for table in (together, alone)
     )
-    least = smallest(metric)
-    scores = estimate(one, bounded=True, least=least), estimate(other, bounded=True, least=least)
-    return Gain(federated, local, *scores, estimate(difference(one, other), least=least))
+    return Gain(federated, local, *compared(one, other, smallest(metric)))
 
 
 def _question(run: SiteRun) -> tuple[object, ...]:

@@ -200,6 +200,13 @@ def difference(one: Draws, other: Draws) -> Draws:
     return {seed: one[seed] - other[seed] for seed in _shared_seeds([one, other])}
 
 
+def compared(one: Draws, other: Draws, least: float) -> tuple[Estimate, Estimate, Estimate]:
+    """Two scores, which cannot be under `least`, and their paired difference, on the seeds that both have."""
+    gain = difference(one, other)
+    first, second = (estimate({s: own[s] for s in gain}, bounded=True, least=least) for own in (one, other))
+    return first, second, estimate(gain, least=least)
+
+
 def mean_corrected_auc(aucs: Sequence[Draws], deepall: Sequence[Draws]) -> Draws:
     """The WIN paper's m-cAUC: the mean over unseen sites of the AUC divided by DeepAll's AUC there."""
     ratios = [

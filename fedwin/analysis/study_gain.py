@@ -11,7 +11,7 @@ from fedwin.analysis.intervals import (
     UNDEFINED,
     Draws,
     Estimate,
-    difference,
+    compared,
     estimate,
     mean_of,
     resampled_metrics,
@@ -21,7 +21,7 @@ from fedwin.configs.plan import Plan
 from fedwin.store.image_scores import read_evidence, read_image_scores, scores_path
 from fedwin.store.study_folder import MANY_IMAGES, SINGLE_IMAGE, Run
 from fedwin.store.summary import absences
-from fedwin.tasks import build_task
+from fedwin.tasks import Task, build_task
 from fedwin.tasks.metrics import smallest
 
 
@@ -79,29 +79,25 @@ def _compared(
     if not shared:
         yield Gain(baseline, site, estimate(mean_of([alone[s] for s in wanted]), bounded=True, least=least))
     for name, sites in shared.items():
-        pair = [mean_of([draws[s] for s in sites]) for draws in (methods[name], alone)]
-        gain = difference(*pair)
-        federated, own = (
-            estimate({seed: one[seed] for seed in gain}, bounded=True, least=least) for one in pair
-        )
-        lead = replace(estimate(gain, least=least), ranks=name not in analysis.unranked)
-        yield Gain(baseline, site, own, name, federated, lead)
+        one, other = (mean_of([draws[s] for s in sites]) for draws in (methods[name], alone))
+        federated, own, lead = compared(one, other, least)
+        yield Gain(baseline, site, own, name, federated, replace(lead, ranks=name not in analysis.unranked))
 
 
 def _by_site(analysis: Analysis, method: str) -> dict[str, Draws]:
     folds: dict[str, dict[str, Draws]] = defaultdict(lambda: defaultdict(dict))
     for run in (run for run in analysis.runs if run.job.method == method):
+        task = build_task(Plan.of(run.folder.config(), run.summary["classes"]))
         for site, entry in run.training_sites.items():
             if entry["score"] is not None and run.summary["metric"] == analysis.metric:
-                folds[site][run.fold][run.job.seed] = _validation_draws(analysis, run, site)
+                folds[site][run.fold][run.job.seed] = _validation_draws(analysis, run, task, site)
     return {site: mean_of([*own.values()]) for site, own in folds.items()}
 
 
-def _validation_draws(analysis: Analysis, run: Run, site: str) -> np.ndarray:
+def _validation_draws(analysis: Analysis, run: Run, task: Task, site: str) -> np.ndarray:
     """Return the headline metric at a training site, as `resampled_metrics` gives it."""
     if not (path := scores_path(run.folder, site)).is_file():
         entry = run.summary["sites"][site]
         return sent_draws(entry, read_evidence(run.folder, site), analysis.resamples)[analysis.metric]
-    task = build_task(Plan.of(run.folder.config(), run.summary["classes"]))
     table = read_image_scores(path, task, analysis.design.shared["min_images"])
     return resampled_metrics(table, site, analysis.resamples, only=analysis.metric)[analysis.metric]
