@@ -46,6 +46,8 @@ logger = logging.getLogger(__name__)
 
 Place = tuple[str, str]  # a fold, and one of its held-out sites
 _KINDS = (SINGLE_IMAGE, MANY_IMAGES, POOLED, DEEPALL)
+# Those that a study reports for each class, finding, structure or group. The others have only a mean.
+_BY_PART = ("auc", "dice", "hd95", "hd95_mm", "recall", "group", "sensitivity", "specificity")
 
 
 @dataclass(frozen=True)
@@ -206,21 +208,8 @@ class Analysis:
 
     def _keep(self, one: Scored, metrics: dict[str, np.ndarray]) -> None:
         for name, values in metrics.items():
-            if np.isfinite(values[0]) and (
-                "/" not in name
-                or name.startswith(
-                    (
-                        "auc/",
-                        "dice/",
-                        "hd95/",
-                        "hd95_mm/",
-                        "recall/",
-                        "group/",
-                        "sensitivity/",
-                        "specificity/",
-                    )
-                )
-            ):
+            metric, _, part = name.partition("/")
+            if np.isfinite(values[0]) and (not part or metric in _BY_PART):
                 self._draws[name][one.run.job.method, (one.run.fold, one.site)][one.run.job.seed] = values
 
 

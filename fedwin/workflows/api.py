@@ -1,4 +1,4 @@
-"""What `fedwin.run`, `fedwin.run_study` and `fedwin.network` do and return."""
+"""What `fedwin.run`, `fedwin.run_study`, `fedwin.adapt_bundle` and `fedwin.network` do and return."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""What `predict`, `evaluate` and `export` share: opening the bundle, and leaving it alone."""
+"""What `predict`, `evaluate`, `adapt` and `export` share: opening the bundle, and leaving it alone."""
 
 import os
 import shutil
