@@ -192,7 +192,7 @@ def test_a_resume_evaluates_other_data_and_keeps_the_earlier_scores(tiny, tmp_pa
     run, keys = tmp_path / "run", [key for key in tiny if not key.startswith(("num_c", "data.synthetic"))]
 
     def scored(*arguments):
-        assert main(list(arguments)) == 0
+        assert command.main(list(arguments)) == 0
         return {p.parent.name: json.loads(p.read_text())["site"] for p in run.glob("eval*/summary.json")}
 
     keys += ["method=fedavg", "rounds=1", f"data.path={tmp_path / 'data'}"]
@@ -207,6 +207,6 @@ def test_evaluate_on_renames_classes_as_the_run_does(tiny, tmp_path):
     write_sites(tmp_path, {"x": {"0": 3, "1": 3}}, seed=1)
     keys = [key for key in tiny if not key.startswith(("num_c", "data.synthetic"))]
     keys += ["method=fedavg", "rounds=1", f"data.path={tmp_path / 'data'}", "data.label_map={0:well,1:ill}"]
-    assert main([*keys, f"evaluate_on={tmp_path / 'x'}", f"out={tmp_path / 'run'}"]) == 0
+    assert command.main([*keys, f"evaluate_on={tmp_path / 'x'}", f"out={tmp_path / 'run'}"]) == 0
     summary = json.loads((tmp_path / "run/evaluation/summary.json").read_text())
-    assert (summary["images"], summary["positive_class"]) == (6, "ill")
+    assert (summary["images"], summary["unknown_images"]) == (6, 0)
