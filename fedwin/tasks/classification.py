@@ -1,7 +1,7 @@
 """One class an image, and what that shares with any task that gives each class a probability."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -37,6 +37,7 @@ class ImageScores(ScoreTable):
     probabilities: np.ndarray
     columns: Columns
     losses: np.ndarray | None = None  # shaped as `targets`; a file does not have them
+    rule: Callable[[np.ndarray], np.ndarray] = partial(np.argmax, axis=1)  # predicts from probabilities
 
     def __len__(self) -> int:
         return len(self.targets)
@@ -96,8 +97,7 @@ class ImageScores(ScoreTable):
         keys = np.c_[self.patients(), self.targets]
         _, first, case = np.unique(keys, axis=0, return_index=True, return_inverse=True)
         chances = group_means(self.probabilities, case)
-        predicted = chances >= 0.5 if self.multilabel else chances.argmax(axis=1)
-        return replace(self.only(first), probabilities=chances, predicted=predicted)
+        return replace(self.only(first), probabilities=chances, predicted=self.rule(chances))
 
     def gap(self) -> str | None:
         absent = [name for index, name in enumerate(self.classes) if index not in self.targets]
@@ -124,8 +124,10 @@ class Labelling(Task):
         self, outputs: np.ndarray, targets: np.ndarray, decision: Decision, columns: Columns
     ) -> ImageScores:
         chances = self.probabilities(outputs, decision)
-        predicted, losses = self.predicted(chances, decision), self.losses(outputs, targets)
-        return self.table_type(self.classes, self.positive, targets, predicted, chances, columns, losses)
+        rule, losses = partial(self.predicted, decision=decision), self.losses(outputs, targets)
+        return self.table_type(
+            self.classes, self.positive, targets, rule(chances), chances, columns, losses, rule
+        )
 
     def file_columns(self, outputs: np.ndarray, decision: Decision) -> dict[str, list[object]]:
         chances = self.probabilities(outputs, decision)
@@ -135,7 +137,8 @@ class Labelling(Task):
     def read_table(self, columns: Columns) -> ImageScores:
         chances = np.stack([columns.pop(f"p_{name}").astype(float) for name in self.classes], axis=1)
         targets, predicted = self.read_labels(columns, columns.pop("prediction"))
-        return self.table_type(self.classes, self.positive, targets, predicted, chances, columns)
+        rule = partial(self.predicted, decision=Decision())  # a run has no thresholds that move its headline
+        return self.table_type(self.classes, self.positive, targets, predicted, chances, columns, rule=rule)
 
     def mean_loss(self, outputs: np.ndarray, targets: np.ndarray) -> float:
         return float(self.losses(outputs, targets)[targets != UNKNOWN].mean())

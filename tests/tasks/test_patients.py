@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 
+from fedwin.analysis.intervals import patient_estimate
+from fedwin.tasks import Classification, Decision, Ordinal
 from fedwin.tasks.classification import ImageScores
 from fedwin.tasks.scores import score
 from fedwin.tasks.segmentation import MaskScores
@@ -34,3 +36,15 @@ def test_dice_is_averaged_within_a_patient_first():
         {"dice/cup": np.array([1, 0.8, np.nan, 0.3])}, patients("a", "a", "a", "b"), np.ones(4)
     )
     assert score(scores, "dice", 1).patient_score == pytest.approx(0.6)
+
+
+@pytest.mark.parametrize("kind", [Classification, Ordinal])
+def test_a_patient_is_decided_by_the_thresholds_that_decide_an_image(kind):
+    """The first class is always the most probable, and the thresholds put every image right."""
+    task, targets = kind(["a", "b", "c"]), np.arange(12) % 3
+    logits = np.log([[0.9, 0.05, 0.05], [0.6, 0.3, 0.1], [0.6, 0.1, 0.3]])[targets]
+    decision = Decision(thresholds={"a": 0.8, "b": 0.1, "c": 0.1})
+    table = task.table(logits, targets, decision, patients(*"abcdefghijkl"))
+    found = score(table, task.metric)
+    assert found.score == found.patient_score == 1
+    assert patient_estimate(table, task.metric, "site")["by_patient"].value == 1
