@@ -9,7 +9,7 @@ from torch.optim.swa_utils import update_bn
 
 from fedwin.federation.rounds import ServerRound, State
 from fedwin.methods.base import ON_BATCH_NORM, Batches, Method
-from fedwin.methods.fedbn import require_batch_norm
+from fedwin.models.parts import require_batch_norm
 
 MOST_IMAGES = 1024
 BATCH = 64

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedwin.federation.rounds import Extras, SiteRound
 from fedwin.methods.base import ON_BATCH_NORM, Method
-from fedwin.methods.fedbn import require_batch_norm
+from fedwin.models.parts import require_batch_norm
 from fedwin.nn.blended import BlendedNorm
 from fedwin.tasks import Criterion
 

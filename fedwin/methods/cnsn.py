@@ -15,8 +15,7 @@ from torch import Tensor, nn
 from fedwin.configs.schema import MethodConfig
 from fedwin.errors import UserError
 from fedwin.methods.base import MIXES_STYLES, Method
-from fedwin.methods.fedbn import require_batch_norm
-from fedwin.models.parts import children_of, residual_stages
+from fedwin.models.parts import children_of, require_batch_norm, residual_stages
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.nn.blended import over_map, own_moments
 

@@ -4,25 +4,11 @@ FedBN gives an unseen site no model. As its authors advise, that site gets the a
 batch norm, so those tensors are sent, as in FedAvg; the sites just never load the average.
 """
 
-from types import UnionType
-
 from torch import nn
 
-from fedwin.errors import UserError
 from fedwin.federation.rounds import ServerRound, State
 from fedwin.methods.base import ON_BATCH_NORM, Method, batch_norm_names
-from fedwin.nn.base import AnyBatchNorm
-
-
-def require_batch_norm(
-    model: nn.Module, method: str, purpose: str, nearest: str, kind: type | UnionType = AnyBatchNorm
-) -> None:
-    """Refuse a network on which a method has no meaning."""
-    if not any(isinstance(module, kind) for module in model.modules()):
-        raise UserError(
-            f"method={method} {purpose}, and this network has no batch norm that learns. "
-            f"The nearest method that suits it is {nearest}."
-        )
+from fedwin.models.parts import require_batch_norm
 
 
 class FedBn(Method):

@@ -7,7 +7,7 @@ from torch import nn
 
 from fedwin.configs.schema import MethodConfig
 from fedwin.methods.base import Method
-from fedwin.methods.fedbn import require_batch_norm
+from fedwin.models.parts import require_batch_norm
 from fedwin.nn.base import BatchNorm
 from fedwin.nn.structure import replaceable_norms
 

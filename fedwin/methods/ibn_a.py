@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.methods.base import ON_BATCH_NORM, Method
-from fedwin.methods.fedbn import require_batch_norm
-from fedwin.models.parts import children_of, residual_stages
+from fedwin.models.parts import children_of, require_batch_norm, residual_stages
 from fedwin.nn import WindowNorm2d
 from fedwin.nn.base import CHANNELS_LAST, AnyBatchNorm
 

@@ -7,8 +7,7 @@ from torch import nn
 
 from fedwin.errors import UserError
 from fedwin.methods.base import ON_BATCH_NORM, Method
-from fedwin.methods.fedbn import require_batch_norm
-from fedwin.models.parts import children_of, residual_stages
+from fedwin.models.parts import children_of, require_batch_norm, residual_stages
 from fedwin.nn import WindowNorm2d, convert
 from fedwin.nn.base import AnyBatchNorm
 

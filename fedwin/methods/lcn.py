@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from fedwin.configs.schema import MethodConfig
 from fedwin.methods.base import Method
-from fedwin.methods.fedbn import require_batch_norm
+from fedwin.models.parts import require_batch_norm
 from fedwin.nn.base import Norm2d
 from fedwin.nn.blended import over_map
 

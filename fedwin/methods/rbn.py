@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedwin.methods.base import ON_BATCH_NORM, Method
-from fedwin.methods.fedbn import require_batch_norm
+from fedwin.models.parts import require_batch_norm
 from fedwin.nn.blended import BlendedNorm
 
 

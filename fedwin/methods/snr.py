@@ -14,8 +14,7 @@ from torch.nn.functional import softplus
 
 from fedwin.configs.schema import MethodConfig, RunConfig
 from fedwin.methods.base import ON_BATCH_NORM, Method
-from fedwin.methods.fedbn import require_batch_norm
-from fedwin.models.parts import find_classifier, require_one_class, residual_stages
+from fedwin.models.parts import find_classifier, require_batch_norm, require_one_class, residual_stages
 from fedwin.nn.base import AnyBatchNorm
 from fedwin.nn.blended import over_map, own_moments
 from fedwin.tasks import Criterion

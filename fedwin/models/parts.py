@@ -50,6 +50,17 @@ def find_classifier(network: nn.Module, method: str) -> tuple[str, nn.Linear]:
     return linear[-1]
 
 
+def require_batch_norm(
+    model: nn.Module, method: str, purpose: str, nearest: str, kind: type | UnionType = AnyBatchNorm
+) -> None:
+    """Refuse a network on which a method has no meaning."""
+    if not any(isinstance(module, kind) for module in model.modules()):
+        raise UserError(
+            f"method={method} {purpose}, and this network has no batch norm that learns. "
+            f"The nearest method that suits it is {nearest}."
+        )
+
+
 def require_one_class(config: RunConfig, cause: str, nearest: str) -> None:
     """Refuse findings, masks, numbers and mixed labels. `cause` completes "It ..."."""
     has_classes = config.task in ("classification", "ordinal")
