@@ -5,7 +5,7 @@ A model with DCN layers also gets its bank and episodes, and one with inserted l
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -45,6 +45,7 @@ ON_BATCH_NORM = "it is built on batch norm, whose statistics mix the images of a
 MIXES_STYLES = "it mixes each image's style with another's"
 
 Hook = TypeVar("Hook", bound=Callable[..., None])
+Stage = TypeVar("Stage")
 
 
 def in_place(hook: Hook) -> Hook:
@@ -77,6 +78,9 @@ class Method:
     # These two speak for built-in methods alone. A plug-in needs `train.graph=true` or `separates_images`.
     capturable = True  # False if a CUDA graph of its step would not do the same each time
     dp_obstacle: tuple[str, str] | None = None  # why DP-SGD cannot serve it, and the nearest method it can
+    refusal: str | None = (
+        None  # why no new run may use the network that `convert` made. Stored ones still open
+    )
 
     def __init__(self, settings: MethodConfig) -> None:
         self.settings = settings
@@ -229,6 +233,16 @@ class Method:
         for layer in gated_layers(model).values():
             layer.speed = self.settings.gate.speed
         return model
+
+    def early_stages(self, stages: Sequence[Stage]) -> Sequence[Stage]:
+        """All but the last `method.keep_last`. If that leaves none, it sets `refusal`."""
+        kept = self.settings.keep_last
+        if kept >= len(stages):
+            self.refusal = (
+                f"method.keep_last={kept} leaves method={self.settings.name} no stage to change, as this "
+                f"model has {counted(len(stages), 'stage')}. Set it to {len(stages) - 1} or less."
+            )
+        return stages[: -kept or None]
 
     def stages_kept(self, network: nn.Module, image_size: int) -> int:
         """How many of the last stages `replace_norms` leaves alone. The default suits shallow nets too."""

@@ -41,7 +41,7 @@ class IbnA(Method):
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         require_batch_norm(network, "ibn_a", "pairs instance norm with batch norm", "method=instance_norm")
-        for blocks in residual_stages(network, image_size)[: -self.settings.keep_last or None]:
+        for blocks in self.early_stages(residual_stages(network, image_size)):
             for block in blocks:
                 first = children_of(block, AnyBatchNorm)[0]
                 setattr(block, first, HalfInstanceNorm(getattr(block, first)))

@@ -18,7 +18,7 @@ class IbnB(Method):
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         require_batch_norm(network, "ibn_b", "pairs instance norm with batch norm", "method=instance_norm")
-        for *_, block in residual_stages(network, image_size)[: -self.settings.keep_last or None]:
+        for *_, block in self.early_stages(residual_stages(network, image_size)):
             activations = children_of(block, nn.ReLU)
             if len(activations) < 2:
                 raise UserError(

@@ -34,12 +34,12 @@ class MixStyle(Method):
 
     def convert(self, network: nn.Module, image_size: int, domains: int) -> nn.Module:
         if not replaceable_norms(network) and (found := find_blocks(network, image_size)):
-            for early in (one for one in found if one.stage < STAGES - self.settings.keep_last):
+            for early in (one for one in found if one.stage in self.early_stages(range(STAGES))):
                 mixer = nn.Identity()
                 mixer.register_forward_hook(self._mix)
                 early.prepend("mixer", mixer)
             return network
-        for *_, block in residual_stages(network, image_size)[: -self.settings.keep_last or None]:
+        for *_, block in self.early_stages(residual_stages(network, image_size)):
             block.register_forward_hook(self._mix)
         return network
 

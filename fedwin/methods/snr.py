@@ -71,7 +71,7 @@ class Snr(Method):
         )
         stages = residual_stages(network, image_size)
         classes = find_classifier(network, "snr")[1].out_features
-        for *_, block in stages[: -self.settings.keep_last or None]:
+        for *_, block in self.early_stages(stages):
             channels = [bn for bn in block.children() if isinstance(bn, AnyBatchNorm)][-1].num_features
             block.restitution = Restitution(channels, classes)
             block.register_forward_hook(lambda block, _, x: block.get_submodule("restitution")(x))

@@ -182,6 +182,8 @@ def check_model(config: RunConfig, classes: list[str]) -> None:
             f"Use model={'unet' if plan.data.masks else 'small'}, or another that fits."
         )
     check_compliance(plan, recipe.method, model)
+    if recipe.method.refusal and not config.resume:
+        raise UserError(recipe.method.refusal)
     check_transforms(plan.data.augment, plan.data.image_shape, plan.data.masks)
 
 

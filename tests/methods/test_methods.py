@@ -150,6 +150,15 @@ def test_ibn_follows_the_papers_placement_in_resnet18():
     assert names_of(model, WindowNorm2d) == ["bn1", "layer1.1.act2.0", "layer2.1.act2.0"]
 
 
+@pytest.mark.parametrize("name", ["ibn_a", "ibn_b", "mixstyle", "snr"])
+def test_a_method_with_no_stage_to_change_is_refused_and_a_stored_one_is_built(simulate, tmp_path, name):
+    keys = f"method={name}", "method.keep_last=2", "model.args.widths=[8,8]"
+    with pytest.raises(UserError, match=f"method={name} no stage to change.*2 stages. Set it to 1 or less"):
+        simulate(tmp_path / "run", *keys)
+    assert not (tmp_path / "run").exists()
+    assert built(*keys)[1].state_dict().keys() <= built("method=fedavg", keys[2])[1].state_dict().keys()
+
+
 def test_mixstyle_swaps_mean_and_deviation():
     x = torch.tensor([[1.0, 3.0], [10.0, 30.0]]).view(2, 1, 1, 2)
     mixed = mix_style(x, torch.tensor([0.0, 0.5]).view(2, 1, 1, 1), torch.tensor([1, 0]))
