@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from types import CodeType
 from typing import Any, TypeVar
 
 import torch
@@ -53,9 +54,15 @@ def in_place(hook: Hook) -> Hook:
     return hook
 
 
+def _reads_second(code: CodeType) -> bool:
+    """A lambda, a comprehension or an inner function has code of its own, among the constants."""
+    inner = (constant for constant in code.co_consts if isinstance(constant, CodeType))
+    return "second" in code.co_names or any(map(_reads_second, inner))
+
+
 def _with_both_draws(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """`loss`, given the two draws apart if its code reads `criterion.second`, and else as one batch."""
-    arrange = apart if "second" in inspect.unwrap(loss).__code__.co_names else joined
+    arrange = apart if _reads_second(inspect.unwrap(loss).__code__) else joined
 
     @functools.wraps(loss)
     def arranged(method: "Method", model: nn.Module, images: Tensor, criterion: Criterion) -> Tensor:

@@ -114,3 +114,15 @@ def test_a_plug_in_that_reads_the_second_draw_gets_it_apart():
 
     criterion = Criterion(lambda x, _: x, None, torch.zeros(1), torch.tensor([5.0]))
     assert Own(RunConfig().method).loss(None, torch.tensor([1.0]), criterion) == -4
+
+
+def test_a_plug_in_that_reads_the_second_draw_in_nested_code_gets_it_apart():
+    class Own(Method):
+        def loss(self, model, images, criterion):
+            def second_draws():
+                return sum(share * criterion.second for share in (0.5, 0.5))
+
+            return criterion(images) - second_draws()
+
+    criterion = Criterion(lambda x, _: x, None, torch.zeros(1), torch.tensor([5.0]))
+    assert Own(RunConfig().method).loss(None, torch.tensor([1.0]), criterion) == -4
