@@ -114,15 +114,14 @@ def _comparison(analysis: Analysis) -> list[str]:
     if len(scores) < 2:
         return []
     best, second, *others = sorted(scores, key=lambda name: (-(scores[name].value or 0), name == FEDWIN))
-    rival = FEDWIN if FEDWIN in others else second
-    lead = analysis.lead(best, rival)
-    sentences = ["FedWIN is not ahead on these data."] if rival == FEDWIN and best != "fedwin_plus" else []
+    leads = {rival: analysis.lead(best, rival) for rival in [second, *{FEDWIN} & {*others}]}
+    sentences = ["FedWIN is not ahead on these data."] if FEDWIN in leads and best != "fedwin_plus" else []
     sentences.append(
         f"The best method at unseen sites is {best}, with a mean {LABELS[analysis.metric]} of "
         f"{shown(replace(scores[best], sd=None))}."
     )
-    sentences.append(_advice(best, rival, lead))
-    if lead.seeds == 1:
+    sentences += [_advice(best, rival, lead) for rival, lead in leads.items()]
+    if any(lead.seeds == 1 for lead in leads.values()):
         sentences.append("That rests on one seed, and another may change the order.")
     if set(analysis.design.jobs()) - {run.job for found in analysis.candidates for run in found.runs}:
         sentences.append("Not every run has finished, so this may change.")

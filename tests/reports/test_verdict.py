@@ -25,14 +25,15 @@ def test_the_terminal_and_the_page_name_the_method_that_beats_fedwin(invented_st
     folder = invented_study(tmp_path, {"fedwin": 0, "fedavg": 1, "<b>[red]": 3}, seeds=(0, 1, 2))
     assert main([f"resume={tmp_path}", "report_only=true", "resamples=400"]) == 0
     analysis = analyse(folder)
-    best, behind = analysis.score("<b>[red]"), analysis.score("fedwin")
+    best, second, behind = map(analysis.score, ["<b>[red]", "fedavg", "fedwin"])
     said = (
         f"The best method at unseen sites is <b>[red], with a mean AUC of {best.value:.3f} "
-        f"[{best.low:.3f}, {best.high:.3f}]. Its lead over fedwin is {best.value - behind.value:+.3f} ["
+        f"[{best.low:.3f}, {best.high:.3f}]. Its lead over fedavg is {best.value - second.value:+.3f} ["
     )
     terminal, page = " ".join(capsys.readouterr().out.split()), (tmp_path / "report.html").read_text()
     assert f"{BEHIND} {said}" in terminal and "use <b>[red]." in terminal
     assert BEHIND in page and said.replace("<b>", "&lt;b&gt;") in page
+    assert f"Its lead over fedwin is {best.value - behind.value:+.3f} [" in terminal
 
 
 def test_methods_that_use_more_than_one_image_do_not_compete(invented_study, tmp_path):
