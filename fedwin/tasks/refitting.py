@@ -116,12 +116,18 @@ def _calibrated(task: Labelling, logits: np.ndarray, targets: np.ndarray, origin
     start = np.array([math.log(original.temperature), *(original.offsets.get(c, 0.0) for c in task.classes)])
     deviations = np.array([LOG_TEMPERATURE_DEVIATION, *[OFFSET_DEVIATION] * len(task.classes)])
 
-    def cost(values: np.ndarray) -> float:
-        prior = np.square((values - start) / deviations).sum() / 2
-        return task.mean_loss(logits / math.exp(values[0]) + values[1:], targets) + prior / count
+    truth = targets == 1 if targets.ndim == 2 else targets[:, None] == np.arange(len(task.classes))
+    known = (targets != UNKNOWN).reshape(len(targets), -1)
+
+    def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
+        """And its gradient. A log loss rises with each logit by the probability less the truth."""
+        scaled, moved = logits / math.exp(values[0]), (values - start) / deviations
+        slopes = known * (task.probabilities(scaled + values[1:], Decision()) - truth)
+        gradient = np.r_[-(slopes * scaled).sum(), slopes.sum(axis=0)] + moved / deviations
+        return task.mean_loss(scaled + values[1:], targets) + moved @ moved / 2 / count, gradient / count
 
     bounds = [(-6.0, 6.0), *[(-np.inf, np.inf)] * len(task.classes)]
-    log_temperature, *offsets = minimize(cost, start, method="L-BFGS-B", bounds=bounds).x.tolist()
+    log_temperature, *offsets = minimize(cost, start, jac=True, method="L-BFGS-B", bounds=bounds).x.tolist()
     return dataclasses.replace(
         original, temperature=math.exp(log_temperature), offsets=dict(zip(task.classes, offsets, strict=True))
     )
