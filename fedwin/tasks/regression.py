@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 from torch import Tensor
+from torch.nn import functional
 
 from fedwin.configs.plan import LabelScale
 from fedwin.data import Site
@@ -89,9 +90,8 @@ class Regression(Task):
         """Huber's loss, so that neither a mistyped label nor a large rate throws the weights far."""
 
         def huber(logits: Tensor, targets: Tensor) -> Tensor:
-            errors = (logits[:, 0] - (targets - self.scale.mean) / self.scale.deviation).abs()
-            within = errors.clamp(max=SQUARED_WITHIN)
-            return (within * (errors - within / 2)).mean()
+            coded = (targets - self.scale.mean) / self.scale.deviation
+            return functional.huber_loss(logits[:, 0].to(coded.dtype), coded, delta=SQUARED_WITHIN)
 
         return huber
 
