@@ -12,7 +12,7 @@ from fedwin.errors import UserError
 from fedwin.federation.concerns import SENTENCES
 from fedwin.methods import printed_name
 from fedwin.reports.page import Page, Section
-from fedwin.reports.table import Cell, Difference, Table
+from fedwin.reports.table import INTERVALS, Cell, Difference, Table
 from fedwin.store.bundle.files import DESCRIPTION, SITE_MODEL
 from fedwin.store.site_runs import SiteRun, has_one_answer
 from fedwin.tasks import Task, build_task
@@ -43,7 +43,6 @@ _MEANINGS = {
     "hd95": "How far apart the outlines are at their worst, in the model's pixels. Lower is better.",
     "hd95_mm": "How far apart the outlines are at their worst. Lower is better.",
 }
-_INTERVALS = "In brackets: 95% bootstrap intervals, resampling patients where they are known and else images."
 _SCORED_ON = {
     "train": "These are this hospital's validation images, on which no model trained. They helped to choose "
     "the round and the threshold, so the scores are somewhat optimistic.",
@@ -141,7 +140,7 @@ def _scores(run: SiteRun, metrics: dict[str, Estimate], task: Task) -> Section:
         if name.startswith(f"{task.metric}/")
     ]
     cells = Table.of("", ["measure", "value", "what it means"], rows)
-    return Section("How the model does here", _SCORED_ON[run.role], cells, note=_INTERVALS, prose=True)
+    return Section("How the model does here", _SCORED_ON[run.role], cells, note=INTERVALS, prose=True)
 
 
 def _difference(gain: Gain) -> Difference:

@@ -24,7 +24,7 @@ from fedwin.reports import curves, sections
 from fedwin.reports.agreement import agreement_section
 from fedwin.reports.page import Example, Page, Section
 from fedwin.reports.plotting import MOST_PANELS, Panel, line_figure
-from fedwin.reports.table import Table
+from fedwin.reports.table import INTERVALS, Table
 from fedwin.store.bundle.metadata import EPISODES_NOTE, ProbesRecord
 from fedwin.store.image_scores import read_evidence, read_image_scores, scores_path, withheld_scores
 from fedwin.store.run_folder import RunFolder
@@ -40,7 +40,6 @@ SCORED_ON = {
     "unseen": "Unseen sites, on all their images",
     "train": "Training sites, on their validation images",
 }
-INTERVALS = "In brackets: 95% bootstrap intervals, resampling patients where they are known and else images."
 AGGREGATES_ONLY = (
     "This report is made from the sites' aggregates. A site withholds any count under its min_images, and "
     "others from which that would follow, so its curves are coarse. It sends no intervals, curves or "

@@ -31,6 +31,7 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
     "*": "{*}",
     "±": r"$\pm$",
 }
+INTERVALS = "In brackets: 95% bootstrap intervals, resampling patients where they are known and else images."
 
 
 class Brief(Estimate):
