@@ -26,7 +26,7 @@ SECTIONS = {
     POOLED: "References that pool images",
     DEEPALL: "References that pool images",
 }
-UNRANKED = "Not ranked, as its runs went wrong"
+UNRANKED = "Not ranked: failed training, one answer, or copied images"
 VERDICTS = {1: "better", -1: "worse", 0: "no clear difference"}
 ARM_NAMES = {  # how papers print the arms that are only settings of some method
     "aug_mix": "AugMix",
@@ -306,10 +306,9 @@ class _Tables:
                     yield f"{self.names[method]} is left out: it validates on other images than {printed}."
                 elif keys := _differing_keys(analysis, baseline, method):
                     yield f"{self.names[method]} also differs from {printed} in {some(keys, 10)}."
-        if unranked := [
-            self.names[name] for name in federated_methods(analysis) if name in analysis.unranked
-        ]:
-            yield f"No gain of {some(unranked, 10)} is tested or called clear, as runs went wrong."
+        for method in federated_methods(analysis):
+            if fault := analysis.unranked.get(method):
+                yield f"No gain of {self.names[method]} is tested or called clear: {fault}."
         if self.design.shared.get("num_clients") and not self.design.synthetic:
             yield "A site that num_clients divides has no gain."
         if self.design.sweep:
