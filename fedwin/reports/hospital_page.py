@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from fedwin.analysis.gain import Gain, gains_of
 from fedwin.analysis.intervals import Estimate, estimates_of, patient_estimate
+from fedwin.data.bags import BAGS_NOTE
 from fedwin.errors import UserError
 from fedwin.federation.concerns import SENTENCES
 from fedwin.methods import printed_name
@@ -69,7 +70,7 @@ def size_text(size: int) -> str:
 
 def write_hospital_report(run: SiteRun, sent: Outgoing, files: Sequence[Path]) -> None:
     """Write the page to each of `files`. Scores that are lost or damaged leave the rest of it as it is."""
-    task, table, notes = build_task(run.plan), None, []
+    task, table, notes = build_task(run.plan), None, [BAGS_NOTE] * run.plan.data.bags
     try:
         table = run.table() if run.scores.exists() else None
     except UserError as error:

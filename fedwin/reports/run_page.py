@@ -37,8 +37,8 @@ from fedwin.words import counted
 
 ROLES = {"unseen": "unseen sites", "train": "training sites"}
 SCORED_ON = {
-    "unseen": "Unseen sites, on all their images",
-    "train": "Training sites, on their validation images",
+    "unseen": "Unseen sites, on all their {}s",
+    "train": "Training sites, on their validation {}s",
 }
 AGGREGATES_ONLY = (
     "This report is made from the sites' aggregates. A site withholds any count under its min_images, and "
@@ -77,7 +77,10 @@ def write_run_report(
     detailed = unseen or scores  # the sites that get curves, matrices and examples
     pictured = withheld_scores(folder, task) | detailed if example_images else detailed
     examples = sections.run_examples(folder, pictured, example_images)
-    rows = [(SCORED_ON[site["role"]], name, site["images"], metrics[name]) for name, site in sites.items()]
+    rows = [
+        (SCORED_ON[site["role"]].format(task.unit), name, site["images"], metrics[name])
+        for name, site in sites.items()
+    ]
     counts = [
         [name, site["role"], site.get("train_images", 0), site["images"]] for name, site in sites.items()
     ]
@@ -98,7 +101,7 @@ def write_run_report(
         sections.distance_section([folder]),
         sections.conditioning_section(by_role, {"episodes": sections.curve([history], "episode_loss")}),
         sections.examples_section(examples, summary["synthetic"]),
-        Table.of("Images", ["site", "role", "trained on", "scored"], counts),
+        Table.of(f"{task.unit.title()}s", ["site", "role", "trained on", "scored"], counts),
         sections.settings_section({"Every key": sections.shown_settings(keys)}),
     ]
     unscored = [f"{name} has no score: {site['reason']}." for name, site in sites.items() if site["reason"]]
@@ -148,7 +151,7 @@ def write_site_report(
         *_errors({site: found}, task),
         sections.examples_section({} if examples is None else {site: examples}, synthetic=False),
     ]
-    facts = {"images scored": len(found), **patients, **(facts or {})}
+    facts = {f"{task.unit}s scored": len(found), **patients, **(facts or {})}
     headline = {LABELS[task.metric]: metrics[task.metric]}
     Page(f"The model at {site}", facts, content, notes, headline=headline).write(out)
 
@@ -223,7 +226,7 @@ def _metrics_table(
     names = headings_of({name for *_, metrics in rows for name in metrics}, task.metric, task.positive_class)
     cells = [[name, images, *map(metrics.get, names)] for _, name, images, metrics in rows]
     note = INTERVALS if any(one.low is not None for *_, metrics in rows for one in metrics.values()) else ""
-    return Table.of(title, [heading, "images", *names.values()], cells, note, [row[0] for row in rows])
+    return Table.of(title, [heading, f"{task.unit}s", *names.values()], cells, note, [row[0] for row in rows])
 
 
 def _parts_table(sites: Mapping[str, Metrics], task: Task) -> Table | None:

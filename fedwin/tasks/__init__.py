@@ -29,6 +29,13 @@ __all__ = [
 
 
 def build_task(plan: Plan) -> Task:
+    task = _task_of(plan)
+    if plan.data.bags:
+        task.unit = "bag"
+    return task
+
+
+def _task_of(plan: Plan) -> Task:
     if plan.task == "multilabel":
         return Multilabel(plan.classes)
     if plan.data.findings:

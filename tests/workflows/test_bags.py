@@ -156,6 +156,7 @@ def test_a_node_counts_bags_when_the_server_asks_for_them(manifest, tmp_path):
 def test_the_run_evaluate_and_predict_agree_on_each_bag(run, manifest, tmp_path):
     own = pd.read_csv(run / "sites/new/scores.csv").set_index("bag")["p_tumour"]
     assert len(own) == 8 and "count of bags" in (run / "report.html").read_text()
+    assert "on their validation bags" in (run / "report.html").read_text()
     common = [f"bundle={run / 'model'}", "site=new", "data.columns.bag=slide", "batch_size=3"]
     assert evaluate.main([*common, f"data.path={manifest}", f"out={tmp_path / 'scored'}"]) == 0
     assert predict.main([*common, f"images={manifest}", f"out={tmp_path / 'listed.csv'}"]) == 0
