@@ -37,7 +37,7 @@ class ImageScores(ScoreTable):
     probabilities: np.ndarray
     columns: Columns
     losses: np.ndarray | None = None  # shaped as `targets`; a file does not have them
-    rule: Callable[[np.ndarray], np.ndarray] = partial(np.argmax, axis=1)  # predicts from probabilities
+    rule: Callable[[np.ndarray], np.ndarray] = lambda chances: chances.argmax(axis=1)  # gave `predicted`
 
     def __len__(self) -> int:
         return len(self.targets)
