@@ -187,3 +187,45 @@ def test_the_sheet_lays_each_sites_masks_over_their_images(tmp_path):
     for top, area in ((26, 100), (125, 16)):
         image, overlaid = (tiles[top : top + 96 : 3, left : left + 96 : 3] for left in (150, 249))
         assert (image != overlaid).any(axis=2).sum() == area
+
+
+def pairs(root, images, masks, **keys):
+    save(root / "north", dict.fromkeys(images) | dict.fromkeys(masks, square()))
+    table = federation(root, **SEG, skip_bad=True, **keys).train["north"].table
+    return {
+        (path.split("north/")[-1], mask.split("north/")[-1]) for path, mask in table[["path", "mask"]].values
+    }
+
+
+@pytest.mark.parametrize(
+    ("image", "mask", "folder"),
+    [
+        ("images/{}/{}.png", "masks/{}/{}.png", None),
+        ("{}/scans/{}.png", "{}/masks/{}.png", None),
+        ("{}/scans/{}.png", "{}/lesion/{}.png", "lesion"),
+        ("{}/{}.png", "lesion/{}/{}.png", "lesion"),
+        ("images/{}/{}.png", "masks/first/{}/{}.png", None),
+        ("{}/{}.png", "{}/{}_mask.png", None),
+    ],
+)
+@pytest.mark.parametrize("whole", [["ann", "bob"], ["ann"], ["bob"], ["eve"]])
+def test_no_image_gets_another_patients_mask(tmp_path, image, mask, folder, whole):
+    right = {(image.format(name, 1), mask.format(name, 1)) for name in whole}
+    images, masks = zip(*right, strict=True)
+    images, masks = [*images, image.format("bob", 3)], [*masks, mask.format("ann", 3)]
+    assert pairs(tmp_path, images, masks, mask_folder=folder) == right
+
+
+def test_numbered_patients_share_no_mask_even_if_none_is_whole(tmp_path):
+    with pytest.raises(UserError, match=r"p2.3\.png has no mask"):
+        pairs(tmp_path, ["images/p2/3.png"], ["masks/p1/3.png"])
+
+
+def test_the_mask_of_an_excluded_image_goes_to_no_other(tmp_path):
+    images, masks = ([f"{kind}/p{n}/1.png" for n in (1, 2)] for kind in ("images", "masks"))
+    assert pairs(tmp_path, images, masks, exclude=["images/p1/1.png"]) == {(images[1], masks[1])}
+
+
+def test_one_folder_of_masks_serves_images_in_several(tmp_path):
+    images, masks = ["images/1.png", "images/late/2.png"], ["masks/1.png", "masks/2.png"]
+    assert pairs(tmp_path, images, masks) == {*zip(images, masks, strict=True)}

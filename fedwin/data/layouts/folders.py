@@ -346,22 +346,50 @@ def _paired(root: Path, images: list[Path], masks: list[Path], data: DataConfig)
 
 def _place(file: Path) -> tuple[str, ...]:
     """Its folders, but for those that only say whether it is an image or a mask."""
-    return tuple(p for p in file.parts[:-1] if not (_MASK_FOLDER.fullmatch(p) or _IMAGE_FOLDER.fullmatch(p)))
+    return tuple(part for part in file.parts[:-1] if not _says_kind(part))
+
+
+def _says_kind(folder: str) -> bool:
+    return bool(_MASK_FOLDER.fullmatch(folder) or _IMAGE_FOLDER.fullmatch(folder))
+
+
+def _cases(images: list[Path], masks: list[Path]) -> dict[Path, tuple[str, ...]]:
+    """For each file's folder, the names in its path that tell whose files these are, such as a patient's.
+
+    Such a name, but for its numbers, lies above both images and masks, or its folder is beside one that does.
+    """
+    sides = [{file.parent for file in files} for files in (images, masks)]
+    start = len(os.path.commonprefix([folder.parts for folder in chain(*sides)]))
+    steps = {  # each name, without its numbers, and where it lies
+        folder: [
+            (name_key(name), re.sub(r"\d+", "0", name_key(name)), (folder.parts[:depth], len(folder.parts)))
+            for depth, name in enumerate(folder.parts)
+            if depth >= start and not _says_kind(name)
+        ]
+        for folder in chain(*sides)
+    }
+    shared = set.intersection(*({form for folder in side for _, form, _ in steps[folder]} for side in sides))
+    levels = {level for own in steps.values() for _, form, level in own if form in shared}
+    return {
+        folder: tuple(dict.fromkeys(name for name, _, level in own if level in levels))
+        for folder, own in steps.items()
+    }
 
 
 def _masks_of(images: list[Path], masks: list[Path]) -> tuple[dict[Path, list[Path]], list[Path]]:
     """Each image's masks, and the masks of no image."""
-    whole: dict[str, dict[tuple[str, ...], list[Path]]] = {}
-    shortened: dict[str, dict[tuple[str, ...], list[Path]]] = {}
+    whole: dict[tuple[str, ...], dict[tuple[str, ...], list[Path]]] = {}
+    shortened: dict[tuple[str, ...], dict[tuple[str, ...], list[Path]]] = {}
+    cases = _cases(images, masks)
     for image in images:
-        stem, place = stem_of(image.name).casefold(), _place(image)
-        whole.setdefault(stem, {}).setdefault(place, []).append(image)
-        shortened.setdefault(_IMAGE_MARK.sub("", stem), {}).setdefault(place, []).append(image)
+        case, stem, place = cases[image.parent], stem_of(image.name).casefold(), _place(image)
+        whole.setdefault((*case, stem), {}).setdefault(place, []).append(image)
+        shortened.setdefault((*case, _IMAGE_MARK.sub("", stem)), {}).setdefault(place, []).append(image)
     found: dict[Path, list[Path]] = {image: [] for image in images}
     lone = []
     for mask in masks:
-        stems, place = list(_stems_of(mask)), _place(mask)
-        named = next((index[stem] for index in (whole, shortened) for stem in stems if stem in index), {})
+        keys, place = [(*cases[mask.parent], stem) for stem in _stems_of(mask)], _place(mask)
+        named = next((index[key] for index in (whole, shortened) for key in keys if key in index), {})
         owners = named.get(place) or _nearest(mask, [image for own in named.values() for image in own])
         for owner in owners:
             found[owner].append(mask)
