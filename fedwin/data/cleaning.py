@@ -5,6 +5,7 @@ import re
 import warnings
 from collections import Counter
 from dataclasses import replace
+from fnmatch import fnmatch
 
 import numpy as np
 import pandas as pd
@@ -27,7 +28,7 @@ from fedwin.data.labels import (
     tidy,
 )
 from fedwin.data.listing import SEPARATOR, Listing, some
-from fedwin.data.walk import PICTURE_SUFFIXES, first_slice, is_excluded, stem_of, suffix_of
+from fedwin.data.walk import PICTURE_SUFFIXES, absolute, first_slice, is_excluded, stem_of, suffix_of
 
 
 def fields_of(pattern: str | None) -> set[str]:
@@ -40,10 +41,7 @@ def read_names(listing: Listing, data: DataConfig, site: str = "") -> None:
     Each name that does not fit the pattern is a problem. Where most of a `site`'s do not, that is one.
     """
     if data.exclude:
-        excluded = listing.table["path"].map(lambda path: is_excluded(path, data.exclude)).astype(bool)
-        if excluded.any():
-            listing.asked.append(f"images that data.exclude leaves out: {excluded.sum()}.")
-        listing.table = listing.table[~excluded]
+        _drop_excluded(listing, data)
     if not data.pattern:
         return
     pattern, fields, table = name_pattern(data.pattern), sorted(fields_of(data.pattern)), listing.table
@@ -71,6 +69,25 @@ def read_names(listing: Listing, data: DataConfig, site: str = "") -> None:
     filled = pd.DataFrame(list(rows.values()), list(rows), fields, dtype=object)
     listing.table = table.loc[filled.index].assign(**filled)
     listing.example = example and f"by data.pattern, {example}."
+
+
+def _drop_excluded(listing: Listing, data: DataConfig) -> None:
+    """Drop the rows, and name the files that stay only because a `*` does not reach across folders."""
+    root = absolute((listing.origin and data.image_root) or data.path or "")
+    excluded = listing.table["path"].map(lambda path: is_excluded(path, data.exclude, root)).astype(bool)
+    if excluded.any():
+        listing.asked.append(f"images that data.exclude leaves out: {excluded.sum()}.")
+    listing.table = listing.table[~excluded]
+    masks = SEPARATOR.join(listing.table.get("mask", [])).split(SEPARATOR)
+    files = [*listing.table["path"], *filter(None, masks)]
+    for pattern in (pattern for pattern in data.exclude if "*" in pattern):
+        wide, above = f"*/{pattern.strip('/')}/*".casefold(), "" if "/" in pattern else str(root)
+        near = (f for f in files if fnmatch(f"/{f.removeprefix(above)}/".casefold(), wide))
+        if kept := [file for file in near if not is_excluded(file, data.exclude, root)]:
+            listing.doubts.append(
+                f"a * in data.exclude stays within one name, so {pattern} does not leave out {some(kept, 2)}. "
+                "If it should, name the folder, or write */ for each level."
+            )
 
 
 def _match(pattern: re.Pattern[str], path: str) -> re.Match[str] | None:

@@ -222,10 +222,18 @@ def holds_only(kind: re.Pattern[str], folder: str) -> bool:
     return bool(kind.fullmatch(folder)) and not _WITH_MASKS.fullmatch(folder)
 
 
-def is_excluded(path: str, patterns: Iterable[str]) -> bool:
-    """A pattern of `data.exclude` matches the end of a path, or a folder in it."""
-    path = path.replace(os.sep, "/").casefold()
-    return any(fnmatchcase(f"{path}/", f"*/{pattern.strip('/').casefold()}/*") for pattern in patterns)
+def is_excluded(path: str, patterns: Iterable[str], root: Path | str = "") -> bool:
+    """A pattern of `data.exclude` matches the end of a path, or of a folder in it that lies below `root`.
+
+    A `*` stays within one name.
+    """
+    names, above = (str(one).replace(os.sep, "/").casefold().split("/") for one in (path, root))
+    start = len(os.path.commonprefix([names, above]))
+    return any(
+        all(map(fnmatchcase, names[end - len(parts) : end], parts))
+        for parts in (pattern.strip("/").casefold().split("/") for pattern in patterns)
+        for end in range(max(start + 1, len(parts)), len(names) + 1)
+    )
 
 
 def is_mask(stem: str, stems: set[str]) -> bool:

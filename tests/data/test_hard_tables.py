@@ -233,3 +233,27 @@ def test_a_console_that_lacks_a_sites_letters(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
     assert main(["check", f"data.path={manifest(tmp_path, 'site,label', 'Łąka,x')}"]) == 0
     assert b"\\u0141\\u0105ka" in out.buffer.getvalue()
+
+
+@pytest.mark.parametrize("listed", [False, True])
+@pytest.mark.parametrize(
+    ("pattern", "gone", "is_doubted"),
+    [
+        ("n*.png", ["ill/n1.png"], True),
+        ("a/*1.png", [], True),
+        ("a/*/*1.png", ["ill/n1.png", "normal/1.png"], False),
+        ("old", ["ill/old/2.png"], False),
+        ("OL*/", ["ill/old/2.png"], False),
+        ("{}/a/normal/1.png", ["normal/1.png"], False),
+    ],
+)
+def test_exclude_drops_only_what_it_names(tmp_path, listed, pattern, gone, is_doubted):
+    names = {"ill/0.png", "ill/n1.png", "ill/old/2.png", "normal/0.png", "normal/1.png"}
+    root = put(tmp_path / "old/d/a", *names).parent
+    if listed:
+        write_manifest(root, "path,site,label", *(f"a/{name},a,{name.split('/')[0]}" for name in names))
+    exclude = [pattern.format(root)]
+    assert {path for (path,) in rows(federation(root, exclude=exclude).train["a"], root / "a")} == names - {
+        *gone
+    }
+    assert ("does not leave out" in said(root, exclude=exclude)) == is_doubted

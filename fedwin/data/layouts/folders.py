@@ -274,9 +274,8 @@ def read_mask_folders(
     passed: Passed = Counter()
     images, masks = sort_files(root, passed, data.mask_folder, data.volume_channels)
     if patterns := [*data.exclude, *unused]:
-        start = len(str(root))
         images, masks = (
-            [f for f in files if not is_excluded(str(f)[start:], patterns)] for files in (images, masks)
+            [f for f in files if not is_excluded(str(f), patterns, root)] for files in (images, masks)
         )
     if not (images and masks):
         raise UserError(

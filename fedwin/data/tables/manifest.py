@@ -162,7 +162,7 @@ def _check_paths(cells: Cells, sites: list[str], locator: Locator, data: DataCon
                 raise LookupError("the path is blank.")
             paths[place] = locator.find(text, site)
         except LookupError as error:
-            if not is_excluded(f"/{text}", data.exclude):  # such a row is dropped with the excluded files
+            if not is_excluded(text, data.exclude, locator.root):  # `read_names` drops such a row
                 missing[place] = str(error)
     if locator.moved:
         cells.notes.append(f"the paths start at {some(sorted(locator.moved))}, taken to be {locator.root}.")
