@@ -251,6 +251,14 @@ def _gather(schema: type, base: Tree, values: Tree, stored: Tree | None) -> tupl
     if whole and "method" in groups:  # its method must not inherit the default one's arguments
         groups["method"] = None
     tree = merged(compose_groups(groups, chosen, file, folder), keys)
+    name = flatten(tree).get("method.name")
+    if (
+        groups.get("method") not in (None, name)
+        and "method" not in chosen
+        and name in group_options("method", folder)
+    ):
+        groups["method"] = name  # nor must one that is only named
+        tree = merged(compose_groups(groups, chosen, file, folder), keys)
     if "model" in groups and has_masks(flatten(tree)):  # a group may set the task, so only now is it known
         tree = merged(compose_groups(groups | {"model": MODEL_FOR_MASKS}, chosen, file, folder), keys)
     for key in (key[1:] for key in values if key.startswith("~")):

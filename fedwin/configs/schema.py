@@ -272,7 +272,7 @@ class MethodConfig(Keys):
     """Its defaults are the plain values from which each file of the group `method` starts."""
 
     name: str = "fedwin"
-    """Which code runs: set by `method=`, or the name of an installed plug-in."""
+    """Which code runs: set by `method=`, or an installed plug-in. Alone, it also chooses its preset."""
     objective: Literal["win", "win_win"] = "win_win"
     """`win_win` adds the consistency loss between FedWIN's views. Also `objective=`."""
     consistency: NonNegative = 1.0

@@ -45,6 +45,19 @@ def test_the_schema_and_the_command_have_the_same_defaults():
     assert compose(RunConfig, ["method=win"]).method == MethodConfig(name="win")
 
 
+@pytest.mark.parametrize("name", ["win", "fedprox", "scaffold"])
+def test_a_method_that_is_only_named_gets_its_own_preset(name):
+    write("f.yaml", f"method: {{name: {name}}}")
+    chosen = compose(RunConfig, [f"method={name}"])
+    assert compose(RunConfig, [f"method.name={name}"]) == compose(RunConfig, ["config=f.yaml"]) == chosen
+
+
+def test_a_chosen_preset_outranks_that_of_the_name():
+    write("f.yaml", "defaults: [{method: win_win_early}]\nmethod: {name: win}")
+    assert compose(RunConfig, ["config=f.yaml"]).method.keep_last == 3
+    assert compose(RunConfig, ["method=fedwin", "method.name=win"]).method.keep_last == 3
+
+
 def test_a_file_wins_over_a_chosen_group_in_a_run_and_a_study():
     write("f.yaml", "data: {path: images, fit: crop}\nmodel: {args: {widths: [8, 8]}}")
     keys = ["config=f.yaml", "data=fundus", "model=small"]
