@@ -30,6 +30,7 @@ from fedwin.configs.starting_bundle import StartingBundle
 from fedwin.configs.typed import validate
 from fedwin.errors import UserError
 from fedwin.trees import Tree, flatten, nested, read_yaml
+from fedwin.words import name_key
 
 _VOLUME = re.compile(rf"{VOLUME_SUFFIX}\b", re.IGNORECASE)
 _PICTURE = re.compile(r"\.(jpe?g|png|tiff?|bmp|p[pgbn]m|webp|gif|jp2|dcm|dicom|ima)\b", re.IGNORECASE)
@@ -67,12 +68,12 @@ _LOOKED_UP = ("architecture", "mean", "std", "weights_sha256")
 
 def for_volumes(keys: Tree, *, masks: bool) -> Tree:
     """Return the dotted defaults for volumes if the dotted `keys` ask for those, or name their files."""
-    held_out = [*map(str, keys["held_out"])] if isinstance(keys.get("held_out"), list) else []
+    held_out = [name_key(str(n)) for n in keys["held_out"]] if isinstance(keys.get("held_out"), list) else []
     paths = [
         Path(os.path.expanduser(value))  # noqa: PTH111  (Path.expanduser raises on "~name")
         for key, value in keys.items()
         if (found := re.fullmatch(r"data\.(?:sites\.([^.]+)\.)?path", key))
-        and found[1] not in held_out
+        and name_key(found[1] or "") not in held_out
         and isinstance(value, str)
         and value
     ]
@@ -103,9 +104,8 @@ def for_volumes(keys: Tree, *, masks: bool) -> Tree:
 
 
 def _site_folders(path: Path, held_out: Collection[str]) -> list[Path]:
-    unseen = {name.casefold() for name in held_out}
     with suppress(OSError):
-        return [path, *sorted(one for one in path.iterdir() if one.name.casefold() not in unseen)]
+        return [path, *sorted(one for one in path.iterdir() if name_key(one.name) not in held_out)]
     return []
 
 
@@ -123,9 +123,9 @@ def _holds_volumes(path: Path) -> bool:
 
 
 def _first_files(root: Path, held_out: Collection[str]) -> list[Path]:
-    unseen, found = {name.casefold() for name in held_out}, list[Path]()
+    found: list[Path] = []
     for folder, folders, files in itertools.islice(os.walk(root, followlinks=True), _FILES_SEEN):
-        folders[:] = sorted(name for name in folders if name[0] != "." and name.casefold() not in unseen)
+        folders[:] = sorted(name for name in folders if name[0] != "." and name_key(name) not in held_out)
         found += [Path(folder, name) for name in sorted(files)[: _FILES_SEEN - len(found)]]
         if len(found) == _FILES_SEEN:
             break

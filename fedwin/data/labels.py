@@ -5,7 +5,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import lru_cache
 from itertools import permutations
 from statistics import median
 from typing import Any
@@ -13,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from fedwin.configs.data_schema import LARGEST_LABEL, DataConfig
+from fedwin.words import DIGITS, INVISIBLE, name_key, tidy
 
 LIST_MARKS = re.compile(r"[,;|\t\r\n\uff0c\uff1b\u3001]")
 JOINERS = re.compile(r"[/+&]| and | or ", re.IGNORECASE)
 PERSON = r"(patient|pat|pt|subject|subj|sub|case|participant)[_ -]?\d+"
 
-_WHOLE = re.compile(r"([+-]?[0-9]+)[.,]0{1,2}|([+-]?[0-9]+)\.0+")
 _FRACTION = re.compile(r"[+-]?\d*[.,]\d+(e[+-]?\d+)?")
 _NUMBERS = {  # by the decimal mark. The other mark, a space or an apostrophe may group the thousands
     mark: re.compile(
@@ -27,9 +26,7 @@ _NUMBERS = {  # by the decimal mark. The other mark, a space or an apostrophe ma
     )
     for mark, other in (".,", ",.")
 }
-_DIGITS = re.compile(r"[0-9]{1,18}")
 _TOKENS = re.compile(r"[^\W\d]+|\d+|[+<>]|^-|-$")  # ER+ is not ER-, nor is 1-11 the same as 11-1
-_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\0\u200b\u200e\u200f\u2060\ufeff]")
 _HEALTHY = re.compile(
     r"normal|healthy|benign|controls?|neg(ative)?|none|absent|uninfected|unaffected|nofindings?"
 )
@@ -52,20 +49,6 @@ _NOBODY = _UNKNOWN | {"none", "anon", "anonymous", "anonymized", "anonymised"}
 
 MOST_GRADES = 20
 _MERGED = ("columns", "label_map", "mask_values")
-
-
-def tidy(text: str) -> str:
-    """Without stray spaces, and with a whole number's `.0` taken off."""
-    text = " ".join(unicodedata.normalize("NFC", _INVISIBLE.sub("", text)).split())
-    whole = _WHOLE.fullmatch(text)
-    return (whole[1] or whole[2]) if whole else text
-
-
-@lru_cache(maxsize=4096)
-def name_key(text: str) -> str:
-    """Equal for two spellings of one name: case, spacing, underscores and leading zeros do not count."""
-    key = tidy(unicodedata.normalize("NFKC", text).replace("_", " ")).casefold() or tidy(text)
-    return str(int(key)) if _DIGITS.fullmatch(key) else key
 
 
 def look_alikes(names: Iterable[str]) -> list[list[str]]:
@@ -92,7 +75,7 @@ def in_order(names: Iterable[str]) -> list[str]:
 
     def place(name: str) -> tuple[bool, int, str]:
         key = name_key(name)
-        return (False, int(key), name) if _DIGITS.fullmatch(key) else (True, 0, key)
+        return (False, int(key), name) if DIGITS.fullmatch(key) else (True, 0, key)
 
     return sorted(names, key=place)
 
@@ -148,7 +131,7 @@ def id_in(path: str) -> str:
 
 def _readings(label: str) -> dict[str, float]:
     """The number that a label is with each decimal mark, where it is one: `1,250` has two."""
-    text = " ".join(_INVISIBLE.sub("", label).split()).replace("\u2212", "-")
+    text = " ".join(INVISIBLE.sub("", label).split()).replace("\u2212", "-")
     found = {
         mark: float(re.sub(rf"[^\d{mark}eE+-]", "", text).replace(mark, "."))
         for mark, pattern in _NUMBERS.items()

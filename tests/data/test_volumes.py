@@ -228,11 +228,15 @@ def test_a_bad_volume_can_be_skipped_and_a_copy_is_noticed(tmp_path, caplog):
     assert "Duplicate images within a: 2 files show 1 picture." in warn_of_data(Federation({"a": site}, {}))
 
 
-def test_a_held_out_site_sets_no_default(tmp_path):
-    for name, kind in (("a", "CT"), ("b", "FLAIR")):
+@pytest.mark.parametrize("has_own_path", [False, True])
+def test_a_held_out_site_sets_no_default(tmp_path, has_own_path):
+    for name, kind in (("Site A", "CT"), ("b", "FLAIR")):
         save(tmp_path / name / "imagesTr/c.nii", IMAGE)
         (tmp_path / name / "dataset.json").write_text(json.dumps({"modality": {"0": kind}}))
-    volumes = compose(RunConfig, [f"data.path={tmp_path}", "task=segmentation", "held_out=[a]"]).data.volumes
+    keys = [f"data.path={tmp_path}"]
+    if has_own_path:
+        keys = [f"data.sites.{name}.path={tmp_path / name}" for name in ("Site A", "b")]
+    volumes = compose(RunConfig, [*keys, "task=segmentation", "held_out=[site_a]"]).data.volumes
     assert vars(volumes) == vars(RunConfig().data.volumes) | {"enabled": True}
 
 
