@@ -233,7 +233,7 @@ def deal_out(site: Site, clients: int) -> tuple[dict[str, Site], Site]:
     for number in range(clients):
         name = f"client_{number + 1:0{len(str(clients))}d}"
         dealt[name] = whole.part(name, np.flatnonzero(places == number), first=number == 0)
-        if not site.has_masks:  # one that was dealt none of a class has no other name for it
+        if not (site.has_masks or site.has_numbers):  # one dealt none of a class has no other name for it
             dealt[name].classes = in_order(set(table["label"][~is_test]) - {""})
     return dealt, whole.part(TEST_SITE, np.flatnonzero(places < 0), first=False)
 

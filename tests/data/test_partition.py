@@ -116,3 +116,13 @@ def test_a_study_of_skewed_sites_scores_the_test_site_and_says_that_they_are_dea
     assert [*study.results["held_out"]] == ["test", "test"] and study.results["score"].notna().all()
     assert study.run("fedavg", "test").summary["sites"]["test"]["images"] == 40
     assert "not real hospitals" in (tmp_path / "report.html").read_text()
+
+
+def test_numbers_that_are_dealt_out_are_no_classes(folder, tmp_path):
+    files = sorted(folder.glob("*/*.png"))
+    pd.DataFrame({"path": files, "label": [n / 8 for n in range(200)]}).to_csv(
+        tmp_path / "m.csv", index=False
+    )
+    data = DataConfig(path=str(tmp_path / "m.csv"), partition="iid", image_size=16, label_kind="numbers")
+    sites = open_federation(data, seed=0, num_clients=2, held_out=[]).train
+    assert [site.classes for site in sites.values()] == [[], []]
