@@ -20,7 +20,7 @@ def os_errors(failure: str, remedy: str = "") -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise UserError(f"{failure}: {error.strerror}. {remedy}".rstrip()) from error
+        raise UserError(f"{failure}: {error.strerror or error}. {remedy}".rstrip()) from error
 
 
 def require_extra(extra: str, purpose: str, *modules: str) -> None:

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tracemalloc
+from urllib.error import URLError
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from PIL import Image
 from fedwin import __main__
 from fedwin.clients.audit import AUDIT, record_error
 from fedwin.clients.folder import SiteFolder
+from fedwin.errors import UserError, os_errors
 from fedwin.federation import tensors
 from fedwin.files import append_line, read_small, read_tensor_file, write_atomically
 
@@ -131,3 +133,8 @@ def test_a_message_reads_only_the_end_of_the_audit_log(tmp_path, width):
     with (tmp_path / AUDIT).open("rb") as log:
         log.seek(500 * 2**20 + 1 + len(last))
         assert json.loads(log.read())["previous"] == hashlib.sha256(last).hexdigest() and peak < 5 * 2**20
+
+
+def test_a_failure_without_a_system_cause_gives_its_own():
+    with pytest.raises(UserError, match=r"Cannot fetch: .*no route"), os_errors("Cannot fetch"):
+        raise URLError("no route")
