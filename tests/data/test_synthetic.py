@@ -81,3 +81,8 @@ def test_labels_masks_and_pictures_agree():
 def test_there_are_no_synthetic_findings():
     with pytest.raises(UserError, match=r"data\.path must name the manifest"):
         opened(replace(SMALL, findings=["edema"]))
+
+
+def test_there_are_no_synthetic_bags():
+    with pytest.raises(UserError, match=r"data\.bags=true needs data\.path"):
+        opened(replace(SMALL, bags=True))

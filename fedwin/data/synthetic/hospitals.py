@@ -187,6 +187,8 @@ class SyntheticSite(Site):
         )
         if data.findings:
             raise UserError("data.findings names a manifest's columns, so data.path must name the manifest.")
+        if data.bags:
+            raise UserError("data.bags=true needs data.path: the synthetic hospitals have no bags.")
         rng = np.random.default_rng(derive_seed("synthetic", data.synthetic.seed, name))
         self.camera = Camera.draw(rng)
         prevalence = rng.uniform(0.25, 0.5)
