@@ -30,6 +30,7 @@ from fedwin.errors import UserError, os_errors
 from fedwin.files import owner_only
 
 _CHUNK_BYTES = 1 << 20
+_DECODERS = ("pillow", "pydicom", "imagecodecs", "nibabel", "monai", "SimpleITK", "highdicom")
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +62,7 @@ def digest(parts: Iterable[object]) -> str:
 def decoding_code() -> str:
     """Return a digest of this package and its decoders, so that no pixels outlive the code that made them."""
     files = sorted(Path(__file__).parent.rglob("*.py"))
-    libraries = map(metadata.version, ("pillow", "pydicom", "imagecodecs"))
+    libraries = [found.version for name in _DECODERS for found in metadata.distributions(name=name)]
     return digest([*(hashlib.sha256(file.read_bytes()).digest() for file in files), *libraries])
 
 

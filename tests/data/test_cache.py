@@ -79,6 +79,15 @@ def test_pixels_do_not_outlive_the_code_that_decoded_them(tmp_path, monkeypatch)
     assert len(read) == 6
 
 
+@pytest.mark.parametrize("library", ["pillow", "nibabel", "monai", "SimpleITK", "highdicom"])
+def test_another_version_of_a_decoder_is_other_code(tmp_path, monkeypatch, library):
+    before = inputs.decoding_code.__wrapped__()
+    (tmp_path / f"{library}-99.dist-info").mkdir()
+    (tmp_path / f"{library}-99.dist-info/METADATA").write_text(f"Name: {library}\nVersion: 99\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert inputs.decoding_code.__wrapped__() != before
+
+
 def test_a_failure_is_remembered_only_while_it_lasts(tmp_path):
     def failing(row):
         if row == 7:
