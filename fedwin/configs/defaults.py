@@ -199,7 +199,7 @@ def _complete_model(model: ModelConfig, given: Given, *, masks: bool) -> Tree:
         return bundle.sizes() | ({} if is_own else _fine_tuning(None, given))
     card = look_up(model, chose_weights="model.pretrained" in given.keys)
     for key, usual in IMAGENET.items():
-        if getattr(model, key) is None and (found := _three(getattr(card, key))) != usual:
+        if getattr(model, key) is None and (found := getattr(card, key)) != usual:
             setattr(model, key, found)
     if not model.pretrained or model.name in OWN_MODELS or model._target_:
         return {}
@@ -231,7 +231,7 @@ def _completed_probe(probe: ProbeConfig, given: Given) -> ProbeConfig:
         if probe.pretrained not in (None, known["pretrained"]):
             del known["weights_sha256"]
             card = Published(str(probe.pretrained)).card()  # a fine-tuned copy may expect other levels
-            levels = {key: _three(getattr(card, key)) for key in IMAGENET}
+            levels = {key: getattr(card, key) for key in IMAGENET}
             known |= {} if levels == IMAGENET else levels
         probe = replace(probe, **{key: known[key] for key in known if getattr(probe, key) is None})
     else:
@@ -254,7 +254,7 @@ def _looked_up_probe(probe: ProbeConfig) -> ProbeConfig:
             "Face, or give probe.pretrained=FILE."
         )
     size = probe.image_size or (card.size if isinstance(card.size, int) else USUAL_SIZE)
-    levels = {key: getattr(probe, key) or _three(getattr(card, key)) for key in IMAGENET}
+    levels = {key: getattr(probe, key) or getattr(card, key) for key in IMAGENET}
     network: Tree = {"model": model.name, "args": model.args, "architecture": model.architecture}
     return replace(probe, pretrained=source, image_size=size, **network, **levels)
 
@@ -264,13 +264,6 @@ def _forget(section: Any, name: str, keys: tuple[str, ...], given: Given) -> Non
     for key in keys:
         if given.whole and f"{name}.{key}" not in given.typed:
             setattr(section, key, None)
-
-
-def _three(levels: Any) -> Any:
-    """Return a card's mean or deviation as a list, with an entry for each of the three colours."""
-    if isinstance(levels, int | float):
-        return [levels] * 3
-    return list(levels) if isinstance(levels, list | tuple) else levels
 
 
 def default_method(config: RunConfig, own: Tree) -> str | None:

@@ -30,8 +30,10 @@ class Levels:
 
 
 def per_colour(levels: Any) -> Any:
-    """Repeat a grey network's one mean or deviation for each colour."""
-    return list(levels) * 3 if isinstance(levels, list | tuple) and len(levels) == 1 else levels
+    """Return a mean or deviation as a list, with a grey network's one number repeated for each colour."""
+    if isinstance(levels, list | tuple):
+        return list(levels) * (3 if len(levels) == 1 else 1)
+    return [levels] * 3 if isinstance(levels, int | float) else levels
 
 
 def processor_levels(settings: dict[str, Any], model_type: str) -> Levels:
@@ -40,7 +42,7 @@ def processor_levels(settings: dict[str, Any], model_type: str) -> Levels:
         return Levels(doubt="has no preprocessor_config.json, so it gets ImageNet's pixel levels")
     # Other texts could name code or files, and sizes could take any memory.
     kept = {key: value for key, value in settings.items() if key in _CLASS_KEYS or _is_numeric(value)}
-    kept |= {key: per_colour(kept[key]) for key in ("image_mean", "image_std") if key in kept}
+    kept |= {key: per_colour(kept[key]) for key in ("image_mean", "image_std") if type(kept.get(key)) is list}
     return _measured(json.dumps(kept | _LEVELS_ONLY), model_type)
 
 

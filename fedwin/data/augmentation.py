@@ -3,9 +3,6 @@
 torchvision's transforms draw once for a whole batch. Here every image has its own draw, all the geometry is
 one resampling, and all the linear colour changes are one matrix. `Transforms` are those that torchvision or
 the user's own code applies on the host. They draw from PyTorch's global generator, which each round seeds.
-
-torchvision's transforms draw once for a whole batch. Here every image has its own draw, and all
-the geometry is one resampling and all the linear colour changes are one matrix.
 """
 
 import math

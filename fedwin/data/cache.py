@@ -19,7 +19,7 @@ from functools import cache
 from importlib import metadata
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from filelock import FileLock
@@ -27,7 +27,7 @@ from filelock import FileLock
 from fedwin.data.remarks import Remark, from_json, to_json
 from fedwin.data.walk import absolute
 from fedwin.errors import UserError, os_errors
-from fedwin.files import owner_only
+from fedwin.files import replacing
 
 _CHUNK_BYTES = 1 << 20
 _DECODERS = ("pillow", "pydicom", "imagecodecs", "nibabel", "monai", "SimpleITK", "highdicom")
@@ -177,7 +177,7 @@ def _attempt(decode: Decode, row: int) -> Result | str:
 def _write_rows(path: Path, results: Iterable[Result | str], report: Callable[[int], None]) -> Index:
     failures: list[tuple[int, str]] = []
     remarks: dict[Remark, list[int]] = {}
-    with private_file(path) as file:
+    with replacing(path) as file:
         for row, result in enumerate(results):
             if isinstance(result, str):
                 failures.append((row, result))
@@ -221,7 +221,7 @@ def locked(entry: Path, needs: str = "") -> Iterator[None]:
 def write_index(path: Path, index: dict[str, Any]) -> None:
     """Write it as JSON, with a checksum."""
     text = json.dumps(index)
-    with private_file(path) as file:
+    with replacing(path) as file:
         file.write(f"[{zlib.crc32(text.encode())},{text}]".encode())
 
 
@@ -232,20 +232,6 @@ def read_index(path: Path) -> dict[str, Any]:
         return json.loads(text) if int(checksum) == zlib.crc32(text) else {}
     except (OSError, ValueError):
         return {}
-
-
-@contextmanager
-def private_file(path: Path) -> Iterator[BinaryIO]:
-    """Open a file that only its owner can read, which replaces `path` once it is whole."""
-    partial = path.with_suffix(".partial")
-    try:
-        with open(partial, "wb", opener=owner_only) as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def progress(title: str, total: int) -> Callable[[int], None]:

@@ -106,14 +106,12 @@ def _chosen_sheet(path: Path, sheets: list[Any], score: Score, name: str | None)
     return (likely or shown)[0]
 
 
-def workbook_rows(
-    path: Path, score: Score, name: str | None, check_bytes: Callable[[Path, int], None]
-) -> Iterator[Row]:
+def workbook_rows(path: Path, score: Score, name: str | None) -> Iterator[Row]:
     import openpyxl
 
     try:
         with zipfile.ZipFile(path) as archive:
-            check_bytes(path, sum(member.file_size for member in archive.infolist()))
+            _check_bytes(path, sum(member.file_size for member in archive.infolist()))
         with path.open("rb") as file:
             with warnings.catch_warnings(action="ignore"):  # about styles, which do not matter here
                 book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -148,7 +146,7 @@ def open_sheet(path: Path, score: Score, *, sheet: str | None, encoding: str | N
         raise UserError(f"{path} is an old .xls or a password-protected workbook. Save it as .xlsx or CSV.")
     notes: list[str] = []
     if head.startswith(b"PK\3\4"):
-        rows = workbook_rows(path, score, sheet, _check_bytes)
+        rows = workbook_rows(path, score, sheet)
     else:
         rows = _text_rows(path, score, encoding or _encoding(path, head), notes)
     early = list(islice(rows, HEADER_WITHIN))

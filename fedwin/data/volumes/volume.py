@@ -13,12 +13,13 @@ from PIL import Image
 from torch import Tensor
 
 from fedwin.data.augmentation import to_tensor
-from fedwin.data.cache import Entry, Index, decoding_code, digest, private_file
+from fedwin.data.cache import Entry, Index, decoding_code, digest
 from fedwin.data.images.pixels import scaled
 from fedwin.data.masks import VOID
 from fedwin.data.remarks import Flag, Lost, Marked, Remark, from_json, to_json
 from fedwin.data.volumes.grid import Grid, Shape, VolumeSteps, likeliest, oriented
 from fedwin.data.volumes.reader import as_seen, open_volume, read_mask
+from fedwin.files import replacing
 
 _CENTRES = 2000  # voxels of each class, on which a training patch may be centred
 _LEAST_KEPT = 0.25  # of a structure's cubic millimetres: with less, resampling has erased it
@@ -124,10 +125,10 @@ class Volume:
             own, noticed = read_mask(self.masks, volume, self.mask_values)
             arrays["mask"], arrays["centres"], found = _resampled(own, shape)
             remarks = remarks + noticed + found
-            with private_file(self._entry.file("own.npz")) as file:
+            with replacing(self._entry.file("own.npz")) as file:
                 np.savez_compressed(file, mask=own)
         for name, array in arrays.items():
-            with private_file(self._entry.file(f"{name}.npy")) as file:
+            with replacing(self._entry.file(f"{name}.npy")) as file:
                 np.save(file, array)
         return {
             "shape": shape,
