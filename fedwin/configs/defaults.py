@@ -1,4 +1,6 @@
-"""The defaults that depend on other keys. Groups, a file and the user's own keys outrank them all.
+"""The defaults that depend on other keys. A file and the user's own keys outrank them all.
+
+So do the groups, except that `fedwin_for_masks` replaces values of FedWIN's own preset.
 
 They apply in this order: masks, privacy, probes and volumes, which `for_data` finds from the keys and the
 files' names; then `for_weights`, which looks up what comes with the model's and the probes' weights, so that

@@ -1,6 +1,7 @@
 """Finding published weights, on the Hugging Face hub or on disk, and the architecture that they fit.
 
-Only JSON and tensors are ever fetched. A file that is in the hub's cache is used without a network call.
+Only JSON and weights are fetched, and pickled weights are read without running their code.
+A file that is in the hub's cache is used without a network call.
 """
 
 import functools
