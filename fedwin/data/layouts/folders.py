@@ -327,8 +327,12 @@ def _paired(root: Path, images: list[Path], masks: list[Path], data: DataConfig)
             columns["mask"].append(SEPARATOR.join(map(str, own)))
     if lone:
         notes.append(f"passed over masks that have no image: {some(os.path.relpath(m, root) for m in lone)}.")
-    used = {mask.parent.name for own in found.values() for mask in own}
-    if used and (unused := {mask.parent.name for mask in lone} - used):
+    kinds = {  # a patient's folder is no second folder of masks
+        folder: next(name for name in reversed(folder.parts) if name_key(name) not in case)
+        for folder, case in _cases(images, masks).items()
+    }
+    used = {kinds[mask.parent] for own in found.values() for mask in own}
+    if used and (unused := {kinds[mask.parent] for mask in lone} - used):
         doubts.append(
             f"the masks were taken from {some(sorted(used))}, and none in {some(sorted(unused))} has an "
             "image's name. If those are the right ones, rename them. Choose with data.mask_folder."
