@@ -80,8 +80,8 @@ def _drop_excluded(listing: Listing, data: DataConfig) -> None:
     listing.table = listing.table[~excluded]
     masks = SEPARATOR.join(listing.table.get("mask", [])).split(SEPARATOR)
     files = [*listing.table["path"], *filter(None, masks)]
-    for pattern in (pattern for pattern in data.exclude if "*" in pattern):
-        wide, above = f"*/{pattern.strip('/')}/*".casefold(), "" if "/" in pattern else str(root)
+    for pattern in (pattern.strip("/") for pattern in data.exclude if "*" in pattern):
+        wide, above = f"*/{pattern}/*".casefold(), "" if "/" in pattern else str(root)
         near = (f for f in files if fnmatch(f"/{f.removeprefix(above)}/".casefold(), wide))
         if kept := [file for file in near if not is_excluded(file, data.exclude, root)]:
             listing.doubts.append(

@@ -227,6 +227,7 @@ def is_excluded(path: str, patterns: Iterable[str], root: Path | str = "") -> bo
 
     A `*` stays within one name.
     """
+    path = re.split(f"{CHANNEL_MARK}(?=/)", path)[-1]  # each sequence's path repeats the root
     names, above = (str(one).replace(os.sep, "/").casefold().split("/") for one in (path, root))
     start = len(os.path.commonprefix([names, above]))
     return any(
