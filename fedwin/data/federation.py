@@ -10,7 +10,7 @@ from typing import Any
 import pandas as pd
 
 from fedwin import plugins
-from fedwin.configs.data_schema import MOST_SYNTHETIC_SITES, TEST_SITE, DataConfig
+from fedwin.configs.data_schema import MOST_SYNTHETIC_SITES, OWN_STEPS, TEST_SITE, DataConfig
 from fedwin.data.bags import site_in_bags
 from fedwin.data.cleaning import cleaned, fields_of, read_names
 from fedwin.data.labels import in_order, keys_at, name_key, own_keys, site_key
@@ -27,7 +27,7 @@ from fedwin.words import counted
 
 _MANIFESTS = ("manifest.csv", "manifest.tsv", "manifest.xlsx")
 _ANY_SITES = {"manifest", "labels", "metadata", "data", "images", "train", "val", "test"}  # files' names
-_AFTER_LISTING = {"mask_values", "snap_masks", "mask_orientation", "skip_bad", "window", "bit_depth"}
+_AFTER_LISTING = {"mask_values", "snap_masks", "mask_orientation", "skip_bad", *OWN_STEPS}
 
 DEALT = "data.partition="  # how the note on dealt sites starts
 
