@@ -85,8 +85,8 @@ def _drop_excluded(listing: Listing, data: DataConfig) -> None:
         near = (f for f in files if fnmatch(f"/{f.removeprefix(above)}/".casefold(), wide))
         if kept := [file for file in near if not is_excluded(file, data.exclude, root)]:
             listing.doubts.append(
-                f"a * in data.exclude stays within one name, so {pattern} does not leave out {some(kept, 2)}. "
-                "If it should, name the folder, or write */ for each level."
+                f"a * stays within one name, so {pattern} does not leave out {some(kept, 2)}. "
+                "If it should, name the folder in data.exclude, or write */ for each level."
             )
 
 

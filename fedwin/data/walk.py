@@ -229,7 +229,7 @@ def is_excluded(path: str, patterns: Iterable[str], root: Path | str = "") -> bo
     """
     path = re.split(f"{CHANNEL_MARK}(?=/)", path)[-1]  # each sequence's path repeats the root
     names, above = (str(one).replace(os.sep, "/").casefold().split("/") for one in (path, root))
-    start = len(os.path.commonprefix([names, above]))
+    start = len(os.path.commonprefix([names, above]))  # noqa: RUF071  (of names)
     return any(
         all(map(fnmatchcase, names[end - len(parts) : end], parts))
         for parts in (pattern.strip("/").casefold().split("/") for pattern in patterns)

@@ -362,7 +362,7 @@ def _cases(images: list[Path], masks: list[Path]) -> dict[Path, tuple[str, ...]]
     Such a name, but for its numbers, lies above both images and masks, or its folder is beside one that does.
     """
     sides = [{file.parent for file in files} for files in (images, masks)]
-    start = len(os.path.commonprefix([folder.parts for folder in chain(*sides)]))
+    start = len(os.path.commonprefix([folder.parts for folder in chain(*sides)]))  # noqa: RUF071  (of names)
     steps = {  # each name, without its numbers, and where it lies
         folder: [
             (name_key(name), re.sub(r"\d+", "0", name_key(name)), (folder.parts[:depth], len(folder.parts)))
