@@ -180,6 +180,13 @@ class Census:
 
     def _compare_names(self, naming: Naming) -> dict[str, SiteFacts]:
         """Have the sites compare their names in secret. Only one whose names are all shared tells them."""
+        if len(naming.keys) == 1 and self.config.data.label_kind == "grades":  # the others told their grades
+            raise UserError(
+                f"{CANNOT_START}: {', '.join(naming.keys)} has labels that are not grades, which are a few "
+                "small numbers. Restart its node with a key that translates them or leaves them out, as in "
+                "data.label_map={ungradable:null}, and resume. If they are grades, list all the grades from "
+                "the lowest in data.classes, in a new run."
+            )
         if len(naming.keys) == 1:
             raise UserError(
                 f"{CANNOT_START}: only {', '.join(naming.keys)} trains, and a class name that no other site "

@@ -104,6 +104,7 @@ def test_a_name_at_one_node_stays_there_and_its_label_map_lets_the_run_resume(tm
         ([], {"a": TWO, "b": PATIENTS}, "classes of a, b disagree"),
         ([], {"a": TWO, "b": f"{TWO} MRN001", "c": TWO}, "classes of b disagree"),
         ([], {"b": PATIENTS}, r"only b trains.*data\.classes"),
+        (["task=ordinal"], {"a": "0 1", "b": "0 1 MRN001", "c": "0 1"}, "b has labels that are not grades"),
         (["data.classes=[glaucoma,normal]"], {"a": TWO, "b": f"{TWO} MRN001"}, r"b: its classes are not"),
         (["data.classes=[glaucoma,normal,cyst]"], {"b": TWO}, "cyst, of which no site"),
         (["data.positive_class=glaucoma"], {"a": THREE, "b": THREE}, "needs two classes"),
