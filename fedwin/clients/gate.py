@@ -21,7 +21,7 @@ from fedwin.clients.learner import keep_freed_memory
 from fedwin.clients.masking import SecureSum
 from fedwin.clients.policy import POLICY, read_policy
 from fedwin.clients.setup import Setup
-from fedwin.clients.sources import Opener, open_sources
+from fedwin.clients.sources import Opener, forget_sites, open_sources
 from fedwin.devices import OutOfMemory, short_of_memory
 from fedwin.errors import UserError
 from fedwin.federation import protocol
@@ -57,6 +57,8 @@ def respond(message: Message, context: Context, opener: Opener = open_sources) -
             client = Client(kind, packet, setup, store, policy, partial(dp.open_with_split, opener))
         except (ProtocolError, UserError) as error:
             raise Refusal("settings", str(error)) from error
+        if kind == protocol.DESCRIBE and not (request.naming or setup.simulated):
+            forget_sites()  # a run that could not start begins again here, perhaps with mended data
         return Message(_reply(client, context), reply_to=message)
     except Exception as error:
         return decline(message, context, error, request)
@@ -119,6 +121,9 @@ def decline(message: Message, context: Context, cause: Exception, request: Reque
     with contextlib.suppress(Exception):
         simulated = Setup.of(context).simulated is not None
     error = _error(cause, simulated)
+    # The hospital may mend its data before a resume. One that trains goes on with the images that it has.
+    if not simulated and request and (request.unseen or error.reason == "changed_data"):
+        forget_sites()
     expected = isinstance(cause, UserError | ProtocolError)
     details = f"{cause}\n" if expected else "".join(traceback.format_exception(cause))
     with contextlib.suppress(Exception):

@@ -96,6 +96,11 @@ def load_source(site: Site, data: DataConfig, seed: int) -> Source:
     return Source(site, images, *split_site(site, val_fraction=data.val_fraction, seed=seed))
 
 
+def forget_sites() -> None:
+    """Have the next request read the disk afresh, though it is of the same run."""
+    vars(_thread).pop("sites", None)
+
+
 def open_sources(setup: Setup, plan: Plan, run: str, load: Loader) -> list[Source]:
     """Open the client's sites. Each run reads the disk afresh, and a worker's simulated sites share that."""
     keys, seed, simulated = plan.site_data(setup.data), plan.seed, setup.simulated

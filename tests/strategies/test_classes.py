@@ -119,6 +119,30 @@ def test_a_run_stops_before_it_trains_and_no_patient_is_named(tmp_path, keys, si
     assert {one["kind"] for one in nodes.sent("b")} == {protocol.DESCRIBE}
 
 
+@pytest.mark.parametrize(
+    ("keys", "names", "cause"),
+    [
+        (["data.classes=[glaucoma,normal]"], RENAMED, "its classes are not the run's"),
+        (["task=ordinal"], "0 healthy", "labels that are not grades"),  # which the server finds
+    ],
+)
+def test_a_node_that_mends_its_folders_needs_no_restart(tmp_path, keys, names, cause):
+    nodes = Nodes(tmp_path, *keys, a=names)
+    with pytest.raises(UserError, match=cause):
+        nodes.run()
+    (tmp_path / "data/a/healthy").rename(tmp_path / "data/a" / ("normal" if names == RENAMED else "1"))
+    assert "healthy" not in nodes.run()["classes"]
+
+
+def test_an_unseen_node_that_mends_its_folders_is_scored_on_resume(tmp_path):
+    nodes = Nodes(tmp_path, "data.classes=[glaucoma,normal]", unseen="b", a=TWO, b=RENAMED)
+    assert nodes.run()["sites"]["b"]["score"] is None
+    with pytest.raises(UserError, match="No score came from b"):
+        nodes.run()
+    (tmp_path / "data/b/healthy").rename(tmp_path / "data/b/normal")
+    assert nodes.run()["sites"]["b"]["score"] is not None
+
+
 def test_two_spellings_at_two_nodes_each_stop_the_run(tmp_path):
     nodes = Nodes(tmp_path, a=TWO, b=TWO, c=RENAMED, d=RENAMED)
     with pytest.raises(UserError, match=r"healthy at c, d may be another name.*data\.classes"):
