@@ -33,6 +33,8 @@ _FAILURES = {
     Failure.MALFORMED: "its reply cannot be read",
 }
 _REFUSALS = {  # those that no key of a policy decides
+    "settings": "it cannot use the run's settings; its own console says why",
+    "changed_data": "its images, labels or data keys are not those with which it began the run",
     "classes": "its classes are not the run's; its own console shows the data.label_map that joins them",
     "masking": "it cannot go on with this secure sum",
     "repeated_round": "it has helped to unmask another sum of this round",

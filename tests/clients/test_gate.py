@@ -1,9 +1,10 @@
 """What the gate admits, and what it says when the site cannot answer."""
 
 import json
+from typing import get_args
 
 import pytest
-from flwr.app import Context, RecordDict
+from flwr.app import Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from support import local_message
 
@@ -15,8 +16,12 @@ from fedwin.clients.setup import Setup
 from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
-from fedwin.federation.protocol import DESCRIBE, Failure, Request, encode
+from fedwin.federation.protocol import DESCRIBE, DataReport, Failure, Request, Rule, encode
 from fedwin.flower import Hospital, add_hospital
+from fedwin.runtime import grid
+from fedwin.runtime.grid import SimulationGrid
+from fedwin.runtime.pool import Pool, Worker
+from fedwin.strategies.exchange import Exchange
 
 
 def error_of(app, node_config):
@@ -38,6 +43,15 @@ def test_no_text_leaves_a_site_whose_folder_is_unusable(tmp_path, caplog):
         assert error_of(app, node_config) == (Failure.FAILED, "see the site's log")
         assert "patient-0042" in caplog.text
     assert error_of(client_app, {"name": "a"}) == (Failure.FAILED, "see the site's log")
+
+
+def test_the_server_blames_a_policy_only_for_one_of_its_keys(monkeypatch):
+    exchange = Exchange(SimulationGrid([Setup("a")], Pool([Worker("cpu")])), "0" * 16, None)
+    for rule in get_args(Rule):
+        error = Error(Failure.REFUSED, rule)
+        monkeypatch.setattr(grid, "client_app", lambda asked, _, error=error: Message(error, reply_to=asked))
+        (reason,) = exchange.ask(DESCRIBE, 0, {"a": {}}, DataReport).reasons()
+        assert reason.endswith(f"({rule})") and ("its policy refuses" in reason) == hasattr(Policy(), rule)
 
 
 def test_an_error_is_audited_though_the_log_cannot_be_written(tmp_path):
