@@ -46,8 +46,7 @@ class Client:
     ) -> None:
         self.kind, self.request = kind, packet.header
         self.sent_weights, self.sent_banks, self.terms = packet.weights, packet.statistics, packet.terms
-        self.setup = replace(setup, min_images=policy.min_images)
-        self.store, self.policy, self._opener = store, policy, opener
+        self.setup, self.store, self.policy, self._opener = setup, store, policy, opener
         self.role = "unseen" if self.request.unseen else "train"
         self._settings = self.request.plan, setup.targets  # all that the plan is made from
         self.plan = latest("plan", self._settings, self._read_plan)
@@ -117,7 +116,7 @@ class Client:
 
     def sample(self, source: Source) -> np.ndarray:
         """Return the training images that calibration and summaries read: the same in every round."""
-        count = max(self.plan.train.summary_images, self.setup.min_images)
+        count = max(self.plan.train.summary_images, self.policy.min_images)
         rng = np.random.default_rng(derive_seed(self.plan.seed, source.name, "summary"))
         return rng.permutation(source.train)[:count]
 

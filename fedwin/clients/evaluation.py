@@ -33,7 +33,7 @@ SECRET = "resampling.key"  # in the site's folder
 
 def validate(ins: Client) -> Packet[Evaluation]:
     """Each site's headline score and loss, in both views."""
-    task, least, sites = ins.learner.task, ins.setup.min_images, {}
+    task, least, sites = ins.learner.task, ins.policy.min_images, {}
     for source, rows, views in _outputs(ins, thorough=False):
         targets = source.targets(task)[rows]
         found = {view: task.score(outputs, targets, min_images=least) for view, outputs in views.items()}
@@ -43,7 +43,7 @@ def validate(ins: Client) -> Packet[Evaluation]:
 
 def tune(ins: Client) -> Packet[Evaluation]:
     """Curves over candidate decisions, from each site that has enough images."""
-    task, least, sites = ins.learner.task, ins.setup.min_images, {}
+    task, least, sites = ins.learner.task, ins.policy.min_images, {}
     ins.learner.load(ins.weights)
     for source, rows in _turns(ins):
         logits = _logits(ins, source, rows, unseen=True, thorough=False)
@@ -67,7 +67,7 @@ def score(ins: Client) -> Packet[Evaluation]:
             view: task.table(outputs, targets, decision, columns if view == own_view else {})
             for view, outputs in views.items()
         }
-        found = {view: scores.score(tables[view], task.metric, ins.setup.min_images) for view in tables}
+        found = {view: scores.score(tables[view], task.metric, ins.policy.min_images) for view in tables}
         sites[source.name] = SiteEvaluation(
             site=found.get("site"),
             unseen=found["unseen"],
@@ -84,7 +84,7 @@ def _evidence(ins: Client, source: Source, table: scores.ScoreTable) -> Evidence
     return evidence_of(
         table,
         ins.learner.task.metric,
-        least=ins.setup.min_images,
+        least=ins.policy.min_images,
         secret=_secret(ins).hex(),
         pairing=pairing_of(ins, source.fingerprint),
         columns=[column for column in ins.request.group_by if column in ins.policy.group_by],
@@ -160,8 +160,8 @@ def _own_weights(ins: Client) -> dict[str, dict[str, float]]:
     learner, weights = ins.learner, {}
     learner.load(ins.weights)
     for source, rows in _turns(ins):
-        if source.name in ins.banks and len(rows) >= ins.setup.min_images:
-            count = max(ins.plan.train.summary_images, ins.setup.min_images)
+        if source.name in ins.banks and len(rows) >= ins.policy.min_images:
+            count = max(ins.plan.train.summary_images, ins.policy.min_images)
             sample = rows[:: max(len(rows) // count, 1)]
             batches, totals = ins.batches(source, sample), dict[str, float]()
             model = learner.method.unseen_view(learner.model, batches)

@@ -48,7 +48,7 @@ def describe(client: Client) -> Packet[DataReport]:
             train_images=len(source.train),
             validation_images=len(source.validation),
             synthetic=source.site.synthetic,
-            label_scale=scale_at(source.site, source.train, client.setup.min_images) if tells_scale else None,
+            label_scale=scale_at(source.site, source.train, client.policy.min_images) if tells_scale else None,
         )
         for source in client.sources
     }
@@ -131,7 +131,7 @@ def train(client: Client, loop: Callable[[Client, int], float] = _seeded_loop) -
     _save_state(client, extras.memory)
     update = Update(
         nonce=request.nonce,
-        train_loss=loss if client.train_images >= client.setup.min_images and math.isfinite(loss) else None,
+        train_loss=loss if client.train_images >= client.policy.min_images and math.isfinite(loss) else None,
         validation_loss=extras.validation_loss,
     )
     weights = {
@@ -152,7 +152,7 @@ def _summaries(client: Client) -> Tensors:
     """Return each site's summary, in the site view, of at least `min_images` unaugmented training images."""
     learner, summaries = client.learner, {}
     for domain, source in enumerate(client.sources):
-        if learner.widths and len(source.train) >= client.setup.min_images:
+        if learner.widths and len(source.train) >= client.policy.min_images:
             learner.turn_to(domain)
             layers = learner.method.summary(learner.model, client.batches(source, client.sample(source)))
             summaries[source.name] = joined_summary(learner.model, layers, client.plan.method.bank)
@@ -161,14 +161,14 @@ def _summaries(client: Client) -> Tensors:
 
 def _validation_loss(client: Client) -> float | None:
     source, learner = client.sources[0], client.learner
-    if len(client.sources) > 1 or len(source.validation) < client.setup.min_images:
+    if len(client.sources) > 1 or len(source.validation) < client.policy.min_images:
         return None
     targets = source.targets(learner.task)[source.validation]
     collect = partial(learner.task.collect, targets=targets, thorough=False)
     logits = logits_of(
         learner.method.site_view(learner.model), client.batches(source, source.validation)(), collect
     )
-    if not np.isfinite(logits).all() or learner.task.known(targets).sum() < client.setup.min_images:
+    if not np.isfinite(logits).all() or learner.task.known(targets).sum() < client.policy.min_images:
         return None
     return learner.task.mean_loss(logits, targets)
 

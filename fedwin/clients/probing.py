@@ -155,7 +155,7 @@ def _scored(
     client: Client, source: Source, rows: np.ndarray, candidates: Candidates, left_out: bool
 ) -> Episode:
     """Score each probe or, once the request has their shares, all together and with their losses."""
-    least = client.setup.min_images
+    least = client.policy.min_images
     if len(rows) < least:
         return Episode(len(rows), left_out)
     task, shares = client.learner.task, torch.tensor(client.request.shares).double()

@@ -32,7 +32,6 @@ class Setup:
     simulated: Simulated | None = None
     device: str = "auto"
     threads: int = 1
-    min_images: int = 10  # each instruction takes it from the site's policy
     targets: dict[str, str] = field(default_factory=dict)  # plug-ins by import path
     dry_run: bool = False  # there is no server to hand over the probes' frozen weights
 

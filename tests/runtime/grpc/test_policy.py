@@ -1,5 +1,6 @@
 """A site's gate, asked directly as a server would ask it."""
 
+import copy
 import dataclasses
 import json
 
@@ -166,8 +167,9 @@ def test_the_limit_on_rounds_counts_repeats_and_other_runs(site):
 def test_the_exit_holds_min_images_whatever_the_handler_does(site, monkeypatch):
     def careless(handler):
         def handle(ins):
-            ins.setup = dataclasses.replace(ins.setup, min_images=1)
-            return handler(ins)
+            lax = copy.copy(ins)
+            lax.policy = dataclasses.replace(ins.policy, min_images=1)
+            return handler(lax)
 
         return handle
 
