@@ -12,12 +12,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 
 import safetensors.torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    ValidationError,
-)
+from pydantic import Field, ValidationError
 from safetensors import SafetensorError
 
 from fedwin import __version__
@@ -25,7 +20,7 @@ from fedwin.configs.plan import LabelScale
 from fedwin.federation.accounting import Spent, Unit
 from fedwin.federation.aggregators import Terms
 from fedwin.federation.concerns import SENTENCES, Concern
-from fedwin.federation.secure.messages import Hex, Key, Masking, Offer
+from fedwin.federation.secure.messages import Hex, Key, Masking, Offer, Payload
 from fedwin.federation.tensors import Tensors, prefixed, under
 from fedwin.probes.episodes import Episode
 from fedwin.tasks import Decision, Scores, Tuning
@@ -134,10 +129,6 @@ class Failure(IntEnum):
 
 class ProtocolError(ValueError):
     """A message is not what its kind requires."""
-
-
-class Payload(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
 class Header(Payload):

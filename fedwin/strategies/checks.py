@@ -27,10 +27,14 @@ DIVERGED_LOSS = 100.0  # guessing among 10,000 classes gives a cross-entropy of 
 LARGEST_SHARE = 0.99
 
 
+def version_problem(version: str) -> str | None:
+    return None if compatible(version) else f"it runs fedwin {version!r}, and the server {__version__}"
+
+
 def description_problem(description: DataReport, sites: list[str] | None) -> str | None:
     """What is wrong with a client's report of these `sites`. Without them, it may describe any one."""
-    if not compatible(description.version):
-        return f"it runs fedwin {description.version!r}, and the server {__version__}"
+    if problem := version_problem(description.version):
+        return problem
     if sites is None:
         return None if len(description.sites) == 1 else "it does not describe one site"
     return None if sorted(description.sites) == sorted(sites) else "it describes another site"

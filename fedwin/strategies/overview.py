@@ -1,12 +1,12 @@
 """Asking real sites, before any run, for an overview of their data, and whether they accept a study."""
 
-from fedwin import __version__
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import DataKeys, PrivacyConfig
 from fedwin.federation import protocol
-from fedwin.federation.protocol import Naming, Overview, Packet, SiteOverview, Study, compatible
+from fedwin.federation.protocol import Naming, Overview, SiteOverview, Study
 from fedwin.federation.secure.names import proofs_for
 from fedwin.store.run_folder import Roster
+from fedwin.strategies.checks import version_problem
 from fedwin.strategies.exchange import Exchange, Rejection
 
 
@@ -27,7 +27,9 @@ def ask_overviews(
             site: {"plan": plan, "naming": naming, "study": (studies or {}).get(site)}
             for site, naming in namings.items()
         }
-        found = exchange.ask(protocol.OVERVIEW, 0, asked, Overview, _problem)
+        found = exchange.ask(
+            protocol.OVERVIEW, 0, asked, Overview, lambda _, reply: version_problem(reply.header.version)
+        )
         rejected.update(found.rejected)
         replies = {name: reply.header for name, reply in found.accepted.items()}
         sites.update({name: reply.site for name, reply in replies.items() if reply.site})
@@ -40,8 +42,3 @@ def ask_overviews(
     ask({name: naming.model_copy(update={"proofs": proofs[name]}) for name in tags})
     silent = dict.fromkeys(roster.clients.keys() - sites.keys(), Rejection("it sent no overview"))
     return dict(sorted(sites.items())), dict(sorted((silent | rejected).items()))
-
-
-def _problem(client: str, reply: Packet[Overview]) -> str | None:
-    version = reply.header.version
-    return None if compatible(version) else f"it runs fedwin {version!r}, and the server {__version__}"

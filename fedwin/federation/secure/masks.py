@@ -2,8 +2,6 @@
 
 Secrets are split by Shamir's scheme over a prime field. Flower's own finds the Lagrange weights anew for
 each secret, which makes a round cubic in the sites.
-
-Flower's own finds the Lagrange weights anew for each secret, which makes a round cubic in the sites.
 """
 
 import functools

@@ -13,11 +13,11 @@ Hex = Annotated[str, Field(pattern=r"^([0-9a-f]{2})*$", max_length=512)]
 Sites = Annotated[int, Field(ge=FEWEST_SITES, le=MOST_SITES)]
 
 
-class Part(BaseModel):
+class Payload(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
 
 
-class Rules(Part):
+class Rules(Payload):
     """Of one attempt. Shares follow from signed counts and from these, which must be the plan's."""
 
     attempt: Key
@@ -27,7 +27,7 @@ class Rules(Part):
     subject: Literal["round", "probes"] = "round"  # what is summed: the round's terms, or the probes' sums
 
 
-class Offer(Part):
+class Offer(Payload):
     """A site's entry into one attempt."""
 
     name: str = Field(max_length=1000)
@@ -39,7 +39,7 @@ class Offer(Part):
     signature: Hex = ""
 
 
-class Masking(Part):
+class Masking(Payload):
     """The part of a request that belongs to secure aggregation. Each step fills the fields that it needs."""
 
     rules: Rules
