@@ -1,6 +1,7 @@
-"""What a hospital does for each kind of request. A new kind needs only a function here, in `HANDLERS`.
+"""What a hospital does for each kind of request. The gate decides what of a handler's reply may leave.
 
-The gate decides what of a handler's reply may leave.
+A new kind needs a function here, in `HANDLERS`, its name in `protocol.ALL_KINDS`, and words in
+`plain_words.py`.
 """
 
 import math

@@ -2,13 +2,13 @@
 
 Added over sites, the exact sums are those of the pooled images.
 
-The release is four Gaussian mechanisms on one probe, whose features have length 1: the counts; the sum,
-which gives the site's centre; then, of the features less that centre and scaled to length 1 again, the sums
-by group and the second moment. With shares of 1 / noise^2 that add up to one, they cost what one Gaussian
-mechanism of that noise does (Gaussian differential privacy: Dong, Roth and Su, 2022).
+With differential privacy, the release is four Gaussian mechanisms on one probe, whose features have length 1:
+the counts; the sum, which gives the site's centre; then, of the features less that centre and scaled to
+length 1 again, the sums by group and the second moment. With shares of 1 / noise^2 that add up to one, they
+cost what one Gaussian mechanism of that noise does (Gaussian differential privacy: Dong, Roth and Su, 2022).
 
-The weights of a patient's images add up to one, so the patient moves no sum further than one image could.
-A label that is a number counts as no further out than the ends of `data.label_range`.
+In that release the weights of a patient's images add up to one, so the patient moves no sum further than one
+image could. A label that is a number counts as no further out than the ends of `data.label_range`.
 """
 
 import math
