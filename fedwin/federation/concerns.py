@@ -18,3 +18,8 @@ SENTENCES: dict[Concern, str] = {
     "partial_probes": "The probes lack a hospital's sums, or had no images from which to learn a class.",
     "shared_data": "Some hospitals of the run share images or patient ids, so scores may be too high.",
 }
+
+# The words by which a run's summary knows the server's notes. Stored runs hold them, so they cannot change.
+DIVERGED, NOT_FINITE, BAD_UPDATE = "has diverged", "holds NaN or infinity", "its update is not finite"
+SKIPPED, WITHOUT = "leaves the model as it is:", "goes on without"
+NO_PROBES, THE_PROBES = "The model has no probes", "The probes"  # these two begin a note

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from torch import Tensor
 
 from fedwin.errors import UserError
+from fedwin.federation.concerns import NOT_FINITE
 from fedwin.files import check_format
 from fedwin.words import counted
 
@@ -70,7 +71,7 @@ def mismatch(found: Tensors, expected: Tensors) -> str | None:
         if found[name].dtype != tensor.dtype:
             return f"{name} has the type {found[name].dtype}, not {tensor.dtype}"
         if not found[name].isfinite().all():
-            return f"{name} holds NaN or infinity"
+            return f"{name} {NOT_FINITE}"
         if name.endswith("running_var") and (found[name] < 0).any():
             return f"{name} holds a negative variance"
     return None

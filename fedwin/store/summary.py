@@ -12,7 +12,17 @@ from fedwin.configs.schema import columns_of
 from fedwin.data.checks import ACROSS_SITES, OF_HELD_OUT, SHARED_PATIENTS
 from fedwin.data.listing import some
 from fedwin.errors import os_errors
-from fedwin.federation.concerns import SENTENCES, Concern
+from fedwin.federation.concerns import (
+    BAD_UPDATE,
+    DIVERGED,
+    NO_PROBES,
+    NOT_FINITE,
+    SENTENCES,
+    SKIPPED,
+    THE_PROBES,
+    WITHOUT,
+    Concern,
+)
 from fedwin.files import csv_text, open_regular, write_atomically, write_json
 from fedwin.store.bundle.files import record_run
 from fedwin.store.bundle.metadata import ProbesRecord
@@ -24,7 +34,6 @@ from fedwin.tasks.metrics import mean
 from fedwin.words import counted
 
 NO_OVERLAP = 0.01  # a Dice below this is that of masks that hold nothing but background
-DIVERGENCE = ("has diverged", "holds NaN or infinity", "its update is not finite")  # in the server's notes
 
 NO_REPLY = "no reply"  # a stored `reason`: such a site can still be scored later
 
@@ -57,12 +66,12 @@ def _concerns(summary: dict[str, Any], folder: RunFolder | None) -> Iterator[tup
         yield "idle_site", f"The network learnt nothing from {names}, which trained in none of its rounds."
     for name, missed in absences(summary).items():
         yield None, f"{name} failed or was absent in: {some(missed, 5)}."
-    if skipped := sum(" leaves the model as it is: " in note for note in summary["notes"]):
+    if skipped := sum(SKIPPED in note for note in summary["notes"]):
         yield "skipped_round", f"{counted(skipped, 'round')} left the model as it was."
     for note in summary["notes"]:
-        if note.startswith("The model has no probes"):
+        if note.startswith(NO_PROBES):
             yield "no_probes", note
-        elif note.startswith("The probes "):
+        elif note.startswith(THE_PROBES):
             yield "partial_probes", note
     for note in data_notes:
         if note.startswith(ACROSS_SITES):
@@ -72,14 +81,14 @@ def _concerns(summary: dict[str, Any], folder: RunFolder | None) -> Iterator[tup
 
 def diverged(summary: dict[str, Any]) -> bool:
     """Whether the server noted that a loss exploded, or that an update was not finite."""
-    return any(sign in note for note in summary["notes"] for sign in DIVERGENCE)
+    return any(sign in note for note in summary["notes"] for sign in (DIVERGED, NOT_FINITE, BAD_UPDATE))
 
 
 def absences(summary: dict[str, Any]) -> dict[str, list[str]]:
     """For each site that the run went on without, the rounds and the other steps in which it did."""
     missed: dict[str, dict[str, None]] = {}
     for note in summary["notes"]:
-        when, _, rest = note.partition(" goes on without ")
+        when, _, rest = note.partition(f" {WITHOUT} ")
         for name in (name for name in summary["sites"] if rest.startswith(f"{name}: ")):
             missed.setdefault(name, {})[when.lower()] = None
     return {name: list(steps) for name, steps in missed.items()}

@@ -11,6 +11,7 @@ from fedwin import __version__
 from fedwin.configs.schema import RunConfig
 from fedwin.federation.aggregators import Terms, norm, update_norm
 from fedwin.federation.bank import ROW
+from fedwin.federation.concerns import DIVERGED, NOT_FINITE
 from fedwin.federation.protocol import DataReport, Evaluation, compatible
 from fedwin.federation.rounds import ServerRound
 from fedwin.federation.secure.messages import Breach
@@ -52,7 +53,7 @@ def summary_problem(summary: Tensor, shape: tuple[int, int]) -> str | None:
         return f"its summary is {summary.dtype} {list(summary.shape)}, not float32 {list(shape)}"
     variance = (summary[2] + summary[3] ** 2 / 2).exp() + summary[1] ** 2
     if not ((summary.abs() < LARGEST_STATISTIC).all() and (variance < LARGEST_STATISTIC).all()):
-        return "its summary holds NaN or infinity"
+        return f"its summary {NOT_FINITE}"
     return "its summary holds a negative deviation" if (summary[[1, 3]] < 0).any() else None
 
 
@@ -134,7 +135,7 @@ def divergence(number: int, losses: dict[str, float | None], history: list[Measu
     if (losses[worst] or 0) > DIVERGED_LOSS >= max(earlier, default=0):
         yield (
             f"In round {number} the loss at {worst} is {losses[worst]:.3g}: "
-            "training has diverged. Lower train.lr."
+            f"training {DIVERGED}. Lower train.lr."
         )
 
 

@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, Message
 from flwr.serverapp import Grid
 
 from fedwin.errors import UserError
+from fedwin.federation.concerns import BAD_UPDATE, WITHOUT
 from fedwin.federation.protocol import (
     Failure,
     H,
@@ -39,7 +40,7 @@ _REFUSALS = {  # those that no key of a policy decides
     "masking": "it cannot go on with this secure sum",
     "repeated_round": "it has helped to unmask another sum of this round",
     "episodes": "it has answered as many episodes as one run may ask for",
-    "update_range": "its update is not finite, or too large to be masked",
+    "update_range": f"{BAD_UPDATE}, or too large to be masked",
     "privacy_record": "its privacy.json is lost or rolled back, and it needs the latest copy",
     "already_paid": "it has paid for this from its privacy budget, and cannot give that reply again",
     "private_images": "its images have trained with differential privacy, and this run would expose them, "
@@ -105,7 +106,7 @@ class Replies(Generic[H]):
 
     def note_rejected(self, when: str, server: ServerRound) -> None:
         for reason in self.reasons():
-            server.note(f"{when} goes on without {reason}.")
+            server.note(f"{when} {WITHOUT} {reason}.")
 
 
 class Exchange:

@@ -15,6 +15,7 @@ from fedwin.errors import UserError
 from fedwin.federation import protocol, tensors
 from fedwin.federation.accounting import probe_noise
 from fedwin.federation.bank import contributors, total_of
+from fedwin.federation.concerns import THE_PROBES
 from fedwin.federation.protocol import Evaluation, Holding, Packet, pack
 from fedwin.federation.rounds import ServerRound
 from fedwin.federation.secure.layout import as_tensor
@@ -90,9 +91,9 @@ class Probing:
                 "A site sends none under min_images training images or with summaries: false in its policy"
             )
         if silent := sorted(self.images.keys() - set(summed)):
-            note(f"The probes are solved without {', '.join(silent)}, whose sums were not sent.")
+            note(f"{THE_PROBES} are solved without {', '.join(silent)}, whose sums were not sent.")
         if unknown := [name for name, known in zip(plan.classes, candidates.known, strict=True) if not known]:
-            note(f"The probes cannot tell {', '.join(unknown)}: the sums hold no images to learn it from.")
+            note(f"{THE_PROBES} cannot tell {', '.join(unknown)}: the sums hold no images to learn it from.")
 
         names = list(Readout.of(plan).widths)
         scores = mean_over([*self._episodes(total, summed, [], len(names)).values()], "scores")

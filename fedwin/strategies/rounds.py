@@ -16,6 +16,7 @@ from flwr.serverapp import Grid, ServerApp
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import ProbeConfig, RunConfig
 from fedwin.errors import UserError
+from fedwin.federation.concerns import WITHOUT
 from fedwin.probes.backbone import fetch_weights
 from fedwin.reports.live_page import Watch
 from fedwin.reports.tracking import Tracking, track_finished
@@ -179,7 +180,7 @@ def _score_late_sites(server: Server, folder: RunFolder, names: list[str]) -> li
     if not scored:
         return []
     sites = summary["sites"] | {name: summary["sites"].get(name, {}) | entries[name] for name in entries}
-    outdated = tuple(f"Scoring goes on without {name}: " for name in scored)
+    outdated = tuple(f"Scoring {WITHOUT} {name}: " for name in scored)
     notes = dict.fromkeys([*summary["notes"], *server.state.notes])
     for role in ("train", "unseen"):
         summary[f"{role}_mean"] = mean([site["score"] for site in sites.values() if site["role"] == role])

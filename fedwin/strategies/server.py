@@ -20,6 +20,7 @@ from fedwin.federation.accounting import spent_record
 from fedwin.federation.aggregators import Combination
 from fedwin.federation.bank import layer_widths, moments_shape, summary_shape
 from fedwin.federation.classes import run_classes, run_scale
+from fedwin.federation.concerns import NO_PROBES, SKIPPED
 from fedwin.federation.protocol import (
     Evaluation,
     Failure,
@@ -319,7 +320,7 @@ class Server(Strategy):
         except NoProbes as cause:
             if not plan.has_network:
                 raise UserError(f"There can be no probes: {cause}.") from cause
-            self.note(f"The model has no probes: {cause}.")
+            self.note(f"{NO_PROBES}: {cause}.")
             return Release(network)
         probes, record = fitted.probes.tensors(), fitted.record
         if plan.has_network:
@@ -437,7 +438,7 @@ class Server(Strategy):
         try:
             return headers, collector.combine(found.accepted, shares)
         except Breach as cause:
-            self.note(f"Round {server.number} leaves the model as it is: {cause}.")
+            self.note(f"Round {server.number} {SKIPPED} {cause}.")
             return headers, None
 
     def _send_best(self, kind: str, clients: list[str], probes: Tensors, **more: Any) -> list[Message]:
