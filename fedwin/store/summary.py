@@ -27,7 +27,7 @@ from fedwin.files import csv_text, open_regular, write_atomically, write_json
 from fedwin.store.bundle.files import record_run
 from fedwin.store.bundle.metadata import ProbesRecord
 from fedwin.store.checkpoint import Measurement, ServerState
-from fedwin.store.image_scores import scores_path
+from fedwin.store.image_scores import read_evidence, scores_path
 from fedwin.store.run_folder import FORMAT, RunFolder
 from fedwin.tasks import Decision, Scores, build_task
 from fedwin.tasks.metrics import mean
@@ -110,7 +110,9 @@ def _one_class_at(folder: RunFolder | None, summary: dict[str, Any], site: str) 
     if summary["metric"] == "dice":
         return entry["score"] < NO_OVERLAP
     if folder is None or not (path := scores_path(folder, site)).is_file():
-        return _is_guessing(entry["metrics"], len(summary["classes"]))
+        sent = read_evidence(folder, site) if folder else None
+        matrix = sent.counts.matrix if sent and not sent.counts.multilabel else []
+        return _is_guessing(entry, len(summary["classes"]), matrix)
     with (
         os_errors(f"Cannot read {path}"),
         io.TextIOWrapper(open_regular(path), "latin-1", newline="") as file,
@@ -120,15 +122,27 @@ def _one_class_at(folder: RunFolder | None, summary: dict[str, Any], site: str) 
         return all(answer == first for answer in answers)
 
 
-def _is_guessing(metrics: dict[str, float | None], classes: int) -> bool:
-    """Whether a site's aggregates are exactly those of one answer for all images."""
+def _is_guessing(entry: dict[str, Any], classes: int, matrix: list[list[int | None]]) -> bool:
+    """Whether a site's aggregates are exactly those of one answer for all images.
+
+    A site may lack classes. Without a row of its confusion `matrix`, it is taken to have them all.
+    """
+    metrics = entry["metrics"]
     by_finding = [value for name, value in metrics.items() if name.startswith("balanced_accuracy/")]
     if stated := [value for value in by_finding if value is not None]:
         return all(value == 0.5 for value in stated)
     recalls = [
         metrics[name] for name in metrics if name.startswith(("recall/", "sensitivity", "specificity"))
     ]
-    return metrics.get("balanced_accuracy") == 1 / classes and all(each in (0, 1, None) for each in recalls)
+    if (balanced := metrics.get("balanced_accuracy")) is None or not {*recalls} <= {0, 1, None}:
+        return False
+    answers = [*{said for row in matrix if any(row) for said, count in enumerate(row) if count != 0}]
+    if len(answers) != 1:
+        return not answers and balanced == 1 / classes
+    # Rows may be withheld, so the metrics must show that no image of another class was right.
+    right = round((metrics.get("accuracy") or 0) * entry["images"])
+    by_chance = [0, *(1 / present for present in range(2, classes + 1))]
+    return balanced in by_chance and matrix[answers[0]][answers[0]] in (right, None)
 
 
 def write_metrics(folder: RunFolder, state: ServerState) -> None:

@@ -2,13 +2,19 @@
 
 import shutil
 
+import numpy as np
 import pytest
 from support import tap, write_sites
 
 import fedwin
+from fedwin.analysis.evidence import evidence_of
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Packet
-from fedwin.store.summary import concerns, concerns_by_site
+from fedwin.store.image_scores import store_evidence
+from fedwin.store.run_folder import RunFolder
+from fedwin.store.summary import concerns, concerns_by_site, site_entry
+from fedwin.tasks import Decision
+from fedwin.tasks.classification import Classification
 
 
 def card_of(run):
@@ -72,3 +78,24 @@ def test_a_servers_aggregates_and_notes_show_the_concerns(notes, metrics, expect
     sites = {"a": {"role": "train", "score": 0.6, "metrics": metrics}}
     found = concerns({"metric": "auc", "classes": ["x", "y"], "sites": sites, "notes": notes})
     assert len(found) == len(expected) and all(map(str.__contains__, found, expected))
+
+
+@pytest.mark.parametrize(
+    ("counts", "said", "warned"),
+    [
+        ([20, 20, 20, 20], [1, 1, 1, 1], True),
+        ([20, 20, 20, 20], [4, 4, 4, 4], True),  # the class that it lacks
+        ([30, 20, 4, 3], [0, 0, 0, 0], True),  # all rows but the first are withheld
+        ([30, 20, 4, 3], [3, 3, 3, 3], True),
+        ([20, 20, 20, 20], [0, 2, 3, 1], False),  # its balanced accuracy is 0.25 too
+        ([30, 5, 5, 5], [0, 1, 0, 0], False),  # the one stated row has one answer
+    ],
+)
+def test_one_answer_is_found_at_a_real_site_that_lacks_a_class(tmp_path, counts, said, warned):
+    task, folder = Classification([*"vwxyz"]), RunFolder(tmp_path)
+    outputs, targets = np.eye(5)[np.repeat(said, counts)], np.repeat(range(4), counts)
+    table = task.table(outputs, targets, Decision(), {"patient": np.full(len(targets), "")})
+    store_evidence(folder, {"a": evidence_of(table, "auc", least=10, secret="s", pairing="0" * 32)})
+    sites = {"a": site_entry("unseen", task.score(outputs, targets, Decision(), min_images=10))}
+    found = concerns({"metric": "auc", "classes": task.classes, "sites": sites, "notes": []}, folder)
+    assert found == ["The model gives one answer for every image at a."] * warned
