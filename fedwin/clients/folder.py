@@ -231,6 +231,16 @@ class SiteFolder:
         return tensors.load(content, FORMAT, name)[1]
 
     def _write_round(self, folder: str, run: str, number: int, content: bytes, keep: Iterable[int]) -> None:
+        """Write a round's file, and delete the folder's others but those of the rounds to `keep`.
+
+        A site retains what either of the server's two checkpoints can ask of it. Each has a latest and a best
+        round, and for both names the site's last accepted round (`ServerState.needs`, and `retained` for the
+        earlier checkpoint). Every request lists those in `keep`, and any other round's files may go.
+
+        So an accepted round's files must stand alone. Its state is whole. Its rows hold the site's row of
+        whichever bank the server has after it: the round's own, or the one that the site was sent, which the
+        server keeps if too few summaries come. That holds even if the site added no row in the round.
+        """
         self.write(_round_file(folder, run, number), content)
         needed = {_round_file(folder, run, kept) for kept in (number, *keep)}
         for name in set(self.names(folder.format(run=run))) - needed:

@@ -176,22 +176,22 @@ class SecureSum:
         numbers = layout.encode(reply.weights, reply.terms, added, site.cohort.fraction([site.name]))
         start = start_digest(self.kind, masking.states, client.weights, client.sent_banks, client.terms)
         site.mask(numbers, start)
-        if added is not None:
-            self._keep_row(site.name, added[:ROW])
+        self._keep_rows(site.name, None if added is None else added[:ROW])
         counters = {name: int(reply.weights[name]) for name in layout.counters}
         header = MaskedUpdate(**dict(reply.header), start=start, counters=counters)
         return Packet(header, *as_tensors(numbers))
 
-    def _keep_row(self, site: str, row: Tensor) -> None:
-        """Store the site's row of the bank, to take it out of the sum that comes back.
+    def _keep_rows(self, site: str, row: Tensor | None) -> None:
+        """Store any row that the site adds to the bank, to take it out of the sum that comes back.
 
         A round may keep the bank that it was sent, so its file holds the site's row of that one too.
         """
         request, sent = self.request, self.client.sent_banks
-        rows = {request.round: row.clone()}
+        rows = {} if row is None else {request.round: row.clone()}
         if site in sent and (earlier := Bank(sent, "pooled").summed_in) is not None:
             rows = {earlier: self.store.bank_row(request.run, earlier)} | rows
-        self.store.save_bank_rows(request.run, request.round, rows, request.keep)
+        if rows:
+            self.store.save_bank_rows(request.run, request.round, rows, request.keep)
 
 
 def _statistic(site: Participant, reply: Packet[Update]) -> Tensor | None:

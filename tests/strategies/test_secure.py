@@ -32,6 +32,7 @@ from fedwin.strategies import secure as secure_sums
 from fedwin.strategies.collector import PlainCollector
 from fedwin.strategies.exchange import Exchange
 from fedwin.strategies.secure import SecureCollector
+from fedwin.strategies.selection import Selection
 from fedwin.workflows.dry_run import dry_run
 
 SECURE = "privacy.secure_aggregation=true"
@@ -174,6 +175,16 @@ def test_too_few_summaries_are_never_unmasked(simulate, tmp_path, monkeypatch):
     )
     assert {int(load_checkpoint(run.path).latest.summaries[site]) for site in (A, B, C)} == {0}
     assert any("keeps the last bank" in note for note in run.summary()["notes"])
+
+
+def test_a_selected_round_that_kept_the_last_bank_can_be_scored_much_later(simulate, tmp_path, monkeypatch):
+    cut(monkeypatch, [A], protocol.KEYS, number=2)
+    monkeypatch.setattr(Selection, "replaces", lambda _, latest, best: latest.round <= 2)
+    keys = "num_clients=4", "rounds=6", f"policies.{D}.summaries=false", "min_contributors=2"
+    summary = simulate(tmp_path, SECURE, *keys).summary()
+    assert summary["selected_round"] == 2
+    assert any(note.startswith("Round 2 keeps the last bank") for note in summary["notes"])
+    assert all(summary["sites"][site]["images"] for site in SITES)
 
 
 @pytest.fixture(scope="module")
