@@ -8,10 +8,12 @@ from support import tap, write_sites
 
 import fedwin
 from fedwin.analysis.evidence import evidence_of
+from fedwin.configs.compose import compose
+from fedwin.configs.schema import RunConfig
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Packet
 from fedwin.store.image_scores import store_evidence
-from fedwin.store.run_folder import RunFolder
+from fedwin.store.run_folder import Roster, RunFolder
 from fedwin.store.summary import concerns, concerns_by_site, site_entry
 from fedwin.tasks import Decision
 from fedwin.tasks.classification import Classification
@@ -93,6 +95,7 @@ def test_a_servers_aggregates_and_notes_show_the_concerns(notes, metrics, expect
 )
 def test_one_answer_is_found_at_a_real_site_that_lacks_a_class(tmp_path, counts, said, warned):
     task, folder = Classification([*"vwxyz"]), RunFolder(tmp_path)
+    folder.start(compose(RunConfig, []), Roster({"b": ["b"]}, ["a"], simulated=False))
     outputs, targets = np.eye(5)[np.repeat(said, counts)], np.repeat(range(4), counts)
     table = task.table(outputs, targets, Decision(), {"patient": np.full(len(targets), "")})
     store_evidence(folder, {"a": evidence_of(table, "auc", least=10, secret="s", pairing="0" * 32)})
