@@ -43,13 +43,14 @@ def describe(client: Client) -> Packet[DataReport]:
         source.site.require_learnable()
     instead = in_place_of_names(client, client.sources[0].site)
     tells_scale = client.policy.summaries and not client.plan.data.label_range
+    least = client.policy.min_images
     sites = {
         source.name: protocol.SiteFacts(
             classes=[] if instead else classes_at(source.site),
             train_images=len(source.train),
             validation_images=len(source.validation),
             synthetic=source.site.synthetic,
-            label_scale=scale_at(source.site, source.train, client.policy.min_images) if tells_scale else None,
+            label_scale=scale_at(source.site, source.train, least) if tells_scale else None,
         )
         for source in client.sources
     }

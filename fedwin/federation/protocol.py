@@ -148,7 +148,7 @@ class Naming(Payload):
     keys: dict[str, NamingKey]
     certificates: dict[str, str]
     proofs: list[Hex] | None = None
-    known: Classes = []  # the names that other sites have told, for the console of one that disagrees
+    known: Classes = Field(default=[])  # the names that others have told, for a disagreeing site's console
 
 
 class Delivery(Payload):
@@ -190,8 +190,8 @@ class Request(Header):
     naming: Naming | None = None
     delivery: Delivery | None = None
     room: int = Field(default=0, ge=0)  # bytes that the reply needs beyond the usual, for the transport
-    summed: list[str] = []  # for an episode: the sites whose sums are in the total
-    shares: list[float] = []  # for an episode: the probes' weights, once they are known
+    summed: list[str] = Field(default=[])  # for an episode: the sites whose sums are in the total
+    shares: list[float] = Field(default=[])  # for an episode: the probes' weights, once they are known
     evidence: bool = False  # with SCORE: the server cannot read the site's per-image scores
     group_by: list[Name] = Field(default=[], max_length=MOST_COLUMNS)  # for that evidence
     study: Study | None = None  # with OVERVIEW: the site refuses unless it would see all of it through
@@ -210,7 +210,7 @@ class DataReport(Header):
     version: str = Field(max_length=64)
     sites: dict[str, SiteFacts]
     key: NamingKey | None = None  # this and then `tags` come in place of the class names
-    tags: dict[str, list[Hex]] = {}
+    tags: dict[str, list[Hex]] = Field(default={})
 
 
 class SiteOverview(Payload):
@@ -228,7 +228,7 @@ class Overview(Header):
     version: str = Field(max_length=64)
     site: SiteOverview | None = None
     key: NamingKey | None = None  # this and then `tags` come before it, as in a `DataReport`
-    tags: dict[str, list[Hex]] = {}
+    tags: dict[str, list[Hex]] = Field(default={})
 
 
 class Update(Header):
@@ -263,7 +263,7 @@ class SiteEvaluation(Payload):
     unseen: Scores | None = None
     tuning: Tuning | None = None
     unknown_images: Count = 0  # of a class that no training site has: not scored
-    own_weight: dict[str, float] = {}  # DCN's w by layer, averaged over images and channels
+    own_weight: dict[str, float] = Field(default={})  # DCN's w by layer, averaged over images and channels
     spent: Spent | None = None  # of a private run, at a training site
     episode: Episode | None = None
     evidence: Evidence | None = None  # of the site's own view
