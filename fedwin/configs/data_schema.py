@@ -346,7 +346,7 @@ class DataConfig(Keys):
     pattern: str | None = None
     """Takes the patient or the label from a file's name: `{patient}_{label}_*`."""
     exclude: list[str] = field(default_factory=list)
-    """Files and folders to leave out, below the data's own folder. `*` and `?` stay within one name."""
+    """Files and folders to leave out, below the data's own folder, with `*` and `?`."""
     mask_folder: str | None = None
     """Which of several folders holds the masks."""
     mask_orientation: Literal["shown", "stored"] | None = None

@@ -72,7 +72,7 @@ def read_names(listing: Listing, data: DataConfig, site: str = "") -> None:
 
 
 def _drop_excluded(listing: Listing, data: DataConfig) -> None:
-    """Drop the rows, and name the files that stay only because a `*` does not reach across folders."""
+    """Drop the rows, and name the files that stay only because a pattern is one name."""
     root = absolute((listing.origin and data.image_root) or data.path or "")
     excluded = listing.table["path"].map(lambda path: is_excluded(path, data.exclude, root)).astype(bool)
     if excluded.any():
@@ -81,8 +81,8 @@ def _drop_excluded(listing: Listing, data: DataConfig) -> None:
     masks = SEPARATOR.join(listing.table.get("mask", [])).split(SEPARATOR)
     files = [*listing.table["path"], *filter(None, masks)]
     for pattern in (pattern.strip("/") for pattern in data.exclude if "*" in pattern):
-        wide, above = f"*/{pattern}/*".casefold(), "" if "/" in pattern else str(root)
-        near = (f for f in files if fnmatch(f"/{f.removeprefix(above)}/".casefold(), wide))
+        wide = f"*/{pattern}/*".casefold()
+        near = (f for f in files if fnmatch(f"/{f.removeprefix(str(root))}/".casefold(), wide))
         if kept := [file for file in near if not is_excluded(file, data.exclude, root)]:
             listing.doubts.append(
                 f"a * stays within one name, so {pattern} does not leave out {some(kept, 2)}. "

@@ -225,15 +225,15 @@ def holds_only(kind: re.Pattern[str], folder: str) -> bool:
 def is_excluded(path: str, patterns: Iterable[str], root: Path | str = "") -> bool:
     """A pattern of `data.exclude` matches the end of a path, or of a folder in it that lies below `root`.
 
-    A `*` stays within one name.
+    A pattern without a `/` is one name. In any other, a `*` may reach across folders.
     """
     path = re.split(f"{CHANNEL_MARK}(?=/)", path)[-1]  # each sequence's path repeats the root
     names, above = (str(one).replace(os.sep, "/").casefold().split("/") for one in (path, root))
     start = len(os.path.commonprefix([names, above]))  # noqa: RUF071  (of names)
     return any(
-        all(map(fnmatchcase, names[end - len(parts) : end], parts))
-        for parts in (pattern.strip("/").casefold().split("/") for pattern in patterns)
-        for end in range(max(start + 1, len(parts)), len(names) + 1)
+        fnmatchcase("/" + ("/".join(names[: end + 1]) if "/" in pattern else names[end]), f"*/{pattern}")
+        for pattern in (pattern.strip("/").casefold() for pattern in patterns)
+        for end in range(start, len(names))
     )
 
 

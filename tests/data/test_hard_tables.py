@@ -240,7 +240,7 @@ def test_a_console_that_lacks_a_sites_letters(tmp_path, monkeypatch):
     ("pattern", "gone", "is_doubted"),
     [
         ("n*.png", ["ill/n1.png"], True),
-        ("a/*1.png", [], True),
+        ("a/*1.png", ["ill/n1.png", "normal/1.png"], False),
         ("a/*/*1.png", ["ill/n1.png", "normal/1.png"], False),
         ("old", ["ill/old/2.png"], False),
         ("OL*/", ["ill/old/2.png"], False),
