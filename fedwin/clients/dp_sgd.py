@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
+from torch.func import functional_call, vjp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
@@ -24,6 +24,7 @@ from fedwin.tasks import Criterion
 
 # A batch is worked through in chunks, so that memory does not follow its size.
 CHUNK_PIXELS, CHUNK_VALUES = 1 << 18, 1 << 26
+ROUND_SIZE = 8
 
 # A ResNet's last pooling has no batching rule, and PyTorch would say so at every step.
 warnings.filterwarnings("ignore", "There is a performance drop .* aten::as_strided_", UserWarning)
@@ -80,8 +81,9 @@ class DpSgd:
             return [torch.zeros_like(parameter) for parameter in self.learnt]
         try:
             for means in self._unit_gradients(batch, torch.tensor(sizes)):
+                finite = bool(torch.stack([each.sum() for each in means]).isfinite().all())
                 for parameter, gradients in zip(self.learnt, means, strict=True):
-                    vars(parameter)["grad_sample"] = gradients.nan_to_num(0, 0, 0)
+                    vars(parameter)["grad_sample"] = gradients if finite else gradients.nan_to_num(0, 0, 0)
                 self.clipper.clip_and_accumulate()
             return [vars(parameter)["summed_grad"] for parameter in self.learnt]
         finally:
@@ -94,10 +96,13 @@ class DpSgd:
         parts = (part.split(self.chunk) for part in (owners, batch.pixels, batch.targets, batch.changes))
         for units, *chunk in zip(*parts, strict=True):
             first, last, done = int(units[0]), int(units[-1]), done + len(units)
+            found = self._each_gradient(chunk)
+            if sizes[first : last + 1].max() == 1:
+                yield found
+                continue
             places = (units - first).to(batch.pixels.device)
             sums = [
-                each.new_zeros(last - first + 1, *each.shape[1:]).index_add_(0, places, each)
-                for each in image_gradients(self.recipe, self.model, *augmented(self.plan, *chunk))
+                one.new_zeros(last - first + 1, *one.shape[1:]).index_add_(0, places, one) for one in found
             ]
             for total, earlier in zip(sums, begun, strict=False):
                 total[0] += earlier
@@ -105,7 +110,14 @@ class DpSgd:
             begun = [total[-1] for total in sums] if cut else []
             whole = sizes[first : last if cut else last + 1].to(places.device)
             if len(whole):
-                yield [total[: len(whole)] / whole.view(-1, *[1] * (total.dim() - 1)) for total in sums]
+                yield [total[: len(whole)].div_(whole.view(-1, *[1] * (total.dim() - 1))) for total in sums]
+
+    def _each_gradient(self, chunk: list[Tensor]) -> list[Tensor]:
+        """The last image is repeated up to a round number, as each new size costs new convolution code."""
+        count = len(chunk[0])
+        rows = torch.arange(min(count + -count % ROUND_SIZE, self.chunk)).clamp(max=count - 1)
+        images = augmented(self.plan, *(part[rows.to(part.device)] for part in chunk))
+        return [each[:count] for each in image_gradients(self.recipe, self.model, *images)]
 
 
 def training_mode(model: nn.Module, settings: ModelConfig) -> None:
@@ -141,14 +153,16 @@ def image_gradients(
     """
     whole, task = _Loss(model, recipe.method.loss), recipe.task
     task_loss = task.loss_with(images.new_zeros(1, len(task.classes)), recipe.plan.train.balance)
+    parameters = {name: tensor.detach().contiguous() for name, tensor in trainable(whole).items()}
 
-    def loss(parameters: dict[str, Tensor], image: Tensor, target: Tensor, other: Tensor | None) -> Tensor:
+    def gradients(image: Tensor, target: Tensor, other: Tensor | None) -> dict[str, Tensor]:
         criterion = Criterion(
             task_loss, task.consistency, target[None], None if other is None else other[None]
         )
-        return functional_call(whole, parameters, (image[None], criterion))
+        # `torch.func.grad` would also record the backward pass, to differentiate it again.
+        loss, backward = vjp(lambda own: functional_call(whole, own, (image[None], criterion)), parameters)
+        return backward(torch.ones_like(loss), retain_graph=False, create_graph=False)[0]
 
-    parameters = {name: parameter.detach() for name, parameter in trainable(whole).items()}
-    each = vmap(grad(loss), (None, 0, 0, None if second is None else 0), randomness="different")
+    each = vmap(gradients, (0, 0, None if second is None else 0), randomness="different")
     with sdpa_kernel(SDPBackend.MATH), torch.no_grad():  # `vmap` has no rule for the fused attentions
-        return list(each(parameters, images, targets, second).values())
+        return list(each(images.contiguous(), targets, second).values())  # it would copy channels-last maps

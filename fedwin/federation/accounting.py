@@ -46,6 +46,9 @@ def load_opacus() -> ModuleType:
         import opacus
     finally:
         root.removeHandler(handler)
+    # The PRV accountant sizes its grid by one step's Rényi costs, which are the same in every round.
+    analysis = opacus.accountants.analysis.rdp
+    analysis._compute_rdp = functools.lru_cache(1 << 16)(analysis._compute_rdp)
     return opacus
 
 
