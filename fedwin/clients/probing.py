@@ -17,6 +17,7 @@ from fedwin.clients.sources import Source, latest
 from fedwin.configs.hub import Published
 from fedwin.data import to_tensor
 from fedwin.data.bags import BagBatches, Bags
+from fedwin.devices import is_gpu
 from fedwin.errors import UserError
 from fedwin.federation import protocol
 from fedwin.federation.protocol import Evaluation, Holding, Packet, ProtocolError, SiteEvaluation, Update
@@ -94,7 +95,8 @@ def features_of(client: Client, source: Source, rows: np.ndarray) -> Iterator[tu
         for part in np.array_split(rows, len(rows) // BATCH + 1):
             yield part, readout(torch.randn(len(part), sum(readout.offered.values())))
         return
-    cached = Features(source.site.pictures, client.plan, partial(_open_backbone, client))
+    on_gpu = is_gpu(client.learner.device)
+    cached = Features(source.site.pictures, client.plan, partial(_open_backbone, client), on_gpu)
     if not isinstance(bags := source.images, Bags):
         yield from _read_out(cached, readout, rows)
         return
@@ -192,13 +194,14 @@ def network_batches(client: Client, source: Source, rows: np.ndarray) -> Iterabl
     """Give the images as a bundle with probes shows them to its network: read large, and then shrunk."""
     steps = input_steps(client.plan)
 
-    def read(part: np.ndarray) -> Tensor:
-        pixels = np.stack([source.site.pictures.read(row, steps) for row in part])
-        return resized(to_tensor(pixels, client.learner.device), client.plan.data.image_shape)
+    def read(*parts: np.ndarray) -> Iterator[Tensor]:
+        for pixels in source.site.pictures.read_batches(parts, steps):
+            yield resized(to_tensor(pixels, client.learner.device), client.plan.data.image_shape)
 
     if isinstance(bags := source.images, Bags):
-        return BagBatches(bags[rows].members, read, Attention.of(client.plan).pooled, BATCH)
-    return map(read, np.array_split(rows, -(-len(rows) // BATCH)))
+        pooled = Attention.of(client.plan).pooled
+        return BagBatches(bags[rows].members, lambda part: next(read(part)), pooled, BATCH)
+    return read(*np.array_split(rows, -(-len(rows) // BATCH)))
 
 
 def with_probes(client: Client, source: Source, rows: np.ndarray, network: np.ndarray | None) -> np.ndarray:

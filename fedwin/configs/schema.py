@@ -355,7 +355,8 @@ class TrainConfig:
     balance: bool = True
     """Add the site's log class prior to the logits in the loss; for masks, add the soft Dice loss."""
     precision: Literal["auto", "float32", "bf16", "fp16"] = "auto"
-    """`auto` is bf16 on a GPU of compute capability 8.0, else float32. Scoring is always float32."""
+    """`auto` is bf16 on a GPU of compute capability 8.0, else float32. Scoring is always float32. On a GPU,
+    the probes' features of a run are computed in float16, unless this is `float32`."""
     graph: Annotated[bool | Literal["auto"], must_be("auto, true or false")] = "auto"
     """Replay a step as a CUDA graph: `auto` for built-in methods on preset models; `true` for any."""
     summary_images: Annotated[Whole, Field(ge=2)] = 128

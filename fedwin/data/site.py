@@ -3,7 +3,7 @@
 import os
 from bisect import bisect
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -13,7 +13,16 @@ import numpy as np
 import pandas as pd
 
 from fedwin.configs.data_schema import DataConfig
-from fedwin.data.cache import Decoded, Stamp, cache_folder, digest, file_hashes, fingerprint_of
+from fedwin.data.cache import (
+    Decoded,
+    Stamp,
+    cache_folder,
+    digest,
+    file_hashes,
+    fingerprint_of,
+    read_ahead,
+    usual_threads,
+)
 from fedwin.data.images.preprocessing import Preprocessing
 from fedwin.data.images.reader import open_image
 from fedwin.data.inputs import ImageInputs, SiteFiles, inputs_of
@@ -150,6 +159,13 @@ class Site:
         steps = preprocessing.with_own(self.data)
         image = open_image(self.listing.store.fetch(self.table["path"].iat[row]), steps, may_guess=True)
         return steps.apply(image.picture, image.aspect)[0]
+
+    def read_batches(self, batches: Iterable[Iterable[int]], steps: Preprocessing) -> Iterator[np.ndarray]:
+        """`read` each batch of rows, while threads decode the next ones."""
+        threads = self.data.decode_threads or usual_threads()
+        return read_ahead(
+            lambda rows: np.stack([self.read(row, steps) for row in rows]), batches, threads, threads
+        )
 
     def masks(self, preprocessing: Preprocessing, keep_void: bool = False) -> Any:
         """Return each pixel's class, uint8 [N, H, W], or `Volumes`. A void pixel is 0 unless it is kept."""

@@ -1,6 +1,5 @@
 """The frozen network and its published weights, read out as statistics of layers under windows."""
 
-import functools
 import hashlib
 import json
 import math
@@ -71,6 +70,14 @@ class Backbone(nn.Module):
         with _OneDnnLinear():
             return self.pooled(*self.maps(images))
 
+    def in_half(self, images: Tensor) -> Tensor:
+        """As `forward`, with the products in float16. An image that overflows it gets float32's features."""
+        with torch.autocast(images.device.type, torch.float16):
+            maps, last = self.maps(images)
+        found = self.pooled([each.float() for each in maps], last.float())
+        sound = found.isfinite().all(1, keepdim=True)
+        return found if sound.all() else torch.where(sound, found, self(images))
+
     def maps(self, images: Tensor) -> tuple[list[Tensor], Tensor]:
         """Each block's normalised map, [N, H, W, C], and the vector that a head would read."""
         outputs: list[Any] = []
@@ -123,10 +130,9 @@ def _final_norm(network: nn.Module, blocks: list[Block], block: Block) -> Callab
     inside = {module for each in blocks for module in each.module.modules()}
     norms = [m for m in network.modules() if isinstance(m, nn.LayerNorm) and m not in inside]
     shape = [block.layout.channels]
-    keys = {}
-    if norms and list(norms[-1].normalized_shape) == shape:
-        keys = {"weight": norms[-1].weight, "bias": norms[-1].bias}
-    return functools.partial(functional.layer_norm, normalized_shape=shape, eps=1e-6, **keys)
+    fits = norms and list(norms[-1].normalized_shape) == shape
+    norm = norms[-1] if fits else nn.LayerNorm(shape, elementwise_affine=False)
+    return lambda features: functional.layer_norm(features, shape, norm.weight, norm.bias, eps=1e-6)
 
 
 class _OneDnnLinear(TorchFunctionMode):

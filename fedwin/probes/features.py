@@ -20,18 +20,25 @@ from fedwin.probes import backbone
 from fedwin.probes.backbone import Backbone
 from fedwin.probes.model import input_steps, resized
 
-BLOCK = 16  # images that one worker claims at a time
-CPU_BATCH = 4  # more would not stay in the processor's cache
+CPU_BATCH, GPU_BATCH = 4, 32  # more would not stay in a CPU's cache
+CPU_BLOCK, GPU_BLOCK = 16, 512  # images that one worker claims at a time, and decodes ahead within
 CHUNK = 128  # images whose features are in memory at a time
 
 
 class Features:
-    """`open_backbone` is called only if some image is not in the cache. Workers share the work on a site."""
+    """`open_backbone` is called only if some image is not in the cache. Workers share the work on a site.
 
-    def __init__(self, site: Site, plan: Plan, open_backbone: Callable[[], Backbone]) -> None:
+    `on_gpu` says where that network is. Features in float16 are cached apart, so no CPU's run reads them.
+    """
+
+    def __init__(
+        self, site: Site, plan: Plan, open_backbone: Callable[[], Backbone], on_gpu: bool = False
+    ) -> None:
         self.site, self.steps, self.open_backbone = site, input_steps(plan), open_backbone
+        self.batch, self.block = (GPU_BATCH, GPU_BLOCK) if on_gpu else (CPU_BATCH, CPU_BLOCK)
+        self.half = on_gpu and plan.train.precision != "float32"
         self.width = sum(backbone.widths_of(plan.probe).values())
-        readout = [backbone.DEPTHS, backbone.CENTRE, backbone.STATISTICS]
+        readout = [backbone.DEPTHS, backbone.CENTRE, backbone.STATISTICS, *["float16"] * self.half]
         name = digest([backbone.identity(plan.probe), self.steps.shape, *readout])[:32]
         self.folder = cache_folder(site.data.cache) / "features" / name
         self.digests = _pixel_digests(site, self.steps)
@@ -50,11 +57,11 @@ class Features:
         if not len(missing):
             return
         make_folder(self.folder)
-        blocks = np.split(missing, np.flatnonzero(np.diff(missing // BLOCK)) + 1)
+        blocks = np.split(missing, np.flatnonzero(np.diff(missing // self.block)) + 1)
         report, done = progress(f"Computing the features of {self.site.name}", len(missing)), 0
         for waits in (False, True):
             for block in blocks:
-                claim = self._file(block[0] // BLOCK * BLOCK).parent.with_suffix(".lock")
+                claim = self._file(block[0] // self.block * self.block).parent.with_suffix(".lock")
                 with suppress(Timeout), FileLock(claim, mode=0o600).acquire(blocking=waits):
                     self._compute([row for row in block if not self._file(row).exists()])
                 if not waits:
@@ -66,11 +73,10 @@ class Features:
             return
         network = self.open_backbone()
         device = next(network.parameters()).device
-        size = CPU_BATCH if device.type == "cpu" else BLOCK
-        for start in range(0, len(rows), size):
-            batch = rows[start : start + size]
-            pixels = np.stack([self.site.read(row, self.steps) for row in batch])
-            found = network(resized(to_tensor(pixels, device), (network.size, network.size))).cpu().numpy()
+        batches = [rows[start : start + self.batch] for start in range(0, len(rows), self.batch)]
+        for batch, pixels in zip(batches, self.site.read_batches(batches, self.steps), strict=True):
+            images = resized(to_tensor(pixels, device), (network.size, network.size))
+            found = (network.in_half(images) if self.half else network(images)).cpu().numpy()
             for row, image, features in zip(batch, pixels, found, strict=True):
                 if _digest_of(image).tobytes() != self.digests[row].tobytes():
                     raise UserError(f"{self.site.table['path'].iat[row]} has changed during the run.")

@@ -415,3 +415,15 @@ def test_a_study_that_lacks_memory_resumes(run, images, tmp_path, short_of_memor
     assert "out of memory" in capsys.readouterr().err
     assert study.main([f"resume={tmp_path}/study", "resamples=100"]) == 0
     assert_same(RunFolder(tmp_path / "study/runs/fedavg/c/seed_0"), run("method=fedavg", "seed=0"))
+
+
+@pytest.mark.parametrize("method", slow_but(["probe", "fedwin_plus"], "probe"))
+def test_probes_are_the_cpus_in_float32(run, backbone, method):
+    keys = [f"method={method}", f"probe.model={backbone}", RESIDUAL, "data.val_fraction=0.4"]
+    on_gpu, on_cpu = (
+        run(*keys, f"device={device}", f"data.cache={backbone.parent / method / device}")
+        for device in ("auto", "cpu")
+    )
+    pixels = np.random.default_rng(0).integers(0, 256, (3, 28, 28, 3), np.uint8)
+    first, second = (bundle_of(folder, "cpu").probabilities(pixels) for folder in (on_gpu, on_cpu))
+    assert first == pytest.approx(second, abs=0.02)
