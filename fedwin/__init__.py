@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedwin.loading import importing
 from fedwin.tracker import Tracker as Tracker
 
 if TYPE_CHECKING:
@@ -42,7 +43,8 @@ def run(*arguments: str, **keys: Any) -> "FinishedRun":
     `data` may also be a DataFrame with a manifest's columns, a dict from site names to Datasets, or one
     Dataset to deal out. `model` may be a function from the number of outputs to a network.
     """
-    from fedwin.workflows.api import run
+    with importing():
+        from fedwin.workflows.api import run
 
     return run(arguments, keys)
 
@@ -57,7 +59,8 @@ def run_study(*arguments: str, **keys: Any) -> "FinishedStudy":
 
     If a run fails, the others finish and the report is written, and then a `UserError` names it.
     """
-    from fedwin.workflows.api import study
+    with importing():
+        from fedwin.workflows.api import study
 
     return study(arguments, keys)
 
@@ -67,7 +70,8 @@ def adapt_bundle(*arguments: str, **keys: Any) -> "Adaptation":
 
     fedwin.adapt_bundle(bundle="model", data={"path": "labelled"}, out="adapted").changes
     """
-    from fedwin.workflows.api import adapt
+    with importing():
+        from fedwin.workflows.api import adapt
 
     return adapt(arguments, keys)
 
@@ -77,7 +81,8 @@ def network(*arguments: str, outputs: int = 2, **keys: Any) -> "nn.Module":
 
     fedwin.network("model=resnet18", "data.image_size=224", outputs=5)
     """
-    from fedwin.workflows.api import network
+    with importing():
+        from fedwin.workflows.api import network
 
     return network(arguments, keys, outputs)
 
@@ -89,8 +94,9 @@ def load(bundle: str | Path, *, model: "Callable[..., nn.Module] | None" = None,
     if its model or method came from a `_target_`, repeat that, as `targets={"model": "package.Net"}`.
     If its model was a function, give that again as `model`.
     """
-    from fedwin.plugins import hold_model
-    from fedwin.store.bundle.predictor import Bundle
+    with importing():
+        from fedwin.plugins import hold_model
+        from fedwin.store.bundle.predictor import Bundle
 
     if model is not None:
         options["targets"] = (options.get("targets") or {}) | {"model": hold_model(model, f"{id(model):x}")}

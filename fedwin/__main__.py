@@ -29,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if name in COMMANDS:
         # As `python -m` does, so that a `_target_` finds a module in the working folder.
         sys.path.append(str(Path.cwd()))
-        return importlib.import_module(f"fedwin.{name}").main(rest)
+        if arguments is None:  # the command then knows that the process is its own
+            del sys.argv[1]
+        return importlib.import_module(f"fedwin.{name}").main(None if arguments is None else rest)
     if name == "--version":
         print(__version__)
         return 0

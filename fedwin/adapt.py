@@ -15,11 +15,13 @@ from rich.table import Table
 
 from fedwin.cli import console, run_command, show_progress
 from fedwin.configs.command_schema import AdaptConfig
+from fedwin.loading import importing
 
 
 def _adapt(config: AdaptConfig) -> None:
-    from fedwin.store.bundle.model_card import adaptation_scores, adaptation_sentences
-    from fedwin.workflows.adapt import adapt_bundle
+    with importing():
+        from fedwin.store.bundle.model_card import adaptation_scores, adaptation_sentences
+        from fedwin.workflows.adapt import adapt_bundle
 
     with show_progress():
         record = adapt_bundle(config)

@@ -23,6 +23,7 @@ from fedwin.configs.command_schema import address_problems
 from fedwin.configs.schema import DataKeys
 from fedwin.configs.typed import Count, NonNegative
 from fedwin.errors import MOST_PROBLEMS_SHOWN
+from fedwin.loading import importing
 
 if TYPE_CHECKING:
     from fedwin.workflows.check import CheckReport, NodesReport
@@ -142,8 +143,9 @@ def _print(report: "CheckReport", detail: str) -> None:
 def _check(config: CheckConfig) -> int:
     if config.kit:
         as_service()
-    from fedwin.data.inputs import inputs_of
-    from fedwin.workflows.check import NodesReport, check_data, check_nodes
+    with importing():
+        from fedwin.data.inputs import inputs_of
+        from fedwin.workflows.check import NodesReport, check_data, check_nodes
 
     report: CheckReport | NodesReport
     with show_progress():

@@ -18,12 +18,14 @@ from rich.table import Table
 
 from fedwin.cli import console, run_command, show_progress
 from fedwin.configs.command_schema import EvaluateConfig
+from fedwin.loading import importing
 from fedwin.words import counted
 
 
 def _evaluate(config: EvaluateConfig) -> None:
-    from fedwin.cli.tables import print_table
-    from fedwin.workflows.evaluate import evaluate_bundle
+    with importing():
+        from fedwin.cli.tables import print_table
+        from fedwin.workflows.evaluate import evaluate_bundle
 
     with show_progress():
         summary, table = evaluate_bundle(config)

@@ -11,10 +11,12 @@ from collections.abc import Sequence
 
 from fedwin.cli import console, run_command, show_progress
 from fedwin.configs.command_schema import ExportConfig
+from fedwin.loading import importing
 
 
 def _export(config: ExportConfig) -> None:
-    from fedwin.workflows.export import export_bundle
+    with importing():
+        from fedwin.workflows.export import export_bundle
 
     with show_progress():
         difference = export_bundle(config)

@@ -17,11 +17,13 @@ from collections.abc import Sequence
 from fedwin.cli import console, run_command, show_progress
 from fedwin.configs.command_schema import PredictConfig
 from fedwin.errors import UserError
+from fedwin.loading import importing
 from fedwin.words import counted
 
 
 def _predict(config: PredictConfig) -> None:
-    from fedwin.workflows.predict import predict_files
+    with importing():
+        from fedwin.workflows.predict import predict_files
 
     with show_progress():
         tally = predict_files(config)

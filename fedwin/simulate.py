@@ -15,12 +15,14 @@ from collections.abc import Sequence
 from fedwin.cli import run_command, show_progress
 from fedwin.configs.resume import compose_run
 from fedwin.configs.schema import RunConfig
+from fedwin.loading import importing
 
 
 def _simulate(config: RunConfig) -> None:
-    from fedwin.cli.tables import print_run
-    from fedwin.store.image_scores import log_withheld_scores
-    from fedwin.workflows.run import run_simulation
+    with importing():
+        from fedwin.cli.tables import print_run
+        from fedwin.store.image_scores import log_withheld_scores
+        from fedwin.workflows.run import run_simulation
 
     with show_progress():
         folder = run_simulation(config)

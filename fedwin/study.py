@@ -23,6 +23,7 @@ from fedwin.cli.command import as_service
 from fedwin.configs.command_schema import StudyConfig
 from fedwin.configs.plan import study_digest
 from fedwin.configs.resume import compose_study
+from fedwin.loading import importing
 
 
 def _print_for_approval(config: StudyConfig) -> None:
@@ -39,9 +40,10 @@ def _study(config: StudyConfig) -> None:
         return
     if config.kit:
         as_service()
-    from fedwin.cli.tables import print_study
-    from fedwin.reports.study_page import study_verdict
-    from fedwin.workflows.study import run_study
+    with importing():
+        from fedwin.cli.tables import print_study
+        from fedwin.reports.study_page import study_verdict
+        from fedwin.workflows.study import run_study
 
     with show_progress():
         outcome = run_study(config)

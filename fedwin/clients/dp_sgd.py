@@ -160,7 +160,9 @@ def image_gradients(
             task_loss, task.consistency, target[None], None if other is None else other[None]
         )
         # `torch.func.grad` would also record the backward pass, to differentiate it again.
-        loss, backward = vjp(lambda own: functional_call(whole, own, (image[None], criterion)), parameters)
+        loss, backward, *_ = vjp(
+            lambda own: functional_call(whole, own, (image[None], criterion)), parameters
+        )
         return backward(torch.ones_like(loss), retain_graph=False, create_graph=False)[0]
 
     each = vmap(gradients, (0, 0, None if second is None else 0), randomness="different")

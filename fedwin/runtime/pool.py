@@ -7,6 +7,8 @@ from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
 from dataclasses import dataclass
 from typing import Any
 
+from fedwin.loading import importing
+
 PATIENCE = 0.25  # seconds that one step may wait for a job to end
 
 
@@ -42,8 +44,9 @@ class Worker(Executor):
 
 def load_training_code() -> None:
     """Import what every job needs. An optimiser loads Dynamo, which would slow a worker's first round."""
-    for name in ("fedwin.clients.app", "torch._dynamo"):
-        importlib.import_module(name)
+    with importing():
+        for name in ("fedwin.clients.app", "torch._dynamo"):
+            importlib.import_module(name)
 
 
 def log_here(record: logging.LogRecord) -> None:

@@ -1,6 +1,5 @@
 """Choosing the workers of a simulation or a study, and running a simulation on them."""
 
-import gc
 import logging
 import multiprocessing
 import sys
@@ -120,7 +119,7 @@ def local_pool(devices: list[str], configs: list[RunConfig]) -> Iterator[Pool]:
         return
     with ExitStack() as stack:
         if fork:
-            _load_for_copies()
+            load_training_code()  # once, and not in each copy
         workers = [stack.enter_context(ProcessWorker(device, fork)) for device in devices]
         try:
             for worker, loading in [(worker, worker.submit(load_training_code)) for worker in workers]:
@@ -144,15 +143,6 @@ def _may_fork(configs: list[RunConfig]) -> bool:
         and multiprocessing.parent_process() is None
         and not torch.accelerator.is_available()
     )
-
-
-def _load_for_copies() -> None:
-    """Import once what each copy would. Imports leave no garbage, so looking for it is time lost."""
-    with ExitStack() as stack:
-        if gc.isenabled():
-            gc.disable()
-            stack.callback(gc.enable)
-        load_training_code()
 
 
 def _defined_in_script(configs: list[RunConfig]) -> str | None:

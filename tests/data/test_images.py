@@ -168,3 +168,15 @@ def test_preprocessing_survives_json():
 def test_stored_preprocessing_is_checked(change):
     with pytest.raises(UserError, match=next(iter(change))):
         Preprocessing.from_dict({"image_size": 48, **change})
+
+
+def test_a_large_picture_is_averaged_over_blocks_unless_its_bundle_is_from_before_that():
+    picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (192, 192, 3), np.uint8))
+    today = Preprocessing.from_dict(AS_IS.to_dict())
+    earlier = Preprocessing.from_dict({k: v for k, v in AS_IS.to_dict().items() if k != "reduce_large"})
+    direct, reduced = (
+        np.array(each.resize((16, 16), Image.Resampling.BICUBIC)) for each in (picture, picture.reduce(4))
+    )
+    assert not np.array_equal(direct, reduced)
+    assert np.array_equal(read_image(picture, today), reduced)
+    assert np.array_equal(read_image(picture, earlier), direct)

@@ -12,7 +12,7 @@ from fedwin.configs.compose import compose
 from fedwin.configs.plan import Plan
 from fedwin.configs.schema import RunConfig
 from fedwin.data.layouts.public import CORRUPTIONS
-from fedwin.store.bundle.predictor import save_bundle
+from fedwin.store.bundle.files import save_bundle
 from fedwin.tasks import Decision
 from fedwin.workflows.paper_benchmarks import Described, match_ranks, retrieval_metrics
 

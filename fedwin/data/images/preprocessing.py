@@ -13,6 +13,8 @@ from fedwin.errors import UserError
 
 _BORDER_LEVEL = 0.1  # of a picture's bright level: darker pixels may be border
 _CONTENT_SHARE = 0.05  # of a row or column: fewer bright pixels are a caption or noise
+_REDUCING_GAP = 3  # blocks are averaged down to this multiple of the size, which is eight times as fast
+_LATER = ("clip_strays", "reduce_large")  # the steps that 0.1.0 lacked. Its runs and bundles go without them
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -30,10 +32,12 @@ class Placement:
     target: Box
     width: int | None = None
 
-    def squared(self, picture: Image.Image, resampling: Image.Resampling) -> Image.Image:
+    def squared(
+        self, picture: Image.Image, resampling: Image.Resampling, gap: float | None = None
+    ) -> Image.Image:
         part = picture if _size(self.source) == picture.size else picture.crop(self.source)
         canvas = Image.new(picture.mode, (self.width or self.side, self.side))
-        canvas.paste(part.resize(_size(self.target), resampling), self.target[:2])
+        canvas.paste(part.resize(_size(self.target), resampling, reducing_gap=gap), self.target[:2])
         return canvas
 
     def spacing(self, own: tuple[float, float]) -> tuple[float, float]:
@@ -65,6 +69,7 @@ class Preprocessing:
     window: tuple[float, float] | None = None
     bit_depth: int | None = None
     clip_strays: bool = True  # whether hot pixels stay out of a DICOM frame's own range; 0.1.0 let them in
+    reduce_large: bool = True  # whether a large picture is first averaged over blocks, which 0.1.0 did not do
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "window", self.window and tuple(map(float, self.window)))
@@ -78,17 +83,15 @@ class Preprocessing:
     def to_dict(self) -> dict[str, Any]:
         """Return the steps that are set, so that a release which lacks the others can read them."""
         steps = asdict(self) | {"window": self.window and list(self.window)}
-        steps["clip_strays"] = self.clip_strays or None
+        steps |= {key: steps[key] or None for key in _LATER}
         if not isinstance(self.image_size, int):
             steps["image_size"] = list(self.shape)
         return {key: value for key, value in steps.items() if value is not None}
 
     @classmethod
     def of(cls, data: DataConfig) -> Self:
-        steps = {
-            field.name: getattr(data, field.name) for field in fields(cls) if field.name != "clip_strays"
-        }
-        return cls(**steps, clip_strays=data.strict)
+        steps = {field.name: getattr(data, field.name) for field in fields(cls) if field.name not in _LATER}
+        return cls(**steps, clip_strays=data.strict, reduce_large=data.strict)
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -108,9 +111,9 @@ class Preprocessing:
                 raise UserError(f"{heading}: this release does not know the step {key!r}. Upgrade fedwin.")
             if type(value) is not kinds[key] and (key, type(value)) != ("image_size", list):
                 raise UserError(f"{heading}: {key}={value!r} is not of type {kinds[key].__name__}.")
-        clip_strays = stored.pop("clip_strays", False)
+        later = {key: stored.pop(key, False) for key in _LATER}
         parse(DataConfig, dict(stored), heading)
-        return cls(**stored, clip_strays=clip_strays)
+        return cls(**stored, **later)
 
     def with_own(self, keys: Any) -> Self:
         """Return these steps with the window, depth and frame that a site's or a command's `keys` set."""
@@ -124,8 +127,8 @@ class Preprocessing:
         """
         if self.greyscale:
             picture = picture.convert("L")
-        placement = self._place(picture, aspect)
-        return np.array(placement.squared(picture, Image.Resampling.BICUBIC).convert("RGB")), placement
+        placement, gap = self._place(picture, aspect), _REDUCING_GAP if self.reduce_large else None
+        return np.array(placement.squared(picture, Image.Resampling.BICUBIC, gap).convert("RGB")), placement
 
     def _place(self, picture: Image.Image, aspect: float) -> Placement:
         left, top, right, bottom = _field(picture) if self.trim_border else (0, 0, *picture.size)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -28,7 +29,7 @@ from fedwin.errors import UserError
 from fedwin.federation.tensors import mismatch, under
 from fedwin.files import write_atomically
 from fedwin.models.running import Collect, bag_batches, batches_of, joined, pick_device, predictions_of
-from fedwin.nn import set_domain
+from fedwin.nn import set_domain, use_reference
 from fedwin.probes.model import WithProbes, resized
 from fedwin.recipe import Recipe
 from fedwin.store.bundle.archive import unpacked
@@ -43,7 +44,6 @@ from fedwin.store.bundle.files import (
     load_site_model,
     read_tensors,
     read_weights,
-    save_bundle,
     write_description,
 )
 from fedwin.store.bundle.metadata import Refit, read_description
@@ -55,9 +55,8 @@ from fedwin.trees import merged
 
 logger = logging.getLogger(__name__)
 
-__all__ = ["Bundle", "Outputs", "Prediction", "save_bundle"]
-
 FEWEST_TO_ADAPT = 10
+FEW_VALUES = 3 * 256**2  # so few are predicted in plain PyTorch, as the kernels take half a second to load
 CLOSE = math.log(1.5)  # in log odds: around a threshold of 0.5, from 0.4 to 0.6
 
 Preview = tuple[Image.Image, list[np.ndarray]]  # a small picture, and where each structure lies on it
@@ -201,11 +200,14 @@ class Bundle:
         A method that adapts does so to all the `images`, even if only some `rows` are predicted.
         """
         chosen = np.arange(len(images)) if rows is None else np.array(rows, int)
+        are_few = isinstance(images, np.ndarray) and images.size <= FEW_VALUES and self.device.type == "cpu"
+        layers = use_reference if are_few else nullcontext
 
         @torch.no_grad()
         def run(model: nn.Module) -> Iterator[Sequence[Tensor]]:
             def predict(batch: Tensor) -> list[Tensor]:
-                return [part for part in logits_and_distance(model, batch) if part is not None]
+                with layers():
+                    return [part for part in logits_and_distance(model, batch) if part is not None]
 
             if not isinstance(images, Bags):
                 yield from predictions_of(predict, batches_of(images, chosen, self.device, batch_size))
@@ -292,10 +294,10 @@ class Bundle:
         """
         steps, remarked = steps or self.preprocessing, dict[Remark, list[str]]()
         size, remaining = None if self.adapts else batch_size, iter(sources)
-        for samples, images in self.inputs.groups(
-            sources, steps, size, threads or usual_threads(), self.strict
-        ):
-            explainer = self.explainer(images) if explain and len(images) else None
+        explainer, threads = None, threads or _threads_for(sources)
+        for samples, images in self.inputs.groups(sources, steps, size, threads, self.strict):
+            if explain and len(images):  # a method that adapts has only one group
+                explainer = explainer or self.explainer(images)
             predictions = self._predictions(images, samples, batch_size)
             for sample, source in zip(samples, remaining, strict=False):
                 if isinstance(sample, UnreadableImage):
@@ -322,7 +324,7 @@ class Bundle:
     def predict_many(self, images: Sequence[Any], batch_size: int = 64) -> list[Prediction]:
         """Predict files, PIL images or arrays; or with a model for volumes, their paths."""
         predictions = []
-        for found in self.predict_each(images, batch_size, threads=1):  # threads cannot share a PIL image
+        for found in self.predict_each(images, batch_size):
             if isinstance(found, UnreadableImage):
                 raise found
             predictions.append(found)
@@ -338,8 +340,7 @@ class Bundle:
         """Predict one bag from its files, PIL images or arrays. One that cannot be read raises its error."""
         if not (self.plan.data.bags and len(pictures)):
             raise UserError("predict_bag needs a model that was trained on bags, and a picture or more.")
-        own = steps or self.preprocessing
-        threads = 1 if any(isinstance(one, Image.Image) for one in pictures) else usual_threads()
+        own, threads = steps or self.preprocessing, _threads_for(pictures)
 
         def read(sources: Sequence[Any]) -> Iterator[tuple[list[Sample], Any]]:
             for samples, pixels in self.inputs.groups(sources, own, batch_size, threads, self.strict):
@@ -425,3 +426,8 @@ class Bundle:
             raise UserError(f"site_state={source} does not fit the bundle's model: {problem}.")
         self.model.load_state_dict(own.tensors, strict=False)
         set_domain(self.model, own.domain)
+
+
+def _threads_for(sources: Sequence[Any]) -> int:
+    """Threads cannot share a PIL image, which may be given twice."""
+    return 1 if any(isinstance(one, Image.Image) for one in sources) else usual_threads()

@@ -8,9 +8,9 @@ import torch
 
 from fedwin import predict
 from fedwin.errors import UserError
-from fedwin.store.bundle.files import BANK, read_tensors
+from fedwin.store.bundle.files import BANK, read_tensors, save_bundle
 from fedwin.store.bundle.metadata import SiteRecord, Training
-from fedwin.store.bundle.predictor import Bundle, save_bundle
+from fedwin.store.bundle.predictor import Bundle
 
 NEEDED = [
     "format",
