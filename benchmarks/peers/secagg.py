@@ -3,6 +3,7 @@
 The clients answer in the server's process, so neither Ray nor a network is timed.
 """
 
+import copy
 import statistics
 import time
 from collections.abc import Iterable
@@ -53,7 +54,8 @@ class OwnProcess:
         self.app, self.contexts = app, {node: Context(1, node, {}, RecordDict(), {}) for node in nodes}
 
     def send_and_receive(self, messages: Iterable[Message], timeout: float | None = None) -> list[Message]:
-        return [self.app(message, self.contexts[message.metadata.dst_node_id]) for message in messages]
+        sent = map(copy.deepcopy, messages)  # they share records, which a client changes. No bytes are copied
+        return [self.app(message, self.contexts[message.metadata.dst_node_id]) for message in sent]
 
 
 def round_seconds(keys: list[str]) -> float:

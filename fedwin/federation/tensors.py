@@ -70,7 +70,7 @@ def mismatch(found: Tensors, expected: Tensors) -> str | None:
             return f"{name} has the shape {list(found[name].shape)}, not {list(tensor.shape)}"
         if found[name].dtype != tensor.dtype:
             return f"{name} has the type {found[name].dtype}, not {tensor.dtype}"
-        if not found[name].isfinite().all():
+        if not (found[name].sum().isfinite() or found[name].isfinite().all()):  # a sum is far quicker
             return f"{name} {NOT_FINITE}"
         if name.endswith("running_var") and (found[name] < 0).any():
             return f"{name} holds a negative variance"
