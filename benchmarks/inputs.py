@@ -32,7 +32,7 @@ def sites(bench: Bench, images: int, side: int = 64, masks: bool = False) -> Pat
             drawn.save(folder / f"{site}{number:05}.jpg", quality=90)
             if masks:
                 (root / site / "masks").mkdir(exist_ok=True)
-                bright = np.asarray(drawn.convert("L")) > 125
+                bright = np.pad(np.asarray(drawn.convert("L"))[8:-8, 8:-8] > 125, 8)
                 Image.fromarray(bright * np.uint8(255)).save(root / site / "masks" / f"{site}{number:05}.png")
     return root
 
