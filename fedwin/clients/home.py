@@ -122,7 +122,7 @@ def _take(client: Client, delivery: Delivery) -> Receipt:
     if not held and hashlib.sha256(safetensors.torch.save(tensors)).hexdigest() != delivery.weights_sha256:
         if learner.roles.frozen - sent.keys():  # training has changed one since the site stored it
             return Receipt(nonce=nonce, lacks=["trained", "frozen"])
-        raise Refusal("weights", "the model that the server sent does not have the SHA-256 that it states.")
+        raise Refusal("bad_model", "the model that the server sent does not have the SHA-256 that it states.")
     bank = tensors.pop(BANK, None)
     store_bundle(client, tensors | held, bank)
     return Receipt(nonce=nonce)
@@ -138,7 +138,7 @@ def store_bundle(client: Client, weights: Tensors, bank: Tensor | None) -> None:
         try:
             model_hash = Bundle(arrived, "cpu", client.setup.targets, args=args).model_hash
         except UserError as error:
-            raise Refusal("weights", f"the model that the server sent cannot be used. {error}") from error
+            raise Refusal("bad_model", f"the model that the server sent cannot be used. {error}") from error
         with os_errors(f"Cannot write to {folder}"):
             _set_aside(folder, model_hash)
             make_folder(folder)

@@ -157,7 +157,7 @@ def test_a_model_that_fails_its_checks_is_not_kept(nodes, monkeypatch, caplog, c
         nodes.resume(run)
     assert cause in (nodes.root / "north/site.log").read_text()
     assert not list((nodes.root / "north").glob("models/*")) and run.undelivered() == ["north"]
-    assert "north has not received the model: its policy refuses the request (weights)" in caplog.text
+    assert "north has not received the model: it cannot use the model that it was sent" in caplog.text
 
 
 @pytest.mark.slow
