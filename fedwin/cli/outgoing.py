@@ -50,8 +50,9 @@ def _print_summary(result: DryRun) -> None:
     _say(STILL_EXPOSED)
     if result.is_study:
         _say(
-            "A study sums overlapping sets of hospitals, so the server can work out this hospital's own "
-            "first update, first statistics and probes' sums."
+            "A study with several folds sums overlapping sets of hospitals, so the server and the other "
+            "hospitals can work out this one's own first update, first statistics and probes' sums. A policy "
+            "that demands secure sums refuses such a study, unless its consents list overlapping_sums."
         )
     if result.joins_pairs:
         _say(

@@ -45,6 +45,7 @@ UNSEEN_KINDS = (protocol.BACKBONE, protocol.SCORE, protocol.BUNDLE)  # all that 
 PIXEL_KEYS = (*OWN_STEPS, "mask_values", "snap_masks", "mask_orientation")
 LONGEST_MODEL_KEYS = 4000  # characters: a long list could describe any number of layers
 STUDIES = "studies"  # in the site's folder: the hashes of each approved study's settings
+OVERLAPPING_SUMS: Rule = "overlapping_sums"  # also the consent that lifts this rule
 Runs = list[tuple[Plan, PlannedRun]]
 _from_timm = functools.lru_cache(maxsize=8)(from_timm)  # it is asked for every message
 
@@ -161,9 +162,22 @@ def admit_overview(client: Client) -> tuple[list[Plan], Runs]:
         raise Refusal(
             "min_summed_sites", f"a fold sums {few[0]} sites, and the policy needs {policy.min_summed_sites}."
         )
+    if study.folds > 1 and any(run.summed and not plan.trains_alone for plan, run in training):
+        _check_overlap(policy)
     if policy.approved_config:
         client.store.write(f"{STUDIES}/{policy.approved_config}", "\n".join(digests).encode())
     return plans, runs
+
+
+def _check_overlap(policy: Policy) -> None:
+    """Refuse sums such as A + B, A + C and B + C, from which each site's own terms follow."""
+    if policy.require_secure_aggregation and OVERLAPPING_SUMS not in policy.consents:
+        raise Refusal(
+            OVERLAPPING_SUMS,
+            "the study sums this site with overlapping sets of others. From those sums the server and the "
+            "training sites could work out its first update and its statistics: see docs/privacy.md. "
+            f"To accept that, list {OVERLAPPING_SUMS} in the policy's consents.",
+        )
 
 
 def _approved_study(client: Client) -> list[str]:

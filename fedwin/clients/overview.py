@@ -64,11 +64,6 @@ def _check_data(client: Client, site: Site, runs: disclosure.Runs) -> None:
         disclosure.check_train_images(
             len(split_site(site, val_fraction=fraction, seed=seed)[0]), client.policy
         )
-    if any(not run.unseen and run.summed for _, run in runs) and study and study.folds > 1:
-        logger.warning(
-            "The study sums this site with overlapping sets of others. From those sums the server and the "
-            "training sites can work out its first update and its statistics: see docs/privacy.md."
-        )
 
 
 def _class_counts(site: Site) -> dict[str, int]:

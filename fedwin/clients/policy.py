@@ -33,7 +33,8 @@ _EXPLANATIONS = {
     "every other hospital, and puts them in the model.",
     "consents": "What a method may send besides weights and summaries. scaffold needs [control_variates],\n"
     "and harmofl [mean_spectrum]. expose_private_images lets a run read, without noise, images that\n"
-    "have trained with differential privacy.",
+    "have trained with differential privacy. overlapping_sums allows a study with several folds, whose\n"
+    "secure sums can be solved for this site's own first update and statistics.",
     "require_secure_aggregation": "Train only in runs whose server gets weights and summaries as sums.\n"
     "With false, a server may choose to read this site's own.",
     "min_summed_sites": "Under secure aggregation, the fewest sites in a sum that holds this site's terms.\n"

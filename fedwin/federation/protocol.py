@@ -86,6 +86,8 @@ Rule = Literal[
     "privacy_record",
     "already_paid",
     "private_images",
+    "overlapping_sums",
+    "bad_model",
     "folder",
     "max_epochs",
     "max_batch_size",

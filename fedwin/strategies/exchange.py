@@ -45,6 +45,9 @@ _REFUSALS = {  # those that no key of a policy decides
     "already_paid": "it has paid for this from its privacy budget, and cannot give that reply again",
     "private_images": "its images have trained with differential privacy, and this run would expose them, "
     "which needs consents: [expose_private_images] in its policy",
+    "overlapping_sums": "the folds' secure sums could be solved for its own terms, which needs consents: "
+    "[overlapping_sums] in its policy. A study with one fold, as protocol=fixed gives, does not",
+    "bad_model": "it cannot use the model that it was sent; its own console says why",
     "folder": "a private run needs its budget on disk, so its Hospital needs a folder=",
 }
 LIFETIME = 30 * 86400.0  # seconds: `deadline` ends a request, and not Flower's 12 hours

@@ -20,6 +20,7 @@ NAMES = ["a", "b", "c"]
 KEYS = ["rounds=2", "device=cpu", "data.image_size=16", "data.val_fraction=0.4", "model.args.widths=[8,8,8]"]
 KEYS += ["train.batch_size=8", "train.epochs=2", "train.lr=0.05", "min_contributors=2"]
 SMALL = [*KEYS, "methods=[fedavg,group_norm]", "seeds=[0]", "held_out=[a,c]", "group_by=ward"]
+OVERLAP = "overlapping_sums"
 ILL = {"a": 40, "b": 30, "c": 44}  # of 80 images
 
 
@@ -46,7 +47,7 @@ def consortium(tmp_path_factory, make_kits):
     rows = [row for name in NAMES for row in write_site(data, name)]
     (data / "manifest.csv").write_text(csv_text(["path", "site", "label", "patient", "ward"], rows))
     for name in NAMES:
-        kits.set_policy(name, group_by=["ward"])
+        kits.set_policy(name, group_by=["ward"], consents=[OVERLAP])
     with Forks(folder) as processes:
 
         def start(name, path=data):
@@ -175,6 +176,9 @@ def test_masks_probes_and_privacy_each_have_their_study(make_kits, backbone, tmp
             processes.fedwin("node", f"kit={kits.site(name)}", *own)
         masks = held("masks", "task=segmentation", "methods=[fedavg]", "held_out=[a]")
         assert masks.loc["fedavg", "dice", "a"][["low", "high"]].notna().all()
+        kits.set_policy("a", require_secure_aggregation=False)  # it lets the server read its terms anyway
+        for name in "bc":
+            kits.set_policy(name, consents=[OVERLAP])
         probes = held("probes", "methods=[probe]", f"probe.model={backbone}", "held_out=[a,b]")
         assert probes.loc["probe", "auc", ""][["low", "high"]].notna().all()
         kits.set_policy("a", max_epsilon=3)
@@ -195,9 +199,10 @@ PRIVATE = ["methods=[group_norm]", "compare_to=group_norm", "privacy.epsilon=2"]
         ({"min_summed_sites": 3}, [], "min_summed_sites"),
         ({"methods": ["fedavg"]}, [], "methods"),
         ({"group_by": []}, [], "group_by"),
+        ({"consents": []}, [], OVERLAP),
         ({}, PRIVATE, "private_images"),
         (
-            {"max_epsilon": 2.5, "consents": ["expose_private_images"]},
+            {"max_epsilon": 2.5, "consents": [OVERLAP, "expose_private_images"]},
             [*PRIVATE, "seeds=[0,1]"],
             "max_epsilon",
         ),
@@ -210,6 +215,13 @@ def test_a_study_that_a_policy_would_stop_halfway_never_starts(
     assert study.main([*consortium.at_nodes, *SMALL, *keys, f"out={tmp_path}"]) == 1
     assert re.search(rf"c: .*\({rule}\)", capsys.readouterr().err)
     assert not (tmp_path / "runs").exists()
+
+
+def test_an_approval_is_no_consent_to_overlapping_sums(consortium, policies, tmp_path, capsys):
+    policies("b", approved_config=approval(capsys, SMALL)[1], consents=[])
+    assert study.main([*consortium.at_nodes, *SMALL, f"out={tmp_path}"]) == 1
+    assert "needs consents: [overlapping_sums]" in " ".join(capsys.readouterr().err.split())
+    assert consortium.kits.audit("b")[-1]["error"]["reason"] == OVERLAP
 
 
 def test_the_rounds_of_every_fold_count_against_max_rounds(consortium, policies, tmp_path, capsys):
