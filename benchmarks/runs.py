@@ -5,11 +5,13 @@ import json
 from collections.abc import Iterator
 from functools import partial
 
+from huggingface_hub import snapshot_download
+
 from benchmarks import inputs
 from benchmarks.bench import Bench, Cost, in_sequence
 from benchmarks.timing import format_row
 from fedwin.configs.compose import compose
-from fedwin.configs.schema import RunConfig
+from fedwin.configs.schema import DEFAULT_BACKBONE, RunConfig
 
 PLAIN = ["device=cpu", "train.optimizer=sgd", "data.augment.twice=false"]  # as the Flower app trains
 TENTH = ["data.synthetic.min_images=15", "data.synthetic.max_images=30"]
@@ -49,7 +51,9 @@ def studies(bench: Bench) -> Iterator[str]:
 
 
 def probes(bench: Bench) -> Iterator[str]:
-    """Each turn starts from an empty cache. The frozen network must be in the hub's cache, or is fetched."""
+    """Each turn starts from an empty cache of features. Neither side's time includes a download."""
+    yield f"Fetching {DEFAULT_BACKBONE} from huggingface.co, unless it is in the hub's cache."
+    snapshot_download(DEFAULT_BACKBONE, allow_patterns=["*.json", "*.safetensors"])
     for images in (20, 200):
         root = inputs.sites(bench, images, 224)
 
@@ -57,5 +61,6 @@ def probes(bench: Bench) -> Iterator[str]:
             keys = [f"data.path={root}", "methods=[probe]", "device=cpu", f"data.cache={bench.new()}"]
             return bench.command("study", *keys)
 
-        ratio = bench.ratio(study, partial(bench.python, "-m", "benchmarks.peers.bare_pass", root))
+        bare = partial(bench.python, "-m", "benchmarks.peers.bare_pass", DEFAULT_BACKBONE, root)
+        ratio = bench.ratio(study, bare)
         yield format_row(f"Study of probes, 12 runs, {images} images a site / one bare pass", ratio)
