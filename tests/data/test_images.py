@@ -38,15 +38,21 @@ def test_lossless_formats_give_their_pixels(tmp_path, name, values, expected):
         ("CMYK", "a.tif", 0),
         ("CMYK", "a.jpg", 4),
         ("RGB", "a.jpg", 4),
-        ("P", "a.png", 0),
     ],
 )
 def test_colour_modes(tmp_path, mode, name, tolerance):
-    picture = Image.fromarray(COLOUR)
-    (picture.quantize(256) if mode == "P" else picture.convert(mode)).save(
+    Image.fromarray(COLOUR).convert(mode).save(
         tmp_path / name, **({"quality": 100, "subsampling": 0} if tolerance else {})
     )
     assert np.abs(read_image(tmp_path / name, AS_IS) - COLOUR.astype(int)).max() <= tolerance
+
+
+def test_a_palette_gives_its_colours(tmp_path):
+    rows, columns, _ = COLOUR.shape
+    picture = Image.frombytes("P", (columns, rows), bytes(range(rows * columns)))
+    picture.putpalette(COLOUR.tobytes())
+    picture.save(tmp_path / "a.png")
+    assert np.array_equal(read_image(tmp_path / "a.png", AS_IS), COLOUR)
 
 
 def test_what_is_transparent_is_black():
