@@ -5,13 +5,12 @@ import json
 from collections.abc import Iterator
 from functools import partial
 
-from huggingface_hub import snapshot_download
-
 from benchmarks import inputs
 from benchmarks.bench import Bench, Cost, in_sequence
 from benchmarks.timing import format_row
 from fedwin.configs.compose import compose
-from fedwin.configs.schema import DEFAULT_BACKBONE, RunConfig
+from fedwin.configs.hub import Published
+from fedwin.configs.schema import DEFAULT_BACKBONE, HUB, RunConfig
 
 PLAIN = ["device=cpu", "train.optimizer=sgd", "data.augment.twice=false"]  # as the Flower app trains
 TENTH = ["data.synthetic.min_images=15", "data.synthetic.max_images=30"]
@@ -53,7 +52,9 @@ def studies(bench: Bench) -> Iterator[str]:
 def probes(bench: Bench) -> Iterator[str]:
     """Each turn starts from an empty cache of features. Neither side's time includes a download."""
     yield f"Fetching {DEFAULT_BACKBONE} from huggingface.co, unless it is in the hub's cache."
-    snapshot_download(DEFAULT_BACKBONE, allow_patterns=["*.json", "*.safetensors"])
+    backbone = Published(HUB + DEFAULT_BACKBONE)
+    backbone.card()
+    backbone.files()
     for images in (20, 200):
         root = inputs.sites(bench, images, 224)
 
